@@ -1,0 +1,156 @@
+"""CSR storage: validation, and conversion to and from runs of row-major positions."""
+
+from typing import Any, NamedTuple
+
+from .lang.jit import helper, kernel
+from .lang.memory import lanes_of, load
+from .lang.values import Pointer
+from .lang.vector import (
+    count_bits,
+    maximum,
+    minimum,
+    quotient,
+    to_bits,
+    trailing_zeros,
+    unpredictable,
+    without_lowest_bit,
+)
+from .runs import fill, lower_bound, unequal_bits
+
+CANONICAL, UNSORTED, BAD_INDPTR, BAD_INDEX = range(4)
+
+
+class Csr(NamedTuple):
+    """A canonical CSR matrix. The fields are arrays in Python, and pointers in a kernel.
+
+    A kernel that makes part of one writes its entries from the start of `indices` and `data`, sets
+    `indptr[row + 1]` to its own running count for each row that ends in its part, and returns the count.
+    """
+
+    indptr: Any  # int64
+    indices: Any  # int32 or int64
+    data: Any
+    rows: int
+    columns: int
+
+
+@kernel
+def inspect_structure(indptr: Pointer, indices: Pointer, rows: int, columns: int, capacity: int) -> int:
+    """Classifies a structure that nothing has checked, whose `indices` holds `capacity` elements."""
+    decreases = 0
+    for row in range(rows):
+        decreases += indptr[row + 1] < indptr[row]
+    count = indptr[rows]
+    if decreases or indptr[0] != 0 or count > capacity:
+        return BAD_INDPTR
+    if count == 0:
+        return CANONICAL
+    # Rows are sorted if the indices fail to rise only where a row starts. Then a row's ends bound it.
+    lanes = lanes_of(indices, 2)
+    falls, entry = 0, 1
+    while entry + lanes <= count:
+        falls += count_bits(to_bits(load(indices + entry, 2) <= load(indices + (entry - 1), 2)))
+        entry += lanes
+    for tail in range(entry, count):
+        falls += indices[tail] <= indices[tail - 1]
+    outside = 0
+    for row in range(rows):
+        start, stop = indptr[row], indptr[row + 1]
+        if start < stop:
+            outside += (indices[start] < 0) | (indices[stop - 1] >= columns)
+            falls -= (start > 0) & (indices[start] <= indices[maximum(start - 1, 0)])
+    if falls:
+        for entry in range(count):
+            outside += (indices[entry] < 0) | (indices[entry] >= columns)
+    return BAD_INDEX if outside else UNSORTED if falls else CANONICAL
+
+
+@helper
+def entry_at(x: Csr, position: int) -> int:
+    """The first entry at or after a row-major position."""
+    row = quotient(position, x.columns)
+    column = position - row * x.columns
+    if column == 0:
+        first: int = x.indptr[row]
+        return first
+    return lower_bound(x.indices, x.indptr[row], x.indptr[row + 1], column)
+
+
+@kernel
+def expand(x: Csr, background: float, block: Pointer, start: int, stop: int) -> None:
+    """Writes positions [start, stop) of `x` to `block`, with `background` where nothing is stored."""
+    fill(block, stop - start, background)
+    first, last = entry_at(x, start), entry_at(x, stop)
+    for row in range(quotient(start, x.columns), quotient(stop - 1, x.columns) + 1):
+        line = block + (row * x.columns - start)
+        for entry in range(maximum(x.indptr[row], first), minimum(x.indptr[row + 1], last)):
+            line[x.indices[entry]] = x.data[entry]
+
+
+@kernel
+def gather(block: Pointer, out: Csr, start: int, stop: int) -> None:
+    """Sets the entries of `out` that lie in positions [start, stop) from `block`, which holds those."""
+    first, last = entry_at(out, start), entry_at(out, stop)
+    for row in range(quotient(start, out.columns), quotient(stop - 1, out.columns) + 1):
+        line = block + (row * out.columns - start)
+        for entry in range(maximum(out.indptr[row], first), minimum(out.indptr[row + 1], last)):
+            out.data[entry] = line[out.indices[entry]]
+
+
+@kernel
+def compress(block: Pointer, out: Csr, start: int, stop: int) -> int:
+    """Stores the nonzeros of `block`, which holds positions [start, stop), as part of `out`."""
+    count = 0
+    for row in range(quotient(start, out.columns), quotient(stop - 1, out.columns) + 1):
+        row_start = row * out.columns
+        line, end = block + (row_start - start), minimum(out.columns, stop - row_start)
+        for base in range(maximum(start - row_start, 0), end, 64):
+            word = unequal_bits(line + base, end - base, 0)
+            while word:
+                column = base + trailing_zeros(word)
+                out.indices[count], out.data[count] = column, line[column]
+                count += 1
+                word = without_lowest_bit(word)
+        if end == out.columns:
+            out.indptr[row + 1] = count
+    return count
+
+
+@kernel
+def align(source: Csr, out: Csr, first_row: int, last_row: int) -> None:
+    """Sets each entry of `out` to what `source` holds at its position."""
+    for row in range(first_row, last_row):
+        entry, stop = out.indptr[row], out.indptr[row + 1]
+        other, other_stop = source.indptr[row], source.indptr[row + 1]
+        while entry < stop and other < other_stop:
+            column, other_column = out.indices[entry], source.indices[other]
+            out.data[entry] = unpredictable(column == other_column, source.data[other], 0)
+            entry += column <= other_column
+            other += other_column <= column
+        for rest in range(entry, stop):
+            out.data[rest] = 0
+
+
+@kernel
+def transpose_csr(x: Csr, out: Csr) -> None:
+    """`out.indptr` arrives as zeros, with one element to spare."""
+    for entry in range(x.indptr[x.rows]):
+        out.indptr[x.indices[entry] + 2] += 1
+    for column in range(x.columns):
+        out.indptr[column + 2] += out.indptr[column + 1]
+    for row in range(x.rows):
+        for entry in range(x.indptr[row], x.indptr[row + 1]):
+            place = out.indptr[x.indices[entry] + 1]
+            out.indices[place], out.data[place] = row, x.data[entry]
+            out.indptr[x.indices[entry] + 1] = place + 1
+
+
+@kernel
+def drop_zeros(x: Csr, out: Csr, first_row: int, last_row: int) -> int:
+    count = 0
+    for row in range(first_row, last_row):
+        for entry in range(x.indptr[row], x.indptr[row + 1]):
+            out.indices[count], out.data[count] = x.indices[entry], x.data[entry]
+            count += x.data[entry] != 0
+        out.indptr[row + 1] = count
+    return count

@@ -1,0 +1,96 @@
+"""The disk cache of compiled kernels.
+
+Numba's own cache misses edits to callees and to options, and processes that share its per-function index
+can pair a signature with another signature's code. Here a file holds one signature, is named by everything
+that shaped its code, is replaced atomically and carries a checksum. Any failure is a miss, which also
+covers a change to the two private Numba methods that serialise a compile result.
+"""
+
+import hashlib
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+import uuid
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import platformdirs
+from numba.core import compiler, serialize
+from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
+
+from . import target
+
+_PACKAGE = Path(__file__).parent.parent
+_BESIDE_SOURCES = _PACKAGE / "__pycache__"
+_CHECKSUM_BYTES = 32
+# Read at import, so that the digest describes the code that is running even if an upgrade follows.
+_SOURCES = b"\0".join(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
+_RELEASE = "sparsenn-" + hashlib.sha256(_SOURCES).hexdigest()[:16]
+
+
+def _folders() -> list[Path]:
+    if not _SOURCES:  # frozen or zipped: nothing to key on
+        return []
+    if numba.config.CACHE_DIR:
+        return [Path(numba.config.CACHE_DIR, _RELEASE)]
+    folders = [_BESIDE_SOURCES / _RELEASE]
+    with suppress(RuntimeError, KeyError):  # no home folder
+        folders.append(platformdirs.user_cache_path("sparsenn", appauthor=False) / _RELEASE)
+    return [folder for folder in folders if folder.is_absolute()]
+
+
+@cache
+def writable_folder() -> Path | None:
+    """Where newly compiled kernels are saved, or None if no candidate can be written to."""
+    for folder in _folders():
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            if folder.parent == _BESIDE_SOURCES:  # other folders may serve several installs
+                for outdated in set(_BESIDE_SOURCES.glob("sparsenn-*")) - {folder}:
+                    shutil.rmtree(outdated, ignore_errors=True)
+            return folder
+    return None
+
+
+def _file_name(kernel: str, signature: str) -> str:
+    versions = (sys.version, numba.__version__, llvmlite.__version__)
+    options = (target.cpu(), target.vector_bytes(), target.CHECK_BOUNDS, int(numba.config.OPT))
+    key = repr((signature, versions, options))
+    return f"{kernel}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.nbc"
+
+
+def load(kernel: str, signature: str) -> Any:
+    """The saved compile result, or None. The caller holds Numba's compiler lock."""
+    for folder in _folders():
+        with suppress(Exception):
+            stored = (folder / _file_name(kernel, signature)).read_bytes()
+            checksum, payload = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+            if hashlib.sha256(payload).digest() == checksum:
+                context = cpu_target.target_context
+                rtsys.initialize(context)  # the call wrapper links to Numba's runtime
+                return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+    return None
+
+
+def save(kernel: str, signature: str, compiled: Any) -> None:
+    folder = writable_folder()
+    if folder is None:
+        return
+    partial = folder / f"{uuid.uuid4().hex}.partial"
+    with suppress(Exception):
+        if compiled.library.has_dynamic_globals:  # it holds addresses from this process
+            return
+        payload = serialize.dumps(compiled._reduce())
+        try:
+            partial.write_bytes(hashlib.sha256(payload).digest() + payload)
+            os.replace(partial, folder / _file_name(kernel, signature))
+        finally:
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,192 @@
+"""Softmax along contiguous rows, dense or CSR."""
+
+from typing import Any
+
+from ..csr import Csr
+from ..exp import exp
+from ..lang.jit import helper, inlined
+from ..lang.launch import range_kernel
+from ..lang.memory import cast, lanes_of, load, load_first, lowest, prefetch, scratch, splat, store, store_first
+from ..lang.values import Pointer
+from ..lang.vector import max_of, maximum, minimum, multiply_add, sum_of
+from ..runs import fill, load_upto, store_upto
+from .formulas import gradient, normalized, reciprocal_or_zero, shift_for, taking_part
+
+_RUN = 4096  # a long row is summed in runs of this many, which are added in float64
+# Each step on a short row waits for the one before. So short rows go in batches, a step at a time.
+_SHORT, _BATCH, _BATCH_CELLS = 128, 16, 2048
+
+
+@inlined
+def _prefetch_run(start: Pointer, count: int) -> None:
+    for index in range(0, count, lanes_of(start, 2)):
+        prefetch(start + index)
+
+
+@inlined
+def _forward_row(x: Pointer, y: Pointer, count: int, zeros: int) -> Any:
+    """Softmax of `count` values and `zeros` unstored zeros. Returns the weight of each such zero."""
+    lanes, wide = lanes_of(x), lanes_of(x, 4)
+    whole, bulk = count & -lanes, count & -wide
+    tail = load_first(x + whole, count - whole, lowest(x))
+    peaks, wide_peaks = maximum(tail, splat(x, 0 if zeros else lowest(x))), splat(x, lowest(x), 4)
+    for index in range(0, bulk, wide):
+        wide_peaks = maximum(load(x + index, 4), wide_peaks)
+    for index in range(bulk, whole, lanes):
+        peaks = maximum(load(x + index), peaks)
+    shift = shift_for(maximum(max_of(wide_peaks), max_of(peaks)))
+
+    sums = tail = exp(tail - shift)
+    for index in range(bulk, whole, lanes):
+        weights = exp(load(x + index) - shift)
+        store(y + index, weights)
+        sums += weights
+    background = exp(cast(x, 0) - shift) if zeros else cast(x, 0)
+    wide_total = background * float(zeros) + sum_of(sums)
+    for start in range(0, bulk, _RUN):
+        wide_sums = splat(x, 0, 4)
+        for index in range(start, minimum(start + _RUN, bulk), wide):
+            _prefetch_run(x + (index + count), wide)  # the next row arrives while this one is busy
+            _prefetch_run(y + (index + minimum(count, _RUN)), wide)
+            wide_weights = exp(load(x + index, 4) - shift)
+            store(y + index, wide_weights)
+            wide_sums += wide_weights
+        wide_total += sum_of(wide_sums)
+
+    total = cast(x, wide_total)
+    inverse = reciprocal_or_zero(total)
+    for index in range(0, bulk, wide):
+        store(y + index, normalized(y, load(y + index, 4), total, inverse))
+    for index in range(bulk, whole, lanes):
+        store(y + index, normalized(y, load(y + index), total, inverse))
+    if whole < count:
+        store_first(y + whole, normalized(y, tail, total, inverse), count - whole)
+    return normalized(y, background, total, inverse)
+
+
+@inlined
+def _backward_row(dy: Pointer, y: Pointer, dx: Pointer, count: int) -> None:
+    lanes = lanes_of(y, 2)
+    whole = count & -lanes
+    y_tail, dy_tail = load_first(y + whole, count - whole, 0, 2), load_first(dy + whole, count - whole, 0, 2)
+    wide_dot = 0.0 + sum_of(y_tail * taking_part(dy_tail, y_tail))
+    for start in range(0, whole, _RUN):
+        sums = splat(y, 0, 2)
+        for index in range(start, minimum(start + _RUN, whole), lanes):
+            prefetch(dx + index)
+            weights = load(y + index, 2)
+            sums = multiply_add(weights, taking_part(load(dy + index, 2), weights), sums)
+        wide_dot += sum_of(sums)
+    dot = cast(y, wide_dot)
+    for index in range(0, whole, lanes):
+        prefetch(y + (index + count))
+        prefetch(dy + (index + count))
+        store(dx + index, gradient(load(dy + index, 2), load(y + index, 2), dot))
+    if whole < count:
+        store_first(dx + whole, gradient(dy_tail, y_tail, dot), count - whole)
+
+
+@helper
+def _forward_batch(x: Pointer, y: Pointer, rows: int, length: int) -> None:
+    lanes = lanes_of(x)
+    last, tile, stats = (length - 1) & -lanes, scratch(x, _BATCH_CELLS), scratch(x, _BATCH)
+    pitch = last + lanes
+    for row in range(rows):
+        peaks = load_first(x + (row * length + last), length - last, lowest(x))
+        store(tile + (row * pitch + last), peaks)
+        for at in range(0, last, lanes):
+            values = load(x + (row * length + at))
+            store(tile + (row * pitch + at), values)
+            peaks = maximum(values, peaks)
+        stats[row] = shift_for(max_of(peaks))
+    for row in range(rows):
+        for at in range(row * pitch, (row + 1) * pitch, lanes):
+            store(tile + at, load(tile + at) - stats[row])
+    wide = lanes_of(x, 4)
+    fill(tile + rows * pitch, -(rows * pitch) & (wide - 1), 0)
+    for at in range(0, rows * pitch, wide):
+        store(tile + at, exp(load(tile + at, 4)))
+    for row in range(rows):
+        sums = load(tile + row * pitch)
+        for at in range(lanes, pitch, lanes):
+            sums += load(tile + (row * pitch + at))
+        stats[row] = sum_of(sums)
+    for row in range(rows):  # a row's last vector spills into the next rows, which are written after it
+        total, inverse = stats[row], reciprocal_or_zero(stats[row])
+        for at in range(0, pitch, lanes):
+            weights = normalized(y, load(tile + (row * pitch + at)), total, inverse)
+            store_upto(y + (row * length + at), weights, (rows - row) * length - at)
+
+
+@helper
+def _backward_batch(dy: Pointer, y: Pointer, dx: Pointer, rows: int, length: int) -> None:
+    lanes = lanes_of(y)
+    last, tile, dots = (length - 1) & -lanes, scratch(y, _BATCH_CELLS), scratch(y, _BATCH)
+    pitch = last + lanes
+    for row in range(rows):
+        weights = load_first(y + (row * length + last), length - last)
+        slopes = load_first(dy + (row * length + last), length - last)
+        store(tile + (row * pitch + last), slopes)
+        sums = weights * taking_part(slopes, weights)
+        for at in range(0, last, lanes):
+            weights, slopes = load(y + (row * length + at)), load(dy + (row * length + at))
+            store(tile + (row * pitch + at), slopes)
+            sums = multiply_add(weights, taking_part(slopes, weights), sums)
+        dots[row] = sum_of(sums)
+    for row in range(rows):
+        for at in range(0, pitch, lanes):
+            left = (rows - row) * length - at
+            slopes = gradient(load(tile + (row * pitch + at)), load_upto(y + (row * length + at), left), dots[row])
+            store_upto(dx + (row * length + at), slopes, left)
+
+
+@range_kernel
+def softmax_dense_forward(x: Pointer, y: Pointer, length: int, first: int, last: int) -> None:
+    if length <= _SHORT:
+        for row in range(first, last, _BATCH):
+            _forward_batch(x + row * length, y + row * length, minimum(last - row, _BATCH), length)
+        return
+    for row in range(first, last):
+        _forward_row(x + row * length, y + row * length, length, 0)
+
+
+@range_kernel
+def softmax_dense_backward(dy: Pointer, y: Pointer, dx: Pointer, length: int, first: int, last: int) -> None:
+    if length <= _SHORT:
+        for row in range(first, last, _BATCH):
+            _backward_batch(dy + row * length, y + row * length, dx + row * length, minimum(last - row, _BATCH), length)
+        return
+    for row in range(first, last):
+        _backward_row(dy + row * length, y + row * length, dx + row * length, length)
+
+
+@range_kernel
+def softmax_csr_forward(
+    indptr: Pointer, x: Pointer, y: Pointer, backgrounds: Pointer, length: int, first: int, last: int
+) -> None:
+    """Weights for the entries, and for each row the weight of an unstored zero.
+
+    Rows are `length` long, or end with their entries if `length` is 0.
+    """
+    for row in range(first, last):
+        start, count = indptr[row], indptr[row + 1] - indptr[row]
+        if count or length:
+            backgrounds[row] = _forward_row(x + start, y + start, count, maximum(length - count, 0))
+
+
+@range_kernel
+def softmax_csr_backward(indptr: Pointer, dy: Pointer, y: Pointer, dx: Pointer, first: int, last: int) -> None:
+    for row in range(first, last):
+        start, count = indptr[row], indptr[row + 1] - indptr[row]
+        if count:
+            _backward_row(dy + start, y + start, dx + start, count)
+
+
+@range_kernel
+def spread_rows(weights: Csr, backgrounds: Pointer, y: Pointer, top: int, first: int, last: int) -> None:
+    """Writes the results of `softmax_csr_forward` as dense rows. Row 0 of `y` is their row `top`."""
+    for row in range(top + first, top + last):
+        line = y + (row - top) * weights.columns
+        fill(line, weights.columns, backgrounds[row])
+        for entry in range(weights.indptr[row], weights.indptr[row + 1]):
+            line[weights.indices[entry]] = weights.data[entry]
