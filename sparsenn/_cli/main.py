@@ -1,0 +1,64 @@
+"""The entry point."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from .._thread_count import set_num_threads
+from .._tools.calibrate import refit
+from . import bench, info
+from .console import UsageError, announcing_compilation, progress
+
+
+def _thread_count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _calibrate(options: argparse.Namespace) -> None:
+    progress("timing both paths of every op, for about a minute")
+    path = refit(True, lambda share: progress(f"calibrating: {share:.0%}", transient=True))
+    progress("")
+    print(f"saved {path}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    # Abbreviated options would stop working whenever a new option shared their prefix.
+    parser = argparse.ArgumentParser(
+        prog="sparsenn", description="Dense and sparse neural-network kernels.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"sparsenn {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, run, summary in (
+        ("bench", bench.run, "time the sparse path against the dense one, across densities"),
+        ("calibrate", _calibrate, "refit the dispatcher's costs to this machine, and save them"),
+        ("info", lambda options: info.run(), "print versions, the CPU and the settings in use"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=run, threads=None)
+        if name == "bench":
+            bench.add_arguments(command)
+        if name != "info":
+            command.add_argument("--threads", type=_thread_count, metavar="N", help="default: as `sparsenn info` shows")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    if options.threads:
+        set_num_threads(options.threads)
+    try:
+        with announcing_compilation():
+            options.run(options)
+    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (UsageError, ValueError, TypeError, MemoryError, OSError, RuntimeError) as error:
+        print("sparsenn: error:", *str(error).split(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,180 @@
+"""The dispatcher. It knows no op by name: an op declares its routes, and the cheapest that fits is run."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal, NamedTuple
+
+from ._costs import Work, costs_in_use, estimate_seconds
+from ._memory import get_memory_limit, out_of_memory
+
+Path = Literal["auto", "dense", "sparse"]
+_WORTH_MEASURING_SECONDS = 80e-6  # about twice what sampling and pricing cost
+_CLEAR_MARGIN, _MOST_REMEMBERED = 1.1, 4096
+_NOT_WORTH_LOOKING = "no density would repay looking for the zeros"
+
+
+class Decision(NamedTuple):
+    """Which path one call took, and why. `density` is that of the operand that decided, if one did."""
+
+    op: str
+    path: str
+    density: float | None
+    reason: str
+
+
+class Route(NamedTuple):
+    """One way to compute a result. `work` and `nbytes` are functions of the density."""
+
+    path: str
+    model: str  # names the rates that price its work
+    run: Callable[[], Any]
+    work: Callable[[float], Work]
+    nbytes: Callable[[float], float]
+    density: float | Callable[[], float] | None = None  # known, or measured on demand
+    can_win: bool = True  # False if no density could make it the faster one
+
+
+class Choice(NamedTuple):
+    path: str
+    density: float | None
+    reason: str
+    run: Callable[[], Any] = lambda: None
+
+
+_traces: ContextVar[tuple[list[list[Decision]], ...]] = ContextVar("sparsenn_traces", default=())
+chosen_routes: ContextVar[list[Route] | None] = ContextVar("sparsenn_routes", default=None)
+"""While it holds a list, each chosen route is appended. Calibration reads the work from them."""
+
+
+@contextmanager
+def trace() -> Iterator[list[Decision]]:
+    """Collect a `Decision(op, path, density, reason)` for each op called in the block, in this thread or task.
+
+    >>> import numpy as np, sparsenn
+    >>> with sparsenn.trace() as decisions:
+    ...     y = sparsenn.relu(np.ones(3))
+    >>> decisions[0].op, decisions[0].path
+    ('relu', 'dense')
+    """
+    decisions: list[Decision] = []
+    holder = [decisions]  # emptied on exit, for tasks that copied this context and outlive the block
+    token = _traces.set((*_traces.get(), holder))
+    try:
+        yield decisions
+    finally:
+        holder.clear()
+        _traces.reset(token)
+
+
+is_tracing = _traces.get
+
+
+def record(op: str, choice: Choice) -> None:
+    for holder in _traces.get():
+        for decisions in holder:
+            decisions.append(Decision(op, choice.path, choice.density, choice.reason))
+
+
+def check_path(path: object) -> None:
+    if not isinstance(path, str) or path not in ("auto", "dense", "sparse"):
+        raise ValueError(f"path must be 'auto', 'dense' or 'sparse', got {path!r}")
+
+
+def _known_density(route: Route) -> float | None:
+    return None if callable(route.density) else route.density
+
+
+def _cheapest(
+    routes: Sequence[Route], limit: int, likeness: Hashable, is_exact: bool
+) -> tuple[Route | None, float | None, str]:
+    """Of the routes that fit. Densities that need measuring come last, and only if they could matter."""
+    remembered, is_traced = costs_in_use().choices, bool(_traces.get())
+    if not is_traced and (index := remembered.get(likeness)) is not None and _least_bytes(routes[index]) <= limit:
+        return routes[index], None, ""
+    best, best_seconds, runner_up, deciding = None, math.inf, math.inf, None
+    estimates: dict[str, float] = {}
+    backwards = routes[::-1]  # ops list the dense route first, and it need not be sized if another wins
+    for route in sorted(backwards, key=lambda route: callable(route.density)):
+        density = route.density
+        if callable(density):
+            if best is not None and not _is_worth_measuring(route, best, best_seconds):
+                continue
+            density, likeness = density(), None
+        seconds = estimate_seconds(route.model, route.work(density or 0.0))
+        if seconds < best_seconds and route.nbytes(density or 0.0) > limit:
+            seconds, likeness = math.inf, None
+        if seconds <= estimates.get(route.path, math.inf):
+            estimates[route.path] = seconds
+            deciding = density if route.path == "sparse" else deciding
+        runner_up = min(runner_up, max(seconds, best_seconds))
+        if seconds < best_seconds:
+            best, best_seconds = route, seconds
+    if best is not None and likeness is not None and (is_exact or runner_up > _CLEAR_MARGIN * best_seconds):
+        if len(remembered) >= _MOST_REMEMBERED:
+            remembered.clear()
+        remembered[likeness] = routes.index(best)
+    return best, deciding, _explain(estimates) if is_traced else ""
+
+
+def _is_worth_measuring(route: Route, best: Route, best_seconds: float) -> bool:
+    """Whether the route would gain enough at density 0. Within one path, any gain will do."""
+    needed = 0 if best.path == route.path else max(_WORTH_MEASURING_SECONDS, best_seconds / 8)
+    return best_seconds > needed and best_seconds - estimate_seconds(route.model, route.work(0.0)) > needed
+
+
+def _explain(estimates: dict[str, float]) -> str:
+    if "sparse" not in estimates:
+        return _NOT_WORTH_LOOKING
+    return "estimated work: " + ", ".join(
+        f"{path} {1e3 * seconds:.3g} ms" if seconds < math.inf else f"{path} over the memory limit"
+        for path, seconds in estimates.items()
+    )
+
+
+def _least_bytes(route: Route) -> float:
+    return route.nbytes(_known_density(route) or 0.0)
+
+
+def choose(
+    path: str,
+    routes: Sequence[Route],
+    shape: tuple[int, ...],
+    advice: str = "",
+    likeness: Hashable = None,
+    is_exact: bool = False,
+) -> Choice:
+    """Picks among the routes that `path` allows. `shape`, the result's, and `advice` go in a MemoryError.
+
+    Pricing takes as long as a small op. So a choice that measured nothing is remembered for calls of equal
+    `likeness`, whose routes must do the same work to within a few percent. Unless they give the same bits
+    (`is_exact`), it must also be a clear one, or a result's rounding could depend on earlier calls.
+    """
+    check_path(path)
+    limit = get_memory_limit()
+    allowed = routes if path == "auto" else [route for route in routes if route.path == path]
+    contenders = [route for route in allowed if route.can_win] or allowed
+    best: Route | None = contenders[0]
+    if len(contenders) == 1 and _least_bytes(contenders[0]) <= limit:
+        density, reason = _known_density(routes[-1]), _NOT_WORTH_LOOKING
+    else:
+        best, density, reason = _cheapest(allowed, limit, likeness and (path, likeness), is_exact)
+    if best is None:
+        if any(_least_bytes(route) <= limit for route in routes if route not in allowed):
+            advice = "pass path='auto'"
+        subject = f"computing a result of shape {shape}"
+        raise out_of_memory(subject, min(map(_least_bytes, allowed)), advice or "work on smaller batches")
+    if (observed := chosen_routes.get()) is not None:
+        observed.append(best)
+    return Choice(best.path, density, reason if path == "auto" else f"path={path!r} was asked for", best.run)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Keeps timing loops out of the caller's trace, which would slow them and flood it."""
+    token = _traces.set(())
+    try:
+        yield
+    finally:
+        _traces.reset(token)

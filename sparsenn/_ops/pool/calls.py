@@ -1,0 +1,135 @@
+"""Max-pool forward and backward in any dimension: the checks, and the routes."""
+
+from typing import Any
+
+import numpy as np
+
+from sparsenn_kernels.pool.geometry import find_misplaced_index
+
+from ..._arguments import flag
+from ..._dispatch import Path
+from ..._memory import require_memory
+from ..._storage.convert import dense_copy_bytes, to_dense
+from ..._storage.operands import float_type, native, operand, require_shape
+from ..._storage.results import OutFormat, Result
+from ..._storage.sparse import Array, Operand, Sparse
+from ..._thread_count import get_num_threads
+from ..._threads import for_ranges
+from ..routes import dense_route, most_entries, sparse_route
+from . import dense, sparse
+from .geometry import Pooling, Window
+
+_INT64 = np.dtype(np.int64)
+
+
+def forward(
+    value: Any, window: Window, return_indices: Any, path: Path, out: Array | None, out_format: OutFormat
+) -> Any:
+    x = operand("x", value)
+    pooling = window.over(x.shape)
+    return_indices = flag("return_indices", return_indices)
+    result = Result(
+        pooling.result_shape, native(x.dtype), [x], sparse=isinstance(x, Sparse), out=out, out_format=out_format
+    )
+    overlap, index_bytes = pooling.geometry.overlap, 8 * result.size * return_indices
+    indices = np.empty(result.shape, _INT64) if return_indices and not result.size else None
+
+    def run(path_forward: Any) -> Any:
+        nonlocal indices
+        indices = np.empty(result.shape, _INT64) if return_indices else None
+        return path_forward(x, pooling, result, indices)
+
+    indexing = {"indices": result.size} if return_indices else {}
+    y = result.produce(
+        f"max_pool{window.axes}d",
+        path,
+        dense_route(
+            "max_pool",
+            lambda: run(dense.forward),
+            pooling.planes,
+            [x],
+            result,
+            most_entries(x) * sparse.mean_overlap(pooling.geometry),
+            lambda: dense.work(pooling, result.compute) | indexing,
+            dense.workspace(pooling.geometry, result.compute) + index_bytes,
+        ),
+        sparse_route(
+            "max_pool",
+            lambda: run(sparse.forward),
+            x,
+            result,
+            lambda entries: (
+                sparse.pairing_work(pooling, entries) | indexing | ({"indexed": entries} if indexing else {})
+            ),
+            lambda entries: sparse.workspace_bytes(pooling, entries * overlap) + index_bytes,
+            growth=overlap,
+            worth_scanning=False,
+        ),
+        advice="leave out return_indices, which are dense, since backward can find them itself"
+        if return_indices
+        else "",
+        options=(pooling, return_indices, get_num_threads()),
+        is_exact=True,
+    )
+    return (y, indices) if return_indices else y
+
+
+def _checked_indices(given: Operand, pooling: Pooling) -> Array:
+    if isinstance(given, Sparse) or given.dtype.kind not in "iu":
+        got = "a sparse array" if isinstance(given, Sparse) else given.dtype
+        raise TypeError(f"indices must be the dense integer array that return_indices=True gives, got {got}")
+    require_shape("indices", given, pooling.result_shape, "the pooled result")
+    require_memory(f"a copy of indices of shape {given.shape}", dense_copy_bytes(given, _INT64))
+    indices, geometry = to_dense(given, _INT64), pooling.geometry
+    seconds = 1e-9 * indices.size * geometry.depth.kernel * geometry.height.kernel
+    for position in for_ranges(
+        lambda first, last: find_misplaced_index(indices, geometry, first, last), pooling.planes, seconds
+    ):
+        if position >= 0:
+            line = indices.reshape(-1)[position : position + geometry.width.windows]
+            raise ValueError(
+                f"indices must each be a cell of their own window, flat within a plane of {geometry.cells}, got "
+                f"{np.array2string(line, threshold=8)} from position {position}; pass those of the same "
+                "forward call, or leave them out"
+            )
+    return indices
+
+
+def backward(
+    dy_value: Any, x_value: Any, window: Window, given: Any, path: Path, out: Array | None, out_format: OutFormat
+) -> Any:
+    dy, x = operand("dy", dy_value), operand("x", x_value)
+    pooling = window.over(x.shape)
+    require_shape("dy", dy, pooling.result_shape, "the pooled result")
+    given = None if given is None else operand("indices", given)
+    result = Result(
+        x.shape, float_type(dy, x), [dy, x, given], sparse=isinstance(dy, Sparse), out=out, out_format=out_format
+    )
+    indices = None if given is None else _checked_indices(given, pooling)
+    searched = x if indices is None else None
+    pairs = searched.entries * pooling.geometry.overlap if isinstance(searched, Sparse) else 0
+    copy_bytes = 0 if isinstance(searched, Sparse) else dense_copy_bytes(searched, result.compute)
+    return result.produce(
+        f"max_pool{window.axes}d_backward",
+        path,
+        dense_route(
+            "max_pool_backward",
+            lambda: dense.backward(dy, x, pooling, result, indices),
+            pooling.planes,
+            [dy] if searched is None else [dy, x],
+            result,
+            most_entries(dy),
+            lambda: {"windows": dy.size} if searched is None else dense.work(pooling, result.compute),
+            dense.workspace(pooling.geometry, result.compute),
+        ),
+        sparse_route(
+            "max_pool_backward",
+            lambda: sparse.backward(dy, x, pooling, result, indices),
+            dy,
+            result,
+            lambda entries: sparse.backward_work(pooling, x, searched is None, entries),
+            lambda entries: sparse.workspace_bytes(pooling, pairs + entries) + copy_bytes,
+        ),
+        options=(pooling, get_num_threads()),
+        is_exact=True,
+    )

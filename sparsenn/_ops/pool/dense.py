@@ -1,0 +1,162 @@
+"""The dense path of max-pool."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsenn_kernels.lang.jit import Fixed
+from sparsenn_kernels.lang.launch import PerThread
+from sparsenn_kernels.lang.target import vector_bytes
+from sparsenn_kernels.pool import dense as kernels
+from sparsenn_kernels.pool import stencil
+from sparsenn_kernels.pool.geometry import Geometry, tabulate_line_starts
+from sparsenn_kernels.pool.separable import Blocking, choose_blocking
+
+from ..._costs import Work
+from ..._storage.blocks import run_in_blocks
+from ..._storage.operands import DType
+from ..._storage.results import Result
+from ..._storage.sparse import INT32_MAX, Array, Operand
+from ..._thread_count import get_num_threads
+from ..._threads import kernel_threads, per_thread, run_kernel
+from .geometry import Pooling
+
+_LARGEST_TABLE = 1 << 16
+
+
+def _as_runs(geometry: Geometry) -> kernels.Runs | None:
+    """Windows are runs if they span the inner axes wholly, and slide along the next with no gaps or padding."""
+    inner, axes = 1, [geometry.depth, geometry.height, geometry.width]
+    while (
+        len(axes) > 1
+        and axes[-1].windows == 1
+        and axes[-1].dilation == 1
+        and axes[-1].kernel - axes[-1].before >= axes[-1].size
+    ):
+        inner *= axes.pop().size
+    *outer, axis = axes
+    is_unpadded = axis.before == 0 and (axis.windows - 1) * axis.stride + axis.kernel <= axis.size
+    if is_unpadded and axis.dilation == 1 and all(other.size == other.windows == 1 for other in outer):
+        return kernels.Runs(axis.kernel * inner, axis.stride * inner)
+    return None
+
+
+def _suits_stencil(geometry: Geometry) -> bool:
+    """Each shape of stencil compiles anew, so only the usual ones get one: small, and square where they pool."""
+    depth, height, width, *_ = geometry
+    rows = depth.kernel * height.kernel
+    return (
+        width.dilation == 1
+        and 2 <= width.kernel <= stencil.WIDEST
+        and width.stride <= min(width.kernel, stencil.LONGEST_STRIDE)
+        and {depth.kernel, height.kernel} <= {1, width.kernel}
+        and rows * width.kernel <= stencil.MOST_CELLS
+        and rows * depth.windows * height.windows <= _LARGEST_TABLE
+        and width.size < INT32_MAX // 2
+    )
+
+
+class _Search(NamedTuple):
+    """How one geometry's windows are searched, and the work for one plane."""
+
+    method: kernels.Runs | Blocking | None  # None for a stencil
+    work: Work
+    seconds: float
+
+
+@lru_cache(maxsize=256)
+def _search(geometry: Geometry, itemsize: int) -> _Search:
+    depth, height, width, *_ = geometry
+    lanes, runs = vector_bytes() // itemsize, _as_runs(geometry)
+    if runs and runs.length >= lanes:
+        vectors = geometry.windows * runs.length / lanes
+        return _Search(
+            runs, {"runs": geometry.windows, "run_vectors": vectors}, 4e-9 * geometry.windows + 1e-9 * vectors
+        )
+    lines, rows, across = depth.windows * height.windows, depth.kernel * height.kernel, -(-width.windows // lanes)
+    if _suits_stencil(geometry):
+        taps = lines * across * rows * width.kernel
+        return _Search(None, {"stencil_lines": lines, "stencil_taps": taps}, 4e-9 * lines + 0.7e-9 * taps)
+    steps = lines * (rows * -(-width.size // lanes) + across * width.kernel * (1 if width.stride <= 2 else lanes / 2))
+    return _Search(choose_blocking(geometry, itemsize), {"lines": lines, "steps": steps}, 12e-9 * lines + 1e-9 * steps)
+
+
+@lru_cache(maxsize=16)
+def _stencil_fields(geometry: Geometry) -> tuple[Fixed, Fixed, Fixed, Array]:
+    depth, height, width, *_ = geometry
+    table = np.empty((depth.windows * height.windows, depth.kernel * height.kernel), np.int64)
+    tabulate_line_starts(geometry, table)
+    return Fixed(table.shape[1]), Fixed(width.kernel), Fixed(width.stride), table
+
+
+def work(pooling: Pooling, dtype: DType) -> Work:
+    per_plane = _search(pooling.geometry, dtype.itemsize).work | {"windows": pooling.geometry.windows}
+    return {kind: amount * pooling.planes for kind, amount in per_plane.items()}
+
+
+def _buffer_size(search: _Search) -> int:
+    return search.method.workspace if isinstance(search.method, Blocking) else 0
+
+
+def workspace(geometry: Geometry, dtype: DType) -> int:
+    return _buffer_size(_search(geometry, dtype.itemsize)) * (dtype.itemsize + 8) * get_num_threads()
+
+
+def _cell_type(geometry: Geometry, dtype: DType) -> type:
+    """Cells as wide as the values share their comparison masks."""
+    return np.int32 if dtype.itemsize < 8 and geometry.cells < INT32_MAX // 2 else np.int64
+
+
+def _arguments(x: Array, geometry: Geometry, threads: int, *types: Any) -> tuple[Geometry, Any, tuple[PerThread, ...]]:
+    search = _search(geometry, x.itemsize)
+    buffers = tuple([per_thread(_buffer_size(search), dtype, threads) for dtype in types])
+    return geometry, search.method or stencil.Stencil(*_stencil_fields(geometry), x.size), buffers
+
+
+def forward(x: Operand, pooling: Pooling, result: Result, indices: Array | None) -> Any:
+    geometry, dtype = pooling.geometry, result.compute
+    plane_seconds = _search(geometry, dtype.itemsize).seconds
+
+    def compute(first: int, last: int, block: Array, y: Array) -> None:
+        seconds = (last - first) * plane_seconds
+        threads = kernel_threads(seconds)
+        run_kernel(
+            kernels.max_pool_dense_forward,
+            (block, y, *_arguments(block, geometry, threads, dtype)),
+            y.size,
+            seconds,
+            threads,
+        )
+        if indices is not None:
+            cells = indices.reshape(-1)[first * geometry.windows :]
+            arguments = (block, cells, *_arguments(block, geometry, threads, dtype, _cell_type(geometry, dtype)))
+            run_kernel(kernels.max_pool_dense_forward, arguments, y.size, 2 * seconds, threads)
+
+    return run_in_blocks(compute, pooling.planes, [x], result, pooling.planes * plane_seconds)
+
+
+def backward(dy: Operand, x: Operand, pooling: Pooling, result: Result, indices: Array | None) -> Any:
+    geometry, dtype = pooling.geometry, result.compute
+    plane_seconds = 2 * _search(geometry, dtype.itemsize).seconds + 0.7e-9 * geometry.windows
+
+    def find_and_add(first: int, last: int, dy_block: Array, x_block: Array, dx: Array) -> None:
+        seconds, cell_type = (last - first) * plane_seconds, _cell_type(geometry, dtype)
+        threads = kernel_threads(seconds)
+        search, winners = (
+            _arguments(x_block, geometry, threads, dtype, cell_type),
+            per_thread(kernels.WINNERS_AT_ONCE, cell_type, threads),
+        )
+        run_kernel(
+            kernels.max_pool_dense_backward, (dy_block, x_block, dx, *search, winners), last - first, seconds, threads
+        )
+
+    if indices is None:
+        return run_in_blocks(find_and_add, pooling.planes, [dy, x], result, pooling.planes * plane_seconds)
+    flat = indices.reshape(-1)
+
+    def add(first: int, last: int, dy_block: Array, dx: Array) -> None:
+        arguments = (dy_block, flat[first * geometry.windows :], dx, geometry)
+        run_kernel(kernels.max_pool_indexed_backward, arguments, last - first, (last - first) * plane_seconds)
+
+    return run_in_blocks(add, pooling.planes, [dy], result, pooling.planes * plane_seconds)

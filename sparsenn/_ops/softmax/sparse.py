@@ -1,0 +1,95 @@
+"""The sparse path of softmax."""
+
+from typing import Any
+
+import numpy as np
+
+from sparsenn_kernels.lang.launch import RangeKernel
+from sparsenn_kernels.softmax import rows
+
+from ..._costs import Work
+from ..._storage.blocks import run_in_blocks
+from ..._storage.convert import SECONDS_PER_BYTE, to_csr, transposed
+from ..._storage.results import Result
+from ..._storage.sparse import Array, Operand, Sparse, positions_of, with_values
+from ..._threads import run_kernel
+from .dense import SECONDS_PER_CELL, SECONDS_PER_ROW, Axis
+
+
+def is_by_rows(x: Operand, axis: Axis) -> bool:
+    """Whether each lane can be a CSR row. An N-D sparse array may have far more lanes than entries."""
+    return axis.inner == 1 and (x.ndim <= 2 or not isinstance(x, Sparse))
+
+
+class Lanes:
+    """A matrix's entries, grouped by the lane that they lie in."""
+
+    def __init__(self, x: Operand, dtype: np.dtype[Any], axis: Axis) -> None:
+        self.order: Array | None = None  # the entries, lane by lane; None if they already are
+        self.numbers: Array | slice = slice(None)  # which lanes `indptr` lists
+        if is_by_rows(x, axis):
+            self.csr = to_csr(x, dtype, (axis.outer, axis.length))
+            self.indptr = self.csr.indptr
+            return
+        self.csr = csr = to_csr(x, dtype)
+        if (csr.rows, csr.columns) == (axis.length, axis.inner) and csr.columns <= 8 * len(csr.data):
+            by_column = transposed(with_values(csr, np.arange(len(csr.data))))
+            self.indptr, self.order = by_column.indptr, by_column.data
+            return
+        lanes = csr.indices if (csr.rows, csr.columns) == (axis.length, axis.inner) else self._lane_numbers(axis)
+        self.order = np.argsort(lanes, kind="stable")
+        self.numbers, starts = np.unique(lanes[self.order], return_index=True)
+        self.indptr = np.append(starts, len(lanes)).astype(np.int64, copy=False)
+
+    def _lane_numbers(self, axis: Axis) -> Array:
+        lines, within = np.divmod(positions_of(self.csr), axis.inner)
+        numbers: Array = lines // axis.length * axis.inner + within
+        return numbers
+
+    def run(self, kernel: RangeKernel, inputs: list[Array], *extras: Any) -> Array:
+        """Calls `kernel(indptr, *inputs, out, *extras, first, last)` by lane. All are one value per entry."""
+        grouped = inputs if self.order is None else [values[self.order] for values in inputs]
+        out = np.empty_like(inputs[0])
+        seconds = len(out) * SECONDS_PER_CELL + len(self.indptr) * SECONDS_PER_ROW
+        run_kernel(kernel, (self.indptr, *grouped, out, *extras), len(self.indptr) - 1, seconds)
+        if self.order is None:
+            return out
+        restored = np.empty_like(out)
+        restored[self.order] = out
+        return restored
+
+    def softmax(self, length: int) -> tuple[Array, Array]:
+        """The entries' weights, and the weight of an unstored zero in each listed lane."""
+        backgrounds = np.empty(len(self.indptr) - 1, self.csr.data.dtype)
+        return self.run(rows.softmax_csr_forward, [self.csr.data], backgrounds, length), backgrounds
+
+
+def regrouping(x: Operand, axis: Axis, entries: float) -> Work:
+    return {} if is_by_rows(x, axis) else {"regrouped": entries}
+
+
+def lane_bytes(x: Operand, axis: Axis, entries: float) -> float:
+    return entries * (16 if is_by_rows(x, axis) else 64)
+
+
+def spread(x: Operand, axis: Axis, result: Result) -> Any:
+    """The sparse path of `softmax`: one exponential per entry, and one per lane for all its zeros."""
+    lanes = Lanes(x, result.compute, axis)
+    (weights, backgrounds), csr = lanes.softmax(axis.length), lanes.csr
+    if lanes.order is None:
+
+        def compute(first: int, last: int, y: Array) -> None:
+            run_kernel(
+                rows.spread_rows,
+                (with_values(csr, weights), backgrounds, y, first),
+                last - first,
+                y.nbytes * SECONDS_PER_BYTE,
+            )
+
+        return run_in_blocks(compute, axis.outer, [], result, result.size * result.compute.itemsize * SECONDS_PER_BYTE)
+    by_lane = np.full(axis.outer * axis.inner, 1 / axis.length, result.compute)
+    by_lane[lanes.numbers] = backgrounds
+    y = result.buffer()
+    y.reshape(axis)[...] = by_lane.reshape(axis.outer, 1, axis.inner)
+    y.reshape(-1)[positions_of(csr)] = weights
+    return result.from_buffer()

@@ -1,0 +1,157 @@
+"""Conversions between storages. SciPy's dense-to-CSR takes far longer than the ops, so these are our own."""
+
+import math
+
+import numpy as np
+
+from sparsenn_kernels import csr as kernels
+from sparsenn_kernels.csr import Csr
+
+from .._memory import require_memory
+from .._threads import for_ranges
+from .assembly import Assembly, Part, filter_entries, for_rows
+from .operands import DType, is_ready
+from .sparse import Array, Operand, Sparse, empty_csr, index_type, positions_of, refold, with_values
+
+BLOCK_BYTES = 1 << 20  # of a dense array, converted at a time
+SECONDS_PER_BYTE = 0.04e-9  # to pass over memory once
+SECONDS_PER_ENTRY = 1.2e-9
+
+
+def copy_into(target: Array, source: Array) -> None:
+    with np.errstate(over="ignore"):  # beyond float16's range is inf, as if it had been computed so
+        np.copyto(target, source, casting="unsafe")
+
+
+def _copy_positions(x: Array, start: int, stop: int, block: Array) -> None:
+    """block = x.ravel()[start:stop], in a few strided copies and with no copy of the rest."""
+    if x.ndim <= 1 or x.flags.c_contiguous:
+        copy_into(block, x.reshape(-1)[start:stop] if x.ndim != 1 else x[start:stop])
+        return
+    inner = x.size // len(x)
+    first, last = -(-start // inner), stop // inner  # the whole slices
+    if first > last:
+        _copy_positions(x[last], start - last * inner, stop - last * inner, block)
+        return
+    head, tail = first * inner - start, last * inner - start
+    if head:
+        _copy_positions(x[first - 1], inner - head, inner, block[:head])
+    copy_into(block[head:tail].reshape(last - first, *x.shape[1:]), x[first:last])
+    if tail < len(block):
+        _copy_positions(x[last], 0, len(block) - tail, block[tail:])
+
+
+def read_positions(x: Array | Csr, start: int, stop: int, block: Array, background: float = 0.0) -> Array:
+    """Fills `block` with row-major positions [start, stop), in its own type."""
+    if isinstance(x, Csr):
+        kernels.expand(x, background, block, start, stop)
+    else:
+        _copy_positions(x, start, stop, block)
+    return block
+
+
+def typed(csr: Csr, dtype: DType) -> Csr:
+    return csr if csr.data.dtype == dtype else with_values(csr, csr.data.astype(dtype))
+
+
+def expand_into(out: Array, x: Array | Csr) -> Array:
+    """Fills a contiguous array with the same row-major positions of `x`."""
+    flat = out.reshape(-1)
+    if out.dtype.char == "e" and isinstance(x, Csr):
+        flat[:] = 0
+        with np.errstate(over="ignore"):
+            flat[positions_of(x)] = x.data
+        return out
+    seconds = out.nbytes * SECONDS_PER_BYTE + (
+        len(x.data) * SECONDS_PER_ENTRY if isinstance(x, Csr) else x.size * 3e-10
+    )
+    # Filling a block and then scattering into it must find it still in cache.
+    for_ranges(
+        lambda start, stop: read_positions(x, start, stop, flat[start:stop]),
+        out.size,
+        seconds,
+        4 * BLOCK_BYTES // out.itemsize,
+    )
+    return out
+
+
+def to_dense(x: Operand, dtype: DType) -> Array:
+    """A contiguous array, which may be `x` itself."""
+    if isinstance(x, Sparse):
+        return expand_into(np.empty(x.shape, dtype), typed(x.csr, dtype))
+    return x if is_ready(x, dtype) else expand_into(np.empty(x.shape, dtype), x)
+
+
+def dense_copy_bytes(x: Operand | None, dtype: DType) -> int:
+    return 0 if x is None or is_ready(x, dtype) else x.size * dtype.itemsize
+
+
+def compress_part(assembly: Assembly, block: Array, start: int, stop: int) -> Part:
+    room = assembly.room(stop - start)
+    return assembly.part_at(room, kernels.compress(block, room, start, stop), start, stop)
+
+
+def _compress(x: Array, dtype: DType, rows: int, columns: int) -> Csr:
+    if x.size == 0:
+        return empty_csr(rows, columns, dtype)
+    assembly, flat = Assembly(rows, columns, dtype), x.reshape(-1) if is_ready(x, dtype) else None
+    entries = 0
+
+    def make_part(start: int, stop: int) -> Part:
+        nonlocal entries
+        block = read_positions(x, start, stop, np.empty(stop - start, dtype)) if flat is None else flat[start:stop]
+        part = compress_part(assembly, block, start, stop)
+        entries += len(part.data)  # the density was a sample, or not measured at all
+        require_memory(f"a sparse copy of an array of shape {x.shape}", 2 * entries * (4 + dtype.itemsize))
+        return part
+
+    return assembly.join(
+        for_ranges(make_part, x.size, 2 * x.size * dtype.itemsize * SECONDS_PER_BYTE, BLOCK_BYTES // dtype.itemsize)
+    )
+
+
+def to_csr(x: Operand, dtype: DType, layout: tuple[int, int] | None = None) -> Csr:
+    """`x` as a matrix of `layout` (rows, columns). It may share the arrays of a sparse `x`."""
+    if isinstance(x, Sparse):
+        return typed(x.csr if layout is None else refold(x.csr, *layout), dtype)
+    return _compress(x, dtype, *(layout or (math.prod(x.shape[:-1]), x.shape[-1] if x.ndim else 1)))
+
+
+def csr_bytes(rows: float, entries: float, dtype: DType) -> float:
+    return 8 * rows + entries * (4 + dtype.itemsize)
+
+
+def without_zeros(csr: Csr) -> Csr:
+    if np.count_nonzero(csr.data) == len(csr.data):
+        return csr
+    return filter_entries(csr, lambda out, first, last: kernels.drop_zeros(csr, out, first, last), SECONDS_PER_ENTRY)
+
+
+def transposed(csr: Csr) -> Csr:
+    indptr = np.zeros(csr.columns + 2, np.int64)
+    out = Csr(indptr, np.empty(len(csr.data), index_type(csr.rows)), np.empty_like(csr.data), csr.columns, csr.rows)
+    kernels.transpose_csr(csr, out)
+    return out._replace(indptr=indptr[:-1])
+
+
+def values_at(pattern: Csr, x: Operand, dtype: DType) -> Array:
+    """What `x` holds at each entry of `pattern`. It may be the `data` of a sparse `x`."""
+    out, entries = with_values(pattern, np.empty(len(pattern.data), dtype)), len(pattern.data)
+    if isinstance(x, Sparse):
+        source = to_csr(x, dtype, (pattern.rows, pattern.columns))
+        if np.array_equal(source.indptr, pattern.indptr) and np.array_equal(source.indices, pattern.indices):
+            out = source
+        else:
+            seconds = 3 * (entries + x.entries) * SECONDS_PER_ENTRY
+            for_rows(lambda first, last: kernels.align(source, out, first, last), pattern.indptr, seconds)
+    elif is_ready(x, dtype):
+        flat = x.reshape(-1)
+        for_ranges(
+            lambda start, stop: kernels.gather(flat[start:stop], out, start, stop),
+            x.size,
+            3 * entries * SECONDS_PER_ENTRY,
+        )
+    else:
+        copy_into(out.data, x.flat[positions_of(pattern)])
+    values: Array = out.data
+    return values

@@ -1,0 +1,134 @@
+"""Checks a SciPy array's structure, and brings it to canonical CSR without changing it.
+
+SciPy builds malformed arrays without complaint, and its conversions then read and write out of bounds.
+Its `check_format` misses cases and edits the array, and `has_canonical_format` can be stale. So nothing
+here trusts SciPy's view of an array until its buffers have been checked.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from sparsenn_kernels import csr as kernels
+from sparsenn_kernels.csr import Csr
+
+from .sparse import INT64_MAX, Array, Sparse, index_type, layout_of
+
+_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
+
+
+class _MalformedError(Exception):
+    pass
+
+
+def _indices(name: str, value: Any) -> Array:
+    array = np.asarray(value)
+    if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
+        raise _MalformedError(f"{name} must be a 1-D integer array, got {array.dtype} of shape {array.shape}")
+    return np.ascontiguousarray(array, _INT32 if array.dtype == _INT32 else _INT64)
+
+
+def _values(value: Any, ndim: int = 1) -> Array:
+    array = np.asarray(value)
+    if array.ndim != ndim:
+        raise _MalformedError(f"data must be {ndim}-D, got shape {array.shape}")
+    if not array.dtype.isnative or array.dtype == np.float16:  # SciPy can hold these, but not work on them
+        return array.astype(np.float32 if array.dtype.char == "e" else array.dtype.newbyteorder("="))
+    return np.ascontiguousarray(array)
+
+
+def _compressed(x: Any, data: Array, major: int, minor: int) -> tuple[Csr, bool]:
+    """Checks indptr and indices. Returns them without unused room, and whether they are canonical."""
+    indptr, indices = _indices("indptr", x.indptr).astype(_INT64, copy=False), _indices("indices", x.indices)
+    if len(indptr) != major + 1:
+        raise _MalformedError(f"indptr must have {major + 1} elements, got {len(indptr)}")
+    if len(indices) != len(data):
+        raise _MalformedError(f"it has {len(indices)} indices but {len(data)} values")
+    verdict = kernels.inspect_structure(indptr, indices, major, minor, len(indices))
+    if verdict == kernels.BAD_INDPTR:
+        raise _MalformedError(f"indptr must start at 0, never decrease, and end within the {len(indices)} indices")
+    count = indptr[major]
+    if count < len(data):
+        indices, data = indices[:count], data[:count]
+    if verdict == kernels.BAD_INDEX:
+        raise _MalformedError(f"indices must be from 0 to {minor - 1}, got {indices.min()} to {indices.max()}")
+    return Csr(indptr, indices, data, major, minor), verdict == kernels.CANONICAL
+
+
+def _from_scipy_csr(x: Any) -> Csr:
+    rows, columns = layout_of(x.shape)
+    csr, is_canonical = _compressed(x, _values(x.data), rows, columns)
+    if is_canonical:
+        return csr
+    copy = scipy.sparse.csr_array((csr.data, csr.indices, csr.indptr), shape=(rows, columns), copy=True)
+    copy.sum_duplicates()
+    return Csr(copy.indptr.astype(_INT64), copy.indices, copy.data, rows, columns)
+
+
+def _from_csc(x: Any) -> Csr:
+    csc, _ = _compressed(x, _values(x.data), x.shape[1], x.shape[0])
+    return _from_scipy_csr(scipy.sparse.csc_array((csc.data, csc.indices, csc.indptr), shape=x.shape).tocsr())
+
+
+def _from_bsr(x: Any) -> Csr:
+    data = _values(x.data, 3)
+    if 0 in data.shape[1:] or x.shape[0] % data.shape[1] or x.shape[1] % data.shape[2]:
+        raise _MalformedError(f"blocks of shape {data.shape[1:]} don't tile the shape {x.shape}")
+    bsr, _ = _compressed(x, data, x.shape[0] // data.shape[1], x.shape[1] // data.shape[2])
+    return _from_scipy_csr(scipy.sparse.bsr_array((bsr.data, bsr.indices, bsr.indptr), shape=x.shape).tocsr())
+
+
+def _from_coo(x: Any) -> Csr:
+    data, coords = _values(x.data), tuple(_indices("coords", axis) for axis in x.coords)
+    if len(coords) != len(x.shape) or any(len(axis) != len(data) for axis in coords):
+        raise _MalformedError(f"it has {len(data)} values but coordinates of lengths {list(map(len, coords))}")
+    for axis, size in zip(coords, x.shape, strict=True):
+        if len(axis) and not 0 <= axis.min() <= axis.max() < size:
+            raise _MalformedError(f"indices must be from 0 to {size - 1}, got {axis.min()} to {axis.max()}")
+    if len(coords) != 2:
+        if math.prod(x.shape) > INT64_MAX:
+            raise _MalformedError(f"the shape {x.shape} has more than 2**63 positions")
+        positions = np.ravel_multi_index(coords, x.shape) if len(data) else np.empty(0, _INT64)
+        coords = (np.zeros(len(data), _INT32), positions.astype(index_type(math.prod(x.shape))))
+    return _from_scipy_csr(scipy.sparse.coo_array((data, coords), shape=layout_of(x.shape)).tocsr())
+
+
+def _from_dia(x: Any) -> Csr:
+    data, offsets = _values(x.data, 2), _indices("offsets", x.offsets)
+    if len(offsets) != len(data) or len(np.unique(offsets)) != len(offsets):
+        raise _MalformedError(f"its {len(data)} diagonals need as many distinct offsets, got {offsets}")
+    inside = (offsets > -x.shape[0]) & (offsets < x.shape[1])
+    return _from_scipy_csr(scipy.sparse.dia_array((data[inside], offsets[inside]), shape=x.shape).tocsr())
+
+
+def _from_lil(x: Any) -> Csr:
+    if len(x.rows) != x.shape[0] or list(map(len, x.rows)) != list(map(len, x.data)):
+        raise _MalformedError("its rows and data must be lists of equal lengths, one for each row")
+    return _from_scipy_csr(x.tocsr())
+
+
+_READERS = {
+    "csr": _from_scipy_csr,
+    "csc": _from_csc,
+    "bsr": _from_bsr,
+    "coo": _from_coo,
+    "dia": _from_dia,
+    "lil": _from_lil,
+}
+
+
+def read_sparse(name: str, x: Any) -> Sparse:
+    try:
+        reader = _READERS.get(x.format)
+        csr = reader(x) if reader else _from_coo(x.tocoo())
+    except _MalformedError as error:
+        raise ValueError(f"{name} is a malformed {x.format.upper()} array: {error}") from None
+    held = (
+        getattr(x, "data", None),
+        getattr(x, "indices", None),
+        getattr(x, "indptr", None),
+        *getattr(x, "coords", ()),
+    )
+    return Sparse(csr, tuple(map(int, x.shape)), isinstance(x, scipy.sparse.spmatrix), held)

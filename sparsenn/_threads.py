@@ -1,0 +1,202 @@
+"""Runs serial kernels and Python tasks over ranges, on the calling thread and a few helpers.
+
+Numba's own threading is never used: its idle threads spin against BLAS's, and it isn't safe across a fork
+or from several callers. Helpers here soon sleep when idle, and a caller never waits for one that hasn't started.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import numpy as np
+
+from sparsenn_kernels.lang import board
+from sparsenn_kernels.lang.launch import PerThread, RangeKernel
+from sparsenn_kernels.lang.memory import CACHE_LINE
+
+from ._thread_count import get_num_threads
+
+Returned = TypeVar("Returned")
+
+_HANDOFF_SECONDS = 40e-6  # a thread is worth this much work in Python tasks, which pass the GIL around
+_SEAT_SECONDS = 12e-6  # and this much in one kernel
+_SMALLEST_CHUNK_SECONDS = 4e-6
+_LONGEST_LAUNCH_SECONDS = 0.1  # Python sees Ctrl-C only between launches, and between pieces
+_GOOD_PIECE_SECONDS = 200e-6  # pieces of this size balance the load, and their overhead doesn't show
+_LONGEST_PIECE_SECONDS = 20e-3
+_PIECES_PER_THREAD = 4
+
+
+class _Job:
+    def __init__(self, task: Callable[[int], Any], count: int) -> None:
+        self.task: Callable[[int], Any] | None = task
+        self.unclaimed = iter(range(count))
+        self.results: dict[int, Any] = {}
+        self.error: BaseException | None = None
+
+    def work(self) -> None:
+        _state.job = self
+        try:
+            while self.error is None and self.task and (index := next(self.unclaimed, None)) is not None:
+                self.results[index] = self.task(index)
+        except BaseException as error:
+            self.error = self.error or error
+        finally:
+            _state.job = None
+
+
+class _ThreadState(threading.local):
+    job: _Job | None = None
+    is_serial = False
+
+
+class _Helpers:
+    """A ticket is a Python job with the lock that a helper holds while on it, or None: watch the board."""
+
+    def __init__(self) -> None:
+        self.tickets: SimpleQueue[tuple[_Job, threading.Lock] | None] = SimpleQueue()
+        self.board = board.new_board()
+        self.cells = self.board.data
+        self.count = 0
+        self.hiring = threading.Lock()
+
+    def hire(self, wanted: int) -> int:
+        if self.count < wanted:
+            watch = board.watch.specialized(self.board, 0, 0)  # here, so that a helper never compiles
+            with self.hiring, suppress(RuntimeError):  # no new threads at exit, or beyond the system's limit
+                while self.count < wanted:
+                    threading.Thread(target=self._serve, args=(watch,), name="sparsenn", daemon=True).start()
+                    self.count += 1
+        return min(self.count, wanted)
+
+    def summon(self, wanted: int) -> int:
+        """Wakes helpers to watch the board. A miscount only costs a thread for one call."""
+        if self.cells[board.WATCHING] < wanted:
+            wanted = self.hire(wanted)
+            for _ in range(wanted - self.cells[board.WATCHING] - self.tickets.qsize()):
+                self.tickets.put(None)
+        return wanted
+
+    def _serve(self, watch: Callable[..., int]) -> None:
+        seat = 1
+        while True:
+            ticket = self.tickets.get()
+            if ticket is not None and ticket[1].acquire(blocking=False):  # else the caller has finished without us
+                ticket[0].work()
+                ticket[1].release()
+            recalls = self.cells[board.RECALLS]
+            if self.tickets.empty():
+                seat = watch(self.board, recalls, seat)
+
+
+def _forget_helpers() -> None:
+    global _helpers
+    _helpers = _Helpers()
+
+
+_state, _helpers = _ThreadState(), _Helpers()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_helpers)
+
+
+@contextmanager
+def serially() -> Iterator[None]:
+    """Keeps this thread's calls on this thread, for callers that already run one task per core."""
+    before, _state.is_serial = _state.is_serial, True
+    try:
+        yield
+    finally:
+        _state.is_serial = before
+
+
+def _task_threads(seconds: float) -> int:
+    """How many threads are worth using for work that would take one thread about this long."""
+    if seconds < 2 * _HANDOFF_SECONDS or _state.job or _state.is_serial:
+        return 1
+    return min(get_num_threads(), int(seconds / _HANDOFF_SECONDS))
+
+
+def pieces_for(seconds: float) -> int:
+    threads, for_interrupts = _task_threads(seconds), int(seconds / _LONGEST_PIECE_SECONDS) + 1
+    if threads == 1:
+        return for_interrupts
+    each = min(max(int(seconds / threads / _GOOD_PIECE_SECONDS), 1), _PIECES_PER_THREAD)
+    return max(threads * each, 8 * (for_interrupts - 1))
+
+
+def _stop_if_abandoned() -> None:
+    if _state.job is not None and _state.job.error is not None:
+        raise InterruptedError  # never seen: the outer job reports its first error
+
+
+def run_tasks(task: Callable[[int], Returned], count: int, seconds: float) -> list[Returned]:
+    """`[task(i) for i in range(count)]`, which would take one thread about `seconds`.
+
+    Called from within a task it runs in order, and stops early if the outer job fails or is interrupted.
+    """
+    if count == 1:
+        return [task(0)]
+    helpers = _helpers.hire(min(_task_threads(seconds), count) - 1)
+    if helpers <= 0:
+        results = []
+        for index in range(count):
+            _stop_if_abandoned()
+            results.append(task(index))
+        return results
+
+    job, tickets = _Job(task, count), [threading.Lock() for _ in range(helpers)]
+    try:
+        for ticket in tickets:
+            _helpers.tickets.put((job, ticket))
+        _helpers.cells[board.RECALLS] += 1
+        job.work()
+        for ticket in tickets:
+            ticket.acquire()
+        if job.error is not None:
+            raise job.error
+        return [job.results[index] for index in range(count)]
+    finally:
+        # This stops the helpers if Ctrl-C came during the wait. It also lets go of the call's arrays,
+        # since an idle helper still refers to its last job.
+        job.task, job.results, job.error = None, {}, InterruptedError()
+
+
+def for_ranges(task: Callable[[int, int], Returned], count: int, seconds: float, longest: int = 0) -> list[Returned]:
+    """Calls `task(start, stop)` on consecutive ranges that cover `count` items, at most `longest` at once."""
+    pieces = min(max(pieces_for(seconds), -(-count // longest) if longest else 1), count)
+    if pieces == 1:
+        return [task(0, count)]
+    return run_tasks(lambda piece: task(count * piece // pieces, count * (piece + 1) // pieces), pieces, seconds)
+
+
+def kernel_threads(seconds: float) -> int:
+    if seconds < 2 * _SEAT_SECONDS or _state.job or _state.is_serial:
+        return 1
+    return min(get_num_threads(), int(seconds / _SEAT_SECONDS), board.MOST_THREADS)
+
+
+def per_thread(size: int, dtype: Any, threads: int) -> PerThread:
+    size = -(-size // CACHE_LINE) * CACHE_LINE
+    return PerThread(np.empty(threads * size + CACHE_LINE, dtype), size)
+
+
+def run_kernel(kernel: RangeKernel, arguments: tuple[Any, ...], count: int, seconds: float, threads: int = 0) -> None:
+    """`kernel(*arguments, 0, count)`, which would take one thread about `seconds`.
+
+    With a `per_thread` argument, pass the number of `threads` that it was made for.
+    """
+    pool = _helpers
+    launch, address = kernel.launcher(pool.board, arguments)
+    if seconds < 2 * _SEAT_SECONDS:
+        launch(pool.board, address, arguments, 0, count, 0, count)
+        return
+    threads = min(threads or kernel_threads(seconds), count)
+    smallest = int(count * _SMALLEST_CHUNK_SECONDS / seconds) + 1
+    step = max(int(count * threads * _LONGEST_LAUNCH_SECONDS / seconds), threads, 1)
+    for first in range(0, count, step):
+        _stop_if_abandoned()
+        helpers = pool.summon(threads - 1) if threads > 1 else 0
+        launch(pool.board, address, arguments, helpers, smallest, first, min(first + step, count))

@@ -1,0 +1,1 @@
+"""What is built on the public ops: density, compare, vjp and calibrate."""

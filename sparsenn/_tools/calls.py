@@ -1,0 +1,43 @@
+"""A call to a public op, held as its arguments by name."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from .._ops.seeds import fresh_seed
+from .._public import OPS
+
+
+@cache
+def signature_of(op: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(op)
+
+
+@cache
+def _positional(op: Callable[..., Any]) -> list[str]:
+    return [name for name, spec in signature_of(op).parameters.items() if spec.kind is spec.POSITIONAL_OR_KEYWORD]
+
+
+@cache
+def _required(op: Callable[..., Any]) -> set[str]:
+    return {name for name, spec in signature_of(op).parameters.items() if spec.default is spec.empty}
+
+
+def bind(caller: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that were given. A forward op that takes a seed gets one, so that calls can repeat."""
+    if not any(op is known for known in OPS.values()):
+        raise TypeError(f"{caller}: op must be one of sparsenn's ops, such as sparsenn.relu, got {op!r}")
+    signature = signature_of(op)
+    arguments = dict(zip(_positional(op), args, strict=False)) | kwargs
+    if (
+        len(arguments) != len(args) + len(kwargs)
+        or not _required(op) <= arguments.keys() <= signature.parameters.keys()
+    ):
+        try:
+            signature.bind(*args, **kwargs)  # slow, so it is asked only to word the error
+        except TypeError as error:
+            raise TypeError(f"{caller}: {op.__name__}: {error}") from None
+    if "seed" in signature.parameters and arguments.get("seed") is None and not op.__name__.endswith("_backward"):
+        arguments["seed"] = fresh_seed()
+    return arguments

@@ -1,0 +1,19 @@
+"""The exact density of an array."""
+
+from typing import Any
+
+import numpy as np
+
+from .._storage.operands import operand
+from .._storage.sparse import Sparse
+
+
+def density(x: Any) -> float:
+    """The exact share of nonzero entries; 0 for an empty array. Stored zeros don't count, and NaN does.
+
+    >>> import sparsenn
+    >>> sparsenn.density([0.0, 0.0, 0.0, 2.0])
+    0.25
+    """
+    x = operand("density: x", x)
+    return int(np.count_nonzero(x.csr.data if isinstance(x, Sparse) else x)) / max(x.size, 1)
