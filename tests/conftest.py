@@ -1,0 +1,48 @@
+import os
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import sparsenn
+from sparsenn import _threads
+from sparsenn._ops.pool import sparse as sparse_pool
+from sparsenn._storage import blocks, convert
+from support import PATHS
+
+# Seeded, and with no deadline because a first call compiles. SPARSENN_TEST_EXAMPLES makes a longer search.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("SPARSENN_TEST_EXAMPLES", "60")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=PATHS)
+def path(request):
+    return request.param
+
+
+@pytest.fixture(params=[np.float32, np.float64])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def tiny_pieces(monkeypatch):
+    """Makes small inputs cross many block and thread boundaries."""
+    sparsenn.set_num_threads(3)
+    for name in ("_HANDOFF_SECONDS", "_GOOD_PIECE_SECONDS", "_SEAT_SECONDS", "_SMALLEST_CHUNK_SECONDS"):
+        monkeypatch.setattr(_threads, name, 1e-10)
+    monkeypatch.setattr(sparse_pool, "_PAIRS_PER_PART", 5)
+    for module in (blocks, convert):
+        monkeypatch.setattr(module, "BLOCK_BYTES", 200)

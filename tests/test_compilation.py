@@ -1,0 +1,123 @@
+"""The cache of compiled kernels, and the bounds checks that CI turns on."""
+
+import os
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import sparsenn_kernels
+from support import python
+
+COUNT = """
+from sparsenn_kernels.lang.jit import compile_listeners
+compiled = []
+compile_listeners.append(compiled.append)
+"""
+RELU = COUNT + "print(sparsenn.relu(np.array([-1.0, 2.0])).tolist(), 'compiled' if compiled else 'loaded')"
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """A private copy of the kernels."""
+    copy = tmp_path / "site" / "sparsenn_kernels"
+    shutil.copytree(Path(sparsenn_kernels.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    return copy
+
+
+def test_import_compiles_and_writes_nothing(cache):
+    code = """
+        from numba.core.registry import cpu_target
+        print(len(cpu_target.target_context.codegen()._engine._defined_symbols))
+    """
+    assert python(code, env=cache) == "0"
+    assert not os.path.exists(cache["NUMBA_CACHE_DIR"])
+
+
+def test_a_damaged_file_is_compiled_again_and_replaced(cache):
+    assert [python(RELU, env=cache) for _ in range(2)] == ["[0.0, 2.0] compiled", "[0.0, 2.0] loaded"]
+    truncated, flipped = Path(cache["NUMBA_CACHE_DIR"]).rglob("*.nbc")
+    truncated.write_bytes(truncated.read_bytes()[:500])
+    content = bytearray(flipped.read_bytes())
+    content[len(content) // 4] ^= 1
+    flipped.write_bytes(content)
+    assert python(RELU + "; print(len(compiled))", env=cache) == "[0.0, 2.0] compiled\n2"
+    assert python(RELU, env=cache) == "[0.0, 2.0] loaded"
+
+
+def test_an_edited_helper_takes_effect(installed):
+    env = {"PYTHONPATH": str(installed.parent), "NUMBA_CACHE_DIR": None}
+    assert python(RELU, env=env) == "[0.0, 2.0] compiled"
+    helper = installed / "lang" / "vector.py"
+    helper.write_text(helper.read_text().replace("select(challenger > holder,", "select(challenger <= holder,"))
+    assert python(RELU, env=env) == "[-1.0, 0.0] compiled"
+    assert len(list(installed.glob("__pycache__/sparsenn-*"))) == 1
+
+
+def test_other_targets_and_options_do_not_share_code(cache):
+    python(RELU, env=cache)
+    for setting in ({"NUMBA_CPU_NAME": "generic"}, {"NUMBA_BOUNDSCHECK": "1"}):
+        assert python(RELU, env=cache | setting) == "[0.0, 2.0] compiled"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's folders")
+def test_a_read_only_install_with_and_without_a_home(installed, tmp_path):
+    (installed / "__pycache__").touch()  # a file in the folder's place stops even root
+    env = {
+        "PYTHONPATH": str(installed.parent),
+        "NUMBA_CACHE_DIR": None,
+        "XDG_CACHE_HOME": None,
+        "SPARSENN_CONFIG_DIR": None,
+    }
+    code = RELU + "; sparsenn.relu(sp.eye_array(2))"
+    assert python(code, env=env | {"HOME": "/dev/null"}) == "[0.0, 2.0] compiled"
+    assert [python(RELU, env=env | {"HOME": str(tmp_path)}) for _ in range(2)] == [
+        "[0.0, 2.0] compiled",
+        "[0.0, 2.0] loaded",
+    ]
+
+
+def test_cold_processes_share_one_cache(cache):
+    kinds = ["float32", "float64", "int32", "int16"]
+
+    def relu_of(kinds):
+        return python(
+            COUNT
+            + f"print([sparsenn.relu(np.array([-1, 2], kind)).sum().item() == 2 for kind in {kinds}], len(compiled))",
+            env=cache,
+        )
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all("False" not in output for output in pool.map(relu_of, [kinds[at:] + kinds[:at] for at in range(4)]))
+    assert relu_of(kinds) == f"{[True] * 4} 0"
+
+
+def test_a_change_to_numbas_internals_only_turns_the_cache_off(cache):
+    broken = "from numba.core.compiler import CompileResult\ndel CompileResult._reduce, CompileResult._rebuild\n"
+    assert python(broken + RELU, env=cache) == "[0.0, 2.0] compiled"
+
+
+def test_bounds_checks_cover_vectors_tails_and_single_elements(cache):
+    code = """
+        from sparsenn._threads import run_kernel
+        from sparsenn_kernels import csr, relu
+        x, room = np.ones(1000), np.ones(2000)
+        for call in [
+            lambda: run_kernel(relu.relu_dense_forward, (x, room), 1000, 0),
+            lambda: run_kernel(relu.relu_dense_forward, (x, room), 1001, 0),
+            lambda: run_kernel(relu.relu_dense_forward, (room, x), 2000, 1e-3),
+            lambda: csr.inspect_structure(np.zeros(3, int), np.zeros(0, int), 3, 1, 0),
+        ]:
+            try:
+                print(call())
+            except IndexError:
+                print("caught")
+    """
+    assert python(code, env=cache | {"NUMBA_BOUNDSCHECK": "1"}).split() == ["None", "caught", "caught", "caught"]

@@ -1,0 +1,63 @@
+"""The manual's snippets run, and its links lead somewhere. CI itself runs the install commands."""
+
+import importlib.util
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import scipy.sparse as sp
+
+from sparsenn import _costs
+from sparsenn._cli import sweep
+from sparsenn._cli.main import main
+from sparsenn._tools import calibrate
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page, "python")], ids=lambda page: page.name)
+def test_python_snippets(page):
+    namespace = {}
+    for code in snippets(page, "python"):
+        if all(importlib.util.find_spec(name) for name in ("torch", "dask") if f"import {name}" in code):
+            exec(code, namespace)
+    assert "sparsenn" in namespace or pytest.skip("needs an extra")
+
+
+COMMANDS = [
+    line
+    for page in PAGES
+    for code in snippets(page, "sh")
+    for line in code.splitlines()
+    if line.startswith("sparsenn ")
+]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_commands(command, tmp_path, monkeypatch):
+    if "--plot" in command:
+        pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SPARSENN_CONFIG_DIR", str(tmp_path))
+    monkeypatch.setattr(_costs, "_in_use", {})
+    monkeypatch.setattr(sweep, "_POINT_SECONDS", 1e-4)
+    monkeypatch.setattr(calibrate, "BUDGET_SECONDS", 1e-3)
+    sp.save_npz("activations.npz", sp.eye_array(50))
+    assert main(shlex.split(command)[1:]) == 0
+
+
+@every_page
+def test_links(page):
+    for target, heading in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
+        assert (page.parent / target).exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8").lower(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]

@@ -1,0 +1,32 @@
+"""Each example, at a small size, learns what it should."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def run_example(name, *arguments):
+    script = Path(__file__).parent.parent / "examples" / name
+    output = subprocess.run([sys.executable, script, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+    return output, float(output.split()[-1])
+
+
+def test_mnist():
+    pytest.importorskip("mlxtend")
+    output, accuracy = run_example("mnist.py", "--epochs", "15")
+    assert accuracy > 0.9
+    assert all(op in output for op in ("max_pool2d", "max_pool1d_backward", "dropout_backward", "softmax_backward"))
+
+
+def test_sequence():
+    output, explained = run_example("sequence.py", "--length", "512")
+    assert explained > 0.9
+    assert "peak memory" in output
+
+
+def test_graph():
+    output, accuracy = run_example("graph.py", "--nodes", "4000")
+    assert accuracy > 0.85
+    assert "sparse path" in output

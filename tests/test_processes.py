@@ -1,0 +1,212 @@
+"""Threads, forks, workers, exit and Ctrl-C."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import sparsenn
+from sparsenn import _threads
+from support import assert_same, python, random_array
+from table import every_op
+
+on_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
+WORK = """
+sparsenn.set_num_threads(3)
+x = np.linspace(-1, 1, 2**20, dtype=np.float32)
+def work(x):
+    return all(np.array_equal(sparsenn.relu(view), np.maximum(view, 0)) for view in (x, x[::-1]))
+"""
+
+
+def with_work(code, **options):
+    return python(WORK + textwrap.dedent(code), **options)
+
+
+LARGE = {
+    "x": (600, 1440),
+    "weight": (300, 1440),
+    "bias": (300,),
+    "query": (900, 24),
+    "key": (800, 24),
+    "value": (800, 24),
+}
+
+
+@every_op
+@pytest.mark.parametrize("store", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("path", ["dense", "sparse", "auto"])
+def test_results_are_identical_for_any_thread_count(op, store, path, rng):
+    shapes, options = op.example
+    if "input_shape" in options:
+        options = options | {"input_shape": (600, *options["input_shape"][1:-1], 40 * options["input_shape"][-1])}
+    inputs = {
+        name: (sp.csr_array if op.needs_sparse else store)(random_array(rng, LARGE[name], 0.1, np.float32))
+        for name in shapes
+    }
+    results = []
+    for threads in (1, 2, 7):
+        sparsenn.set_num_threads(threads)
+        y, backward = sparsenn.vjp(op.forward, **inputs, **options, path=path)
+        results.append((y, backward(y)))
+    for y, gradients in results[1:]:
+        assert_same(y, results[0][0])
+        assert_same(gradients, results[0][1])
+
+
+def test_eight_threads_from_a_cold_start(tmp_path):
+    code = """
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        barrier = threading.Barrier(8)
+        def hammer(number):
+            barrier.wait()
+            own = (x * number).astype([np.float32, np.float64][number % 2])
+            return all(work(own) for _ in range(30))
+        print(all(ThreadPoolExecutor(8).map(hammer, range(8))))
+    """
+    assert with_work(code, env={"NUMBA_CACHE_DIR": str(tmp_path)}) == "True"
+
+
+@on_posix
+def test_a_fork_after_first_use_gets_its_own_threads_and_seeds():
+    code = """
+        import multiprocessing, threading, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about forking with threads
+        def child(_):
+            return work(x), threading.active_count(), sparsenn.dropout(x[:64]).tobytes()
+        work(x)
+        with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
+            oks, threads, masks = zip(*pool.map(child, range(4), 1))
+        print(all(oks), set(threads), len(set(masks)), work(x))
+    """
+    assert with_work(code) == "True {3} 4 True"
+
+
+@on_posix
+def test_a_fork_while_another_thread_compiles(tmp_path):
+    code = """
+        import os, threading, warnings
+        from sparsenn_kernels.lang.jit import compile_listeners
+        warnings.simplefilter("ignore", DeprecationWarning)
+        compiling = threading.Event()
+        compile_listeners.append(lambda name: compiling.set())
+        threading.Thread(target=sparsenn.softmax, args=(x,)).start()
+        compiling.wait()
+        if os.fork() == 0:
+            os._exit(not work(x))
+        print(os.wait()[1])
+    """
+    assert with_work(code, env={"NUMBA_CACHE_DIR": str(tmp_path)}, timeout=120) == "0"
+
+
+def test_spawn_and_joblib_workers_with_read_only_arrays():
+    pytest.importorskip("joblib")
+    code = """
+        import joblib, multiprocessing
+        x.flags.writeable = False
+        with multiprocessing.get_context("spawn").Pool(2) as pool:
+            results = pool.map(sparsenn.relu, [x, x])
+        csr = sp.csr_array(x)  # joblib hands large buffers over as read-only memory maps
+        calls = [joblib.delayed(sparsenn.relu)(value, out_format="dense") for value in (x, csr)]
+        results += joblib.Parallel(2, max_nbytes=1000)(calls)
+        print([np.array_equal(y, np.maximum(x, 0)) for y in results])
+    """
+    assert with_work(code) == str([True] * 4)
+
+
+@pytest.mark.parametrize("before", ["", "work(x)"])
+def test_a_call_from_atexit(before):
+    assert with_work(f"import atexit\natexit.register(lambda: print(work(x)))\n{before}") == "True"
+
+
+@on_posix
+@pytest.mark.parametrize("op", ["attention(q, q, q", "backward(q, q, q, q, output=q, lse=np.full(q.shape[:-1], 20.0)"])
+@pytest.mark.parametrize("path", ["dense", "sparse"])
+def test_ctrl_c_stops_a_long_call_and_leaves_the_library_usable(op, path):
+    """The call would take minutes. Counting CPU seconds keeps a busy machine from failing the test."""
+    code = f"""
+        import os, signal, threading, time
+        from sparsenn import scaled_dot_product_attention as attention
+        from sparsenn import scaled_dot_product_attention_backward as backward
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def interrupt():
+            global sent
+            sent = time.process_time()
+            os.kill(os.getpid(), signal.SIGINT)
+        q = np.ones((2, 600, 32), np.float32)
+        {op}, path={path!r})
+        q = np.ones((2, 300_000, 32), np.float32)
+        threading.Timer(1, interrupt).start()
+        try:
+            {op}, path={path!r})
+        except KeyboardInterrupt:
+            time.sleep(1.5)  # helpers that ran on would show here
+            print(time.process_time() - sent < 1.5, work(x))
+    """
+    assert with_work(code, timeout=120) == "True True"
+
+
+def test_importing_and_using_change_no_global_setting():
+    code = """
+        import multiprocessing, os, signal, sys, threading, warnings
+        import numba, numpy as np, scipy.sparse
+        from numba.np.ufunc import parallel
+        def state():
+            config = {name: repr(value) for name, value in vars(numba.config).items() if name.isupper()}
+            return [config, dict(os.environ), np.geterr(), multiprocessing.get_start_method(True),
+                    parallel._is_initialized, signal.getsignal(signal.SIGINT), sys.getswitchinterval(),
+                    np.random.get_state()[2]]
+        before, filters = state(), list(warnings.filters)
+        import sparsenn
+        assert threading.active_count() == 1 and warnings.filters == filters
+        sparsenn.dropout(np.ones(10**6))
+        assert state() == before
+    """
+    assert subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=False).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("ours", "openmp", "expected"), [("5", "3", 5), (None, "3,2", 3), ("many", "3", 3), (None, None, None)]
+)
+def test_the_default_thread_count(ours, openmp, expected):
+    found = python(
+        "print(sparsenn.get_num_threads())", env={"SPARSENN_NUM_THREADS": ours, "OMP_NUM_THREADS": openmp}, check=False
+    )
+    assert int(found) == expected or (expected is None and 1 <= int(found) <= os.cpu_count())
+
+
+def test_a_tasks_error_reaches_the_caller():
+    def task(index):
+        if index == 5:
+            raise KeyError(index)
+        return index
+
+    sparsenn.set_num_threads(3)
+    with pytest.raises(KeyError):
+        _threads.run_tasks(task, 9, 1.0)
+    assert _threads.run_tasks(task, 5, 1.0) == [0, 1, 2, 3, 4]
+
+
+def test_without_threads_the_caller_does_everything(monkeypatch):
+    def refuse(self):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(_threads, "_helpers", _threads._Helpers())
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    sparsenn.set_num_threads(4)
+    assert sparsenn.relu(np.ones(10**6)).all()
+    assert sparsenn.relu(np.ones(10**6)[::-1]).all()
+
+
+def test_idle_helpers_keep_no_array_alive():
+    sparsenn.set_num_threads(3)
+    for x in (np.ones(10**6), np.ones(10**6)[::-1]):
+        result = weakref.ref(sparsenn.relu(x))
+        assert result() is None

@@ -1,0 +1,121 @@
+"""Calibration, and the profile that it stores."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import sparsenn
+from sparsenn import _costs
+from sparsenn._cli.main import main
+from sparsenn._tools import calibrate as calibration
+from sparsenn._tools.fitting import Timed, fit_rates
+
+VERSION_1 = json.loads(Path(__file__).with_name("data").joinpath("profile-v1.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def profile(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARSENN_CONFIG_DIR", str(tmp_path / "config"))
+    monkeypatch.setattr(_costs, "_in_use", {})
+    return tmp_path / "config" / "profile.json"
+
+
+def relu_path():
+    with sparsenn.trace() as decisions:
+        sparsenn.relu(sp.eye_array(2000, format="csr"))
+    return decisions[0].path
+
+
+def for_this_machine(**changes):
+    return json.dumps(VERSION_1 | {"machine": _costs.this_machine()} | changes, indent=1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_version_1_profile_opens_whole(profile, encoding, capsys):
+    profile.parent.mkdir()
+    profile.write_text(for_this_machine(), encoding, newline="\r\n")
+    assert relu_path() == "dense"  # it prices sparse entries absurdly high
+    rates = _costs.costs_in_use().rates
+    assert all(rates[model].items() >= kinds.items() for model, kinds in VERSION_1["rates"].items())
+    assert rates["softmax/dense"] == _costs.shipped_rates()["softmax/dense"]
+    main(["info"])
+    assert str(profile) in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        lambda: "",
+        lambda: for_this_machine()[:-20],
+        lambda: "[]",
+        lambda: "[" * 100_000,
+        lambda: for_this_machine(version=2),
+        lambda: for_this_machine(machine={"cpu": "another"}),
+        lambda: for_this_machine(rates=None),
+        *[
+            lambda rate=rate: for_this_machine(rates={"relu/dense": {"cells": rate}})
+            for rate in (-1, np.nan, np.inf, "1", None, 0)
+        ],
+    ],
+)
+def test_an_unusable_profile_gives_one_warning_and_the_defaults(profile, content):
+    profile.parent.mkdir()
+    profile.write_text(content())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert relu_path() == relu_path() == "sparse"
+    assert [str(profile) in str(warning.message) for warning in caught] == [True]
+    assert profile.read_text() == content()
+
+
+def test_nothing_is_written_unasked(profile, capsys):
+    relu_path()
+    main(["info"])
+    assert "shipped defaults" in capsys.readouterr().out
+    assert not profile.parent.exists()
+
+
+def test_calibrating(profile, monkeypatch, capsys):
+    monkeypatch.setattr(calibration, "BUDGET_SECONDS", 1e-3)
+    assert sparsenn.calibrate(save=False) is None
+    assert not profile.parent.exists()
+    assert _costs.costs_in_use().rates != _costs.shipped_rates()
+
+    assert main(["calibrate"]) == 0
+    assert str(profile) in capsys.readouterr().out
+    fitted = _costs.costs_in_use().rates
+    monkeypatch.setattr(_costs, "_in_use", {})
+    assert _costs.costs_in_use().rates == fitted
+    assert os.listdir(profile.parent) == ["profile.json"]
+    assert fitted.keys() == _costs.shipped_rates().keys()
+
+
+def test_a_failed_save_leaves_the_old_profile(profile, monkeypatch):
+    _costs.write_profile(profile, VERSION_1["rates"], 2)
+    before = profile.read_bytes()
+
+    def fail(descriptor):
+        raise OSError("disk full")
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match="disk full"):
+        _costs.write_profile(profile, {"other": {"calls": 1.0}}, 2)
+    assert (profile.read_bytes(), os.listdir(profile.parent)) == (before, ["profile.json"])
+
+
+def test_the_fit_recovers_known_rates_through_noise(rng):
+    truth, pairs = {"a": {"calls": 2e-5, "cells": 1e-10}, "b": {"calls": 4e-5, "cells": 2e-9}}, []
+    for cells, density, slowdown in zip(
+        10 ** rng.uniform(3, 7, 300), 10 ** rng.uniform(-3, 0, 300), rng.lognormal(0, 0.2, 300), strict=True
+    ):
+        works = {"a": {"calls": 1, "cells": cells}, "b": {"calls": 1, "cells": cells * density}}
+        pairs.append(
+            tuple(Timed(m, w, slowdown * sum(truth[m][kind] * w[kind] for kind in w)) for m, w in works.items())
+        )
+    for model, kinds in fit_rates(pairs, {}).items():
+        assert kinds == pytest.approx(truth[model], rel=0.05)

@@ -1,0 +1,270 @@
+"""The ops against PyTorch's, and the PyTorch adapter."""
+
+import inspect
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import sparsenn
+from support import assert_close, parts, python, random_array, run
+from table import OPS
+
+torch = pytest.importorskip("torch")
+F, ours = torch.nn.functional, pytest.importorskip("sparsenn.torch")
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+attend = ours.scaled_dot_product_attention
+
+
+def leaf(*shape, dtype=None):
+    return torch.randn(*shape, dtype=dtype or torch.float64, requires_grad=True)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def in_pytorchs_terms(op, shapes, options):
+    """The options cut down to those that PyTorch has, as ours and as PyTorch's."""
+    if op.name.startswith("max_pool"):
+        shapes = {"x": options.pop("input_shape", shapes["x"])}
+        options["padding"] = [
+            min(pad[0], kernel // 2) for pad, kernel in zip(options["padding"], options["kernel_size"], strict=True)
+        ]
+        assume(
+            all(
+                size > (k - 1) * d
+                for size, k, d in zip(
+                    shapes["x"][::-1], options["kernel_size"][::-1], options["dilation"][::-1], strict=False
+                )
+            )
+        )
+    if "query" in shapes:
+        mask = options["attn_mask"]
+        mask = mask.toarray() if hasattr(mask, "toarray") else mask
+        if mask is not None:
+            mask = np.atleast_2d(mask.astype(bool if mask.dtype == bool else float))
+        assume(options["enable_gqa"] or len({shape[:-2] for shape in shapes.values()}) == 1)
+        options = {
+            "attn_mask": mask,
+            "is_causal": options["is_causal"] and mask is None,
+            "enable_gqa": options["enable_gqa"],
+        }
+    theirs = {
+        "dim" if name == "axis" else name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+        for name, value in options.items()
+    }
+    return shapes, options, theirs
+
+
+@pytest.mark.parametrize(
+    "op", [op for op in OPS if op.name not in ("dropout", "sparse_softmax")], ids=lambda op: op.name
+)
+@settings(max_examples=20)
+@given(data=st.data())
+def test_ops_and_adapter_match_pytorch(op, path, data):
+    shapes, options, theirs = in_pytorchs_terms(op, *op.draw(data.draw))
+    rng = np.random.default_rng(0)
+    arrays = [random_array(rng, shape, 0.5) for shape in shapes.values()]
+    leaves = [torch.tensor(x, requires_grad=True) for x in arrays]
+    expected = getattr(F, op.name)(*leaves, **theirs)
+    dy = rng.standard_normal(expected.shape)
+    gradients = torch.autograd.grad(expected, leaves, torch.from_numpy(dy))
+
+    y, backward = sparsenn.vjp(op.forward, *arrays, **options, path=path)
+    adapted = run(getattr(ours, op.name), *leaves, **theirs, path=path)
+    assert_close(y, expected.detach())
+    assert_close(adapted.detach(), expected.detach())
+    for found in (parts(backward(dy)), torch.autograd.grad(adapted, leaves, torch.from_numpy(dy))):
+        for gradient, wanted in zip(found, gradients, strict=False):
+            assert_close(gradient, wanted)
+
+
+@pytest.mark.parametrize("name", ours.__all__)
+def test_signatures_are_pytorchs(name):
+    theirs = torch.overrides.get_testing_overrides()[getattr(F, name)]
+    if name in ("relu", "dropout", "softmax"):
+        theirs = getattr(F, name)
+    elif name.startswith("max_pool"):
+        theirs = getattr(F, f"{name}_with_indices")
+    wanted = [(p.name, p.default) for p in inspect.signature(theirs).parameters.values()]
+    found = [(p.name, p.default) for p in inspect.signature(getattr(ours, name)).parameters.values()]
+    assert found[: len(wanted)] == wanted
+
+
+MASK = torch.tensor([[True, False, True, True, False]] * 3)
+CASES = {
+    "relu": (ours.relu, [(3, 5)]),
+    "relu in place": (lambda x, **kw: ours.relu(x * 1, inplace=True, **kw), [(3, 5)]),
+    "dropout": (lambda x, **kw: ours.dropout(x, 0.3, seed=1, **kw), [(3, 5)]),
+    "dropout in place": (lambda x, **kw: ours.dropout(x * 1, 0.3, True, True, seed=1, **kw), [(3, 5)]),
+    "softmax": (lambda x, **kw: ours.softmax(x, dim=0, **kw), [(3, 5)]),
+    "max_pool1d": (lambda x, **kw: ours.max_pool1d(x, 2, return_indices=True, **kw)[0], [(3, 5)]),
+    "max_pool2d": (lambda x, **kw: ours.max_pool2d(x, 3, 2, 1, **kw), [(2, 4, 5)]),
+    "max_pool3d": (lambda x, **kw: ours.max_pool3d(x, (2, 2, 2), **kw), [(1, 2, 4, 4)]),
+    "attention": (
+        lambda *qkv, **kw: attend(*qkv, MASK, 0.3, seed=1, enable_gqa=True, **kw),
+        [(4, 3, 2), (2, 5, 2), (2, 5, 3)],
+    ),
+    "linear": (ours.linear, [(2, 3, 5), (4, 5), (4,)]),
+}
+every_case = pytest.mark.parametrize(("function", "shapes"), CASES.values(), ids=CASES)
+
+
+@every_case
+def test_gradcheck(function, shapes, path):
+    assert torch.autograd.gradcheck(lambda *xs: function(*xs, path=path), [leaf(*shape) for shape in shapes])
+
+
+@every_case
+def test_compiles_into_one_graph(function, shapes):
+    torch.compiler.reset()
+    leaves = [leaf(*shape) for shape in shapes]
+    compiled = torch.compile(
+        lambda *xs: function(*[x.sin() for x in xs]).square().sum(), fullgraph=True, backend="aot_eager"
+    )
+    eager = function(*[x.sin() for x in leaves]).square().sum()
+    torch.testing.assert_close(compiled(*leaves), eager)
+    torch.testing.assert_close(torch.autograd.grad(compiled(*leaves), leaves), torch.autograd.grad(eager, leaves))
+
+
+def test_the_default_compiler_draws_new_masks_and_follows_new_shapes_and_options():
+    compiled = torch.compile(lambda x, p: ours.dropout(x, p) + ours.dropout(x, p))
+    for size, p in ((1000, 0.5), (2000, 0.75), (3000, 0.875)):
+        x = torch.ones(size, requires_grad=True)
+        y = compiled(x, p)
+        assert set(y.tolist()) == {0, 1 / (1 - p), 2 / (1 - p)}
+        assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+        assert not torch.equal(compiled(x, p), y)
+
+
+def test_compiled_code_takes_a_sparse_mask():
+    q, mask = leaf(5, 4), torch.eye(5, dtype=torch.bool).to_sparse_csr()
+    y = torch.compile(lambda q, mask: attend(q, q, q, mask) * 2, backend="aot_eager")(q, mask)
+    torch.testing.assert_close(y, 2 * q)
+
+
+@every_case
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(function, shapes, mode):
+    leaves = [leaf(*shape) for shape in shapes]
+    with mode():
+        y = function(*leaves)
+    assert not y.requires_grad
+    assert torch.equal(y, function(*leaves))
+
+
+@every_case
+def test_bfloat16_is_computed_in_float32(function, shapes):
+    leaves = [leaf(*shape, dtype=torch.bfloat16) for shape in shapes]
+    y = function(*leaves)
+    assert torch.equal(y, function(*[x.float() for x in leaves]).bfloat16())
+    assert all(gradient.dtype == torch.bfloat16 for gradient in torch.autograd.grad(y.sum(), leaves))
+
+
+@every_case
+def test_a_second_derivative_raises(function, shapes):
+    leaves = [leaf(*shape) for shape in shapes]
+    gradient = torch.autograd.grad(function(*leaves).square().sum(), leaves[0], create_graph=True)[0]
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        gradient.sum().backward()
+
+
+def test_a_second_derivative_raises_even_when_dy_is_constant():
+    x = leaf(4)
+    gradient = torch.autograd.grad(ours.softmax(x, 0), x, torch.randn(4, dtype=x.dtype), create_graph=True)[0]
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        (gradient.sum() + x.sum()).backward()
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo])
+@pytest.mark.parametrize(
+    ("function", "stays_sparse"),
+    [
+        (ours.relu, True),
+        (lambda x: ours.dropout(x, seed=3), True),
+        (lambda x: ours.max_pool2d(x, 2, input_shape=(3, 1, 4, 4)), True),
+        (lambda x: ours.softmax(x, 1), False),
+        (lambda x: ours.linear(x, torch.arange(32.0).reshape(2, 16)), False),
+        (lambda w: ours.linear(torch.arange(32.0).reshape(2, 16), w), False),
+    ],
+)
+def test_sparse_inputs(layout, function, stays_sparse):
+    full = (leaf(3, 16).detach() * (torch.rand(3, 16) < 0.4)).requires_grad_()
+    stored = full.detach().to_sparse(layout=layout).requires_grad_()
+    y, expected = function(stored), function(full)
+    assert y.layout == (layout if stays_sparse else torch.strided)
+    torch.testing.assert_close(y.to_dense(), expected)
+    (gradient,), (wanted,) = (
+        torch.autograd.grad(out.to_dense().square().sum(), x) for out, x in ((y, stored), (expected, full))
+    )
+    torch.testing.assert_close(gradient.to_dense() * (full != 0), wanted * (full != 0))
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo])
+def test_sparse_masks(layout):
+    q, k, v = leaf(2, 3, 4), leaf(2, 5, 4), leaf(2, 5, 4)
+    torch.testing.assert_close(
+        attend(q, k, v, MASK.to_sparse(layout=layout)), F.scaled_dot_product_attention(q, k, v, MASK)
+    )
+
+
+def test_tensors_pass_without_copies():
+    from sparsenn.torch._tensors import to_array
+
+    x = torch.randn(4, 6, requires_grad=True)
+    assert to_array(x.T).ctypes.data == x.data_ptr()
+    csr = x.detach().to_sparse_csr()
+    assert (to_array(csr).data.ctypes.data, to_array(csr).indices.ctypes.data) == (
+        csr.values().data_ptr(),
+        csr.col_indices().data_ptr(),
+    )
+
+
+def test_in_place_returns_the_input():
+    x = torch.tensor([-1.0, 2.0])
+    assert ours.relu(x, inplace=True) is x
+    assert x.tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_seeding_and_checkpointing_repeat_the_mask(reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    def block(x):
+        return ours.dropout(attend(x, x, x, dropout_p=0.4), 0.5).square()
+
+    x, gradients = leaf(2, 9, 4), []
+    for run_block in (block, lambda x: checkpoint(block, x, use_reentrant=reentrant)):
+        torch.manual_seed(5)
+        x.grad = None
+        run_block(x).sum().backward()
+        gradients.append(x.grad)
+    torch.testing.assert_close(*gradients)
+    assert not torch.equal(block(x), block(x))
+
+
+def test_what_is_unsupported_raises():
+    q = leaf(3, 4)
+    with pytest.raises(ValueError, match="CPU only"):
+        ours.relu(torch.empty(3, device="meta"))
+    with pytest.raises(ValueError, match="attn_mask requires a gradient"):
+        attend(q, q, q, leaf(3, 3))
+    with pytest.raises(TypeError, match="must be a tensor"):
+        ours.relu(np.ones(3))
+    with pytest.raises(ValueError, match="malformed"):
+        ours.relu(torch.sparse_csr_tensor([0, 1], [9], [1.0], (1, 2), check_invariants=False))
+
+
+def test_importing_leaves_pytorch_alone():
+    assert python("import sys; print('torch' in sys.modules, 'dask' in sys.modules)") == "False False"
+    code = """
+        import torch
+        torch.set_num_threads(1)
+        import sparsenn.torch
+        sparsenn.torch.relu(torch.ones(10**6))
+        print(torch.get_num_threads())
+    """
+    assert python(code) == "1"
