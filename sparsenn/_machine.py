@@ -1,13 +1,15 @@
-"""What this process may use: CPUs and memory, within any container's limits."""
+"""What this process may use: CPUs, cache and memory, within any container's limits."""
 
 import math
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 _CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CACHES, _USUAL_CACHE_BYTES = Path("/sys/devices/system/cpu/cpu0/cache"), 32 << 20
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
@@ -40,6 +42,13 @@ def usable_cpus() -> int:
         if len(quota) == 2:
             cpus = min(cpus, math.ceil(quota[0] / quota[1]))
     return cpus
+
+
+@cache
+def largest_cache_bytes() -> int:
+    with suppress(OSError, ValueError):
+        return max(1024 * int(file.read_text().strip().removesuffix("K")) for file in _CACHES.glob("index*/size"))
+    return _USUAL_CACHE_BYTES
 
 
 if sys.platform == "win32":

@@ -3,28 +3,39 @@
 from .csr import Csr
 from .lang.jit import kernel
 from .lang.launch import range_kernel
-from .lang.memory import cast, lanes_of, load, load_first, splat, store, store_first
+from .lang.memory import cast, finish_streams, lanes_of, load, load_first, prefetch, splat, store_first
 from .lang.values import Pointer
 from .lang.vector import minimum, select
 from .random_bits import Dropout, counter_at, counter_lanes, draws_left, is_kept, key_of
+from .runs import aligned_middle, store_aligned
+
+_AHEAD = 512
 
 
 @range_kernel
-def dropout_dense_forward(x: Pointer, y: Pointer, dropout: Dropout, start: int, first: int, last: int) -> None:
-    """`x` and `y` begin at position `start`."""
+def dropout_dense_forward(
+    x: Pointer, y: Pointer, dropout: Dropout, position: int, streams: bool, first: int, last: int
+) -> None:
+    """`x` and `y` begin at `position`."""
     lanes, scale = lanes_of(x, 2), splat(x, dropout.scale, 2)
     done = first
     while done < last:  # one run of positions that share a key
-        counter = counter_at(dropout.origin, 1, start, done)
-        key, counters = key_of(counter), counter_lanes(scale, counter, 1)
-        stop = done + minimum(draws_left(counter), last - done)
-        while done + lanes <= stop:
-            store(y + done, select(is_kept(counters, key, dropout.threshold), load(x + done, 2) * scale, 0))
+        counter = counter_at(dropout.origin, 1, position, done)
+        key, end = key_of(counter), done + minimum(draws_left(counter), last - done)
+        start, stop = aligned_middle(y, done, end)
+        counters = counter_lanes(scale, counter_at(dropout.origin, 1, position, start), 1)
+        for at in range(start, stop, lanes):
+            prefetch(x + (at + _AHEAD))
+            kept = select(is_kept(counters, key, dropout.threshold), load(x + at, 2) * scale, 0)
+            store_aligned(y + at, kept, streams)
             counters += lanes
-            done += lanes
-        scaled = load_first(x + done, stop - done, 0, 2) * scale
-        store_first(y + done, select(is_kept(counters, key, dropout.threshold), scaled, 0), stop - done)
-        done = stop
+        for at, count in ((done, start - done), (stop, end - stop)):
+            counters = counter_lanes(scale, counter_at(dropout.origin, 1, position, at), 1)
+            scaled = load_first(x + at, count, 0, 2) * scale
+            store_first(y + at, select(is_kept(counters, key, dropout.threshold), scaled, 0), count)
+        done = end
+    if streams:
+        finish_streams()
 
 
 @kernel

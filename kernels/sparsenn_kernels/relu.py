@@ -3,36 +3,38 @@
 from .csr import Csr
 from .lang.jit import kernel
 from .lang.launch import range_kernel
-from .lang.memory import lanes_of, load, load_first, prefetch, store, store_first
+from .lang.memory import finish_streams, lanes_of, load, load_first, prefetch, store_first
 from .lang.values import Pointer
 from .lang.vector import maximum, select
-from .runs import aligned_middle
+from .runs import aligned_middle, store_aligned
 
-_AHEAD = 256
+_AHEAD = 512
 
 
 @range_kernel
-def relu_dense_forward(x: Pointer, y: Pointer, first: int, last: int) -> None:
+def relu_dense_forward(x: Pointer, y: Pointer, streams: bool, first: int, last: int) -> None:
     start, stop = aligned_middle(y, first, last)
     for index in range(start, stop, lanes_of(x, 2)):
         prefetch(x + (index + _AHEAD))
-        prefetch(y + (index + _AHEAD))
-        store(y + index, maximum(0, load(x + index, 2)))
+        store_aligned(y + index, maximum(0, load(x + index, 2)), streams)
     for index, count in ((first, start - first), (stop, last - stop)):
         store_first(y + index, maximum(0, load_first(x + index, count, 0, 2)), count)
+    if streams:
+        finish_streams()
 
 
 @range_kernel
-def relu_dense_backward(dy: Pointer, x: Pointer, dx: Pointer, first: int, last: int) -> None:
+def relu_dense_backward(dy: Pointer, x: Pointer, dx: Pointer, streams: bool, first: int, last: int) -> None:
     start, stop = aligned_middle(dx, first, last)
     for index in range(start, stop, lanes_of(x, 2)):
         prefetch(dy + (index + _AHEAD))
         prefetch(x + (index + _AHEAD))
-        prefetch(dx + (index + _AHEAD))
-        store(dx + index, select(load(x + index, 2) <= 0, 0, load(dy + index, 2)))
+        store_aligned(dx + index, select(load(x + index, 2) <= 0, 0, load(dy + index, 2)), streams)
     for index, count in ((first, start - first), (stop, last - stop)):
         gradient = select(load_first(x + index, count, 0, 2) <= 0, 0, load_first(dy + index, count, 0, 2))
         store_first(dx + index, gradient, count)
+    if streams:
+        finish_streams()
 
 
 @kernel

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .lang.jit import inlined
-from .lang.memory import lanes_of, load, load_first, splat, store, store_first, to_alignment
+from .lang.memory import lanes_of, load, load_first, splat, store, store_first, stream, to_alignment
 from .lang.values import Pointer
 from .lang.vector import minimum, multiply_add, sum_of, to_bits, unpredictable
 
@@ -81,3 +81,21 @@ def aligned_middle(target: Pointer, first: int, last: int) -> tuple[int, int]:
     lanes = lanes_of(target, 2)
     start = minimum(first + (to_alignment(target + first) & (lanes - 1)), last)
     return start, last - ((last - start) & (lanes - 1))
+
+
+@inlined
+def store_aligned(target: Pointer, pair: Any, streams: bool) -> None:
+    """Stores a pair of registers within an `aligned_middle`."""
+    if streams:
+        stream(target, pair)
+    else:
+        store(target, pair)
+
+
+@inlined
+def stream_copy(target: Pointer, source: Pointer, count: int) -> None:
+    start, stop = aligned_middle(target, 0, count)
+    for at in range(start, stop, lanes_of(target, 2)):
+        stream(target + at, load(source + at, 2))
+    for at, size in ((0, start), (stop, count - stop)):
+        store_first(target + at, load_first(source + at, size, 0, 2), size)

@@ -6,7 +6,7 @@ from .lang.jit import helper, inlined
 from .lang.memory import cast, lanes_of, load, load_first, load_like, prefetch, splat, store, store_first
 from .lang.staging import primitive
 from .lang.values import Pointer, Vector
-from .lang.vector import lane_count, multiply_add, shuffle
+from .lang.vector import lane_count, minimum, multiply_add, shuffle
 
 Tile = tuple[Vector, ...]  # one vector per row
 
@@ -133,9 +133,12 @@ def transpose(
     """target = scale * source.T, or target += that, for a (rows, columns) source."""
     (out, out_stride), (data, stride) = target, source
     lanes, factor = lanes_of(data), cast(data, scale)
-    whole_rows, whole_columns = rows - rows % lanes, columns - columns % lanes
-    for row in range(0, whole_rows, lanes):
-        for column in range(0, whole_columns, lanes):
+    # Unless it accumulates, the last square along an axis can overlap the one before.
+    whole_rows = rows - rows % lanes if accumulate or rows < lanes else rows
+    whole_columns = columns - columns % lanes if accumulate or columns < lanes else columns
+    for top in range(0, whole_rows, lanes):
+        for left in range(0, whole_columns, lanes):
+            row, column = minimum(top, rows - lanes), minimum(left, columns - lanes)
             square = _load_transposed(data + (row * stride + column), stride)
             if accumulate:
                 _store_square(out + (column * out_stride + row), out_stride, square, factor, True)

@@ -9,7 +9,7 @@ from .._arguments import flag, integer
 from .._dispatch import Path
 from .._public import op
 from .._storage.assembly import filter_entries
-from .._storage.blocks import run_in_blocks
+from .._storage.blocks import run_in_blocks, should_stream
 from .._storage.convert import SECONDS_PER_ENTRY, to_csr
 from .._storage.operands import float_type, operand
 from .._storage.results import OutFormat, Result, shortcut
@@ -72,7 +72,8 @@ def _apply(
     op_name: str, name: str, value: Any, settings: Dropout, path: Path, out: Array | None, out_format: OutFormat
 ) -> Any:
     def compute(first: int, last: int, block: Array, y: Array) -> None:
-        run_kernel(kernels.dropout_dense_forward, (block, y, settings, first), y.size, y.size * _SECONDS_PER_CELL)
+        arguments = (block, y, settings, first, should_stream(y, block))
+        run_kernel(kernels.dropout_dense_forward, arguments, y.size, y.size * _SECONDS_PER_CELL)
 
     if (y := shortcut(value, path, out, out_format)) is not None:
         compute(0, y.size, value, y)

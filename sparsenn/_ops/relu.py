@@ -7,7 +7,7 @@ from sparsenn_kernels import relu as kernels
 from .._dispatch import Path
 from .._public import op
 from .._storage.assembly import filter_entries
-from .._storage.blocks import run_in_blocks
+from .._storage.blocks import run_in_blocks, should_stream
 from .._storage.convert import SECONDS_PER_BYTE, SECONDS_PER_ENTRY, to_csr, values_at
 from .._storage.operands import float_type, native, operand, require_shape
 from .._storage.results import OutFormat, Result, is_alike, shortcut
@@ -17,11 +17,12 @@ from .routes import NOT_WORTH_SCANNING_BYTES, dense_route, lookup_work, most_ent
 
 
 def _dense_forward(first: int, last: int, x: Array, y: Array) -> None:
-    run_kernel(kernels.relu_dense_forward, (x, y), last - first, y.nbytes * SECONDS_PER_BYTE)
+    run_kernel(kernels.relu_dense_forward, (x, y, should_stream(y, x)), last - first, y.nbytes * SECONDS_PER_BYTE)
 
 
 def _dense_backward(first: int, last: int, dy: Array, x: Array, dx: Array) -> None:
-    run_kernel(kernels.relu_dense_backward, (dy, x, dx), last - first, 1.5 * dx.nbytes * SECONDS_PER_BYTE)
+    arguments = (dy, x, dx, should_stream(dx, dy))
+    run_kernel(kernels.relu_dense_backward, arguments, last - first, 1.5 * dx.nbytes * SECONDS_PER_BYTE)
 
 
 @op

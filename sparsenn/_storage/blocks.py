@@ -9,6 +9,7 @@ import numpy as np
 from sparsenn_kernels import csr as kernels
 from sparsenn_kernels.csr import Csr
 
+from .._machine import largest_cache_bytes
 from .._thread_count import get_num_threads
 from .._threads import for_ranges
 from .assembly import Assembly, Part
@@ -18,6 +19,17 @@ from .results import Result
 from .sparse import INT64_MAX, Array, Operand, Sparse, layout_of, with_values
 
 Compute = Callable[..., None]  # (first item, last item, *input blocks, output block), all contiguous
+_SMALLEST_STREAMED_BYTES = 1 << 23
+
+
+def should_stream(out: Array, *inputs: Array) -> bool:
+    """Whether to write `out` past the cache: it would be gone from there before the next op, and isn't there now."""
+    return (
+        out.nbytes >= _SMALLEST_STREAMED_BYTES
+        and 2 * out.nbytes >= largest_cache_bytes()
+        and out.flags.aligned
+        and not any(np.may_share_memory(out, x) for x in inputs)
+    )
 
 
 def _is_staged(inputs: Sequence[Operand], result: Result) -> bool:

@@ -41,6 +41,20 @@ def store(target: Pointer, value: Vector) -> None:
     emit.builder.store(as_vector(value, target.dtype, None).ir, target.access(value.lanes), align=1)
 
 
+@primitive
+def stream(target: Pointer, value: Vector) -> None:
+    """Stores past the cache, so the line isn't read first. `target` is aligned to `value`, or to a cache line."""
+    alignment = min(lane_count(value) * target.dtype.itemsize, CACHE_LINE)
+    written = emit.builder.store(value.ir, target.access(value.lanes), align=alignment)
+    written.set_metadata("nontemporal", emit.builder.module.add_metadata([I32(1)]))
+
+
+@primitive
+def finish_streams() -> None:
+    """Streamed stores are not ordered with others, so another thread might not see them without this."""
+    emit.builder.fence("seq_cst")
+
+
 def _masked_access(pointer: Pointer, like: Vector, count: Any) -> tuple[Any, Any]:
     count = minimum(as_vector(count, INT64, None), like.lanes)
     return pointer.access(like.lanes, count), first_lanes(like, count).ir

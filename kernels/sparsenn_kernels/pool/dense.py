@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from ..lang.jit import by_type, inlined
 from ..lang.launch import range_kernel
-from ..lang.memory import lanes_of, load, prefetch
+from ..lang.memory import finish_streams, lanes_of, load, prefetch
 from ..lang.values import Pointer
 from ..lang.vector import maximum, minimum, quotient
-from ..runs import fill
+from ..runs import fill, stream_copy
 from .contenders import Buffers, against_any, against_later, contenders, overall_winner
 from .geometry import Geometry
 from .separable import Blocking, find_in_two_passes
@@ -70,12 +70,17 @@ def max_pool_dense_backward(
     method: Any,
     buffers: Buffers,
     winners: Pointer,
+    staged: Pointer,
+    streams: bool,
     first: int,
     last: int,
 ) -> None:
-    """The range is of planes, so that overlapping windows always add up in one order."""
+    """The range is of planes, so that overlapping windows always add up in one order.
+
+    If it `streams`, each plane adds up in `staged`, which stays in cache.
+    """
     windows, cells = geometry.windows, geometry.cells
-    plane, plane_end = first - 1, first * windows
+    plane, plane_end, sums = first - 1, first * windows, staged
     step = WINNERS_AT_ONCE if windows > WINNERS_AT_ONCE else maximum(quotient(512, windows), 1) * windows
     for start in range(first * windows, last * windows, step):
         stop = minimum(start + step, last * windows)
@@ -84,10 +89,15 @@ def max_pool_dense_backward(
         while at < stop:
             if at == plane_end:  # cleared just before use, while it will stay in cache
                 plane, plane_end = plane + 1, plane_end + windows
-                fill(dx + plane * cells, cells, 0)
+                sums = staged if streams else dx + plane * cells
+                fill(sums, cells, 0)
             count = minimum(plane_end, stop) - at
-            _add_at(dx + plane * cells, winners + (at - start), dy + at, count)
+            _add_at(sums, winners + (at - start), dy + at, count)
             at += count
+            if streams and at == plane_end:
+                stream_copy(dx + plane * cells, sums, cells)
+    if streams:
+        finish_streams()
 
 
 @range_kernel

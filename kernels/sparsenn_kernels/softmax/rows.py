@@ -6,10 +6,22 @@ from ..csr import Csr
 from ..exp import exp
 from ..lang.jit import helper, inlined
 from ..lang.launch import range_kernel
-from ..lang.memory import cast, lanes_of, load, load_first, lowest, prefetch, scratch, splat, store, store_first
+from ..lang.memory import (
+    cast,
+    finish_streams,
+    lanes_of,
+    load,
+    load_first,
+    lowest,
+    prefetch,
+    scratch,
+    splat,
+    store,
+    store_first,
+)
 from ..lang.values import Pointer
 from ..lang.vector import max_of, maximum, minimum, multiply_add, sum_of
-from ..runs import fill, load_upto, store_upto
+from ..runs import aligned_middle, fill, load_upto, store_aligned, store_upto
 from .formulas import gradient, normalized, reciprocal_or_zero, shift_for, taking_part
 
 _RUN = 4096  # a long row is summed in runs of this many, which are added in float64
@@ -65,7 +77,7 @@ def _forward_row(x: Pointer, y: Pointer, count: int, zeros: int) -> Any:
 
 
 @inlined
-def _backward_row(dy: Pointer, y: Pointer, dx: Pointer, count: int) -> None:
+def _backward_row(dy: Pointer, y: Pointer, dx: Pointer, count: int, streams: bool) -> None:
     lanes = lanes_of(y, 2)
     whole = count & -lanes
     y_tail, dy_tail = load_first(y + whole, count - whole, 0, 2), load_first(dy + whole, count - whole, 0, 2)
@@ -73,17 +85,21 @@ def _backward_row(dy: Pointer, y: Pointer, dx: Pointer, count: int) -> None:
     for start in range(0, whole, _RUN):
         sums = splat(y, 0, 2)
         for index in range(start, minimum(start + _RUN, whole), lanes):
-            prefetch(dx + index)
+            if not streams:
+                prefetch(dx + index)
             weights = load(y + index, 2)
             sums = multiply_add(weights, taking_part(load(dy + index, 2), weights), sums)
         wide_dot += sum_of(sums)
     dot = cast(y, wide_dot)
-    for index in range(0, whole, lanes):
+    start, stop = aligned_middle(dx, 0, count) if streams else (0, whole)
+    for index in range(start, stop, lanes):
         prefetch(y + (index + count))
         prefetch(dy + (index + count))
-        store(dx + index, gradient(load(dy + index, 2), load(y + index, 2), dot))
-    if whole < count:
-        store_first(dx + whole, gradient(dy_tail, y_tail, dot), count - whole)
+        store_aligned(dx + index, gradient(load(dy + index, 2), load(y + index, 2), dot), streams)
+    for index, size in ((0, start), (stop, count - stop)):
+        if size:
+            slopes = gradient(load_first(dy + index, size, 0, 2), load_first(y + index, size, 0, 2), dot)
+            store_first(dx + index, slopes, size)
 
 
 @helper
@@ -151,13 +167,17 @@ def softmax_dense_forward(x: Pointer, y: Pointer, length: int, first: int, last:
 
 
 @range_kernel
-def softmax_dense_backward(dy: Pointer, y: Pointer, dx: Pointer, length: int, first: int, last: int) -> None:
+def softmax_dense_backward(
+    dy: Pointer, y: Pointer, dx: Pointer, length: int, streams: bool, first: int, last: int
+) -> None:
     if length <= _SHORT:
         for row in range(first, last, _BATCH):
             _backward_batch(dy + row * length, y + row * length, dx + row * length, minimum(last - row, _BATCH), length)
         return
     for row in range(first, last):
-        _backward_row(dy + row * length, y + row * length, dx + row * length, length)
+        _backward_row(dy + row * length, y + row * length, dx + row * length, length, streams)
+    if streams:
+        finish_streams()
 
 
 @range_kernel
@@ -179,7 +199,7 @@ def softmax_csr_backward(indptr: Pointer, dy: Pointer, y: Pointer, dx: Pointer, 
     for row in range(first, last):
         start, count = indptr[row], indptr[row + 1] - indptr[row]
         if count:
-            _backward_row(dy + start, y + start, dx + start, count)
+            _backward_row(dy + start, y + start, dx + start, count, False)
 
 
 @range_kernel

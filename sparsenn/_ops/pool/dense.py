@@ -14,7 +14,7 @@ from sparsenn_kernels.pool.geometry import Geometry, tabulate_line_starts
 from sparsenn_kernels.pool.separable import Blocking, choose_blocking
 
 from ..._costs import Work
-from ..._storage.blocks import run_in_blocks
+from ..._storage.blocks import run_in_blocks, should_stream
 from ..._storage.operands import DType
 from ..._storage.results import Result
 from ..._storage.sparse import INT32_MAX, Array, Operand
@@ -23,6 +23,7 @@ from ..._threads import kernel_threads, per_thread, run_kernel
 from .geometry import Pooling
 
 _LARGEST_TABLE = 1 << 16
+_STREAMED_PLANE_CELLS = range(512, 1 << 16)  # its two ends can't be streamed, and a copy must stay in cache
 
 
 def _as_runs(geometry: Geometry) -> kernels.Runs | None:
@@ -147,9 +148,10 @@ def backward(dy: Operand, x: Operand, pooling: Pooling, result: Result, indices:
             _arguments(x_block, geometry, threads, dtype, cell_type),
             per_thread(kernels.WINNERS_AT_ONCE, cell_type, threads),
         )
-        run_kernel(
-            kernels.max_pool_dense_backward, (dy_block, x_block, dx, *search, winners), last - first, seconds, threads
-        )
+        streams = geometry.cells in _STREAMED_PLANE_CELLS and should_stream(dx)
+        staged = per_thread(geometry.cells * streams, dtype, threads)
+        arguments = (dy_block, x_block, dx, *search, winners, staged, streams)
+        run_kernel(kernels.max_pool_dense_backward, arguments, last - first, seconds, threads)
 
     if indices is None:
         return run_in_blocks(find_and_add, pooling.planes, [dy, x], result, pooling.planes * plane_seconds)

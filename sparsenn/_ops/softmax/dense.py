@@ -7,12 +7,13 @@ from sparsenn_kernels.softmax import columns, rows
 
 from ..._arguments import integer
 from ..._costs import Work
-from ..._storage.blocks import run_in_blocks
+from ..._storage.blocks import run_in_blocks, should_stream
 from ..._storage.results import Result
 from ..._storage.sparse import Array, Operand, Shape
 from ..._threads import run_kernel
 
 SECONDS_PER_CELL, SECONDS_PER_ROW = 0.4e-9, 10e-9
+_SHORTEST_STREAMED_ROW = 512  # a row's two ends can't be streamed
 
 
 class Axis(NamedTuple):
@@ -34,9 +35,13 @@ class Axis(NamedTuple):
 
 def dense_rows(length: int, *arrays: Array) -> None:
     """Softmax of one input into the last array, or the backward of two."""
-    kernel = rows.softmax_dense_forward if len(arrays) == 2 else rows.softmax_dense_backward
     count = arrays[0].size // length
-    run_kernel(kernel, (*arrays, length), count, count * (length * SECONDS_PER_CELL + SECONDS_PER_ROW))
+    seconds = count * (length * SECONDS_PER_CELL + SECONDS_PER_ROW)
+    if len(arrays) == 2:
+        run_kernel(rows.softmax_dense_forward, (*arrays, length), count, seconds)
+    else:
+        streams = length >= _SHORTEST_STREAMED_ROW and should_stream(arrays[2], arrays[0])
+        run_kernel(rows.softmax_dense_backward, (*arrays, length, streams), count, seconds)
 
 
 def run_dense(inputs: list[Operand], axis: Axis, result: Result, **options: Any) -> Any:
