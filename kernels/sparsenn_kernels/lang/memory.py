@@ -45,7 +45,7 @@ def store(target: Pointer, value: Vector) -> None:
 def stream(target: Pointer, value: Vector) -> None:
     """Stores past the cache, so the line isn't read first. `target` is aligned to `value`, or to a cache line."""
     alignment = min(lane_count(value) * target.dtype.itemsize, CACHE_LINE)
-    written = emit.builder.store(value.ir, target.access(value.lanes), align=alignment)
+    written = emit.builder.store(as_vector(value, target.dtype, None).ir, target.access(value.lanes), align=alignment)
     written.set_metadata("nontemporal", emit.builder.module.add_metadata([I32(1)]))
 
 

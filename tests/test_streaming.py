@@ -1,0 +1,65 @@
+"""Results written past the cache. Such stores fault unless they are aligned, so `out` takes every offset."""
+
+import numpy as np
+import pytest
+
+import sparsenn
+from sparsenn import _machine
+from sparsenn._storage.blocks import should_stream
+from support import assert_close, run
+from table import OPS, widened
+
+pytestmark = pytest.mark.kernels
+_GUARD = 0xA5
+
+
+def check_at_every_offset(op, arguments, expected, dtype):
+    size = expected.size * np.dtype(dtype).itemsize
+    for offset in [1, 2, *range(4, 132, 4)]:
+        room = np.full(size + 256, _GUARD, np.uint8)
+        out = room[offset : offset + size].view(dtype).reshape(expected.shape)
+        assert should_stream(out) == out.flags.aligned
+        assert run(op, **arguments, out=out, path="dense") is out
+        assert_close(out, expected)
+        assert (np.delete(room, slice(offset, offset + size)) == _GUARD).all()
+
+
+@pytest.mark.parametrize("length", [5, 131, 531])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("relu", {}),
+        ("dropout", {"p": 0.3, "seed": 5, "offset": 7}),
+        ("softmax", {"axis": -1}),
+        ("max_pool1d", {"kernel_size": 3, "stride": 2}),
+    ],
+)
+def test_streamed_results_match_the_reference(name, options, length, dtype, tiny_pieces, rng):
+    op = next(op for op in OPS if op.name == name)
+    inputs = {"x": rng.normal(size=(1, 3, length)).astype(dtype)}
+    y = op.reference(**widened(inputs), **options)
+    check_at_every_offset(op.forward, inputs | options, y, dtype)
+    dy = rng.normal(size=y.shape).astype(dtype)
+    saved = {key: inputs.get(key, y.astype(dtype)) for key in op.saved}
+    expected = op.reference_backward(dy.astype(np.float64), **widened(inputs), **options)
+    check_at_every_offset(op.backward, {"dy": dy} | saved | options, expected, dtype)
+
+
+@pytest.mark.parametrize("kind", [np.int8, np.int64, bool])
+def test_streamed_integers(kind, tiny_pieces, rng):
+    x = rng.integers(-3, 3, 1001).astype(kind)
+    np.testing.assert_array_equal(sparsenn.relu(x), np.maximum(x, kind(0)), strict=True)
+
+
+def test_only_large_results_that_are_not_inputs_stream():
+    large = np.empty(max(_machine.largest_cache_bytes(), 1 << 23), np.uint8)
+    assert [should_stream(large), should_stream(large, large), should_stream(large[:4096])] == [True, False, False]
+
+
+@pytest.mark.parametrize(("sizes", "expected"), [(["48K\n", "98304K\n"], 96 << 20), ([], 32 << 20), (["?"], 32 << 20)])
+def test_the_cache_size(sizes, expected, tmp_path, monkeypatch):
+    for level, size in enumerate(sizes):
+        (tmp_path / f"index{level}").mkdir()
+        (tmp_path / f"index{level}" / "size").write_text(size)
+    monkeypatch.setattr(_machine, "_CACHES", tmp_path)
+    assert _machine.largest_cache_bytes.__wrapped__() == expected
