@@ -203,10 +203,10 @@ def softmax_csr_backward(indptr: Pointer, dy: Pointer, y: Pointer, dx: Pointer, 
 
 
 @range_kernel
-def spread_rows(weights: Csr, backgrounds: Pointer, y: Pointer, top: int, first: int, last: int) -> None:
-    """Writes the results of `softmax_csr_forward` as dense rows. Row 0 of `y` is their row `top`."""
+def softmax_csr_spread(x: Csr, y: Pointer, weights: Pointer, top: int, first: int, last: int) -> None:
+    """Softmax of whole rows into dense ones. Row 0 of `y` is row `top`, and `weights` has room for any row's."""
     for row in range(top + first, top + last):
-        line = y + (row - top) * weights.columns
-        fill(line, weights.columns, backgrounds[row])
-        for entry in range(weights.indptr[row], weights.indptr[row + 1]):
-            line[weights.indices[entry]] = weights.data[entry]
+        line, start, count = y + (row - top) * x.columns, x.indptr[row], x.indptr[row + 1] - x.indptr[row]
+        fill(line, x.columns, _forward_row(x.data + start, weights, count, x.columns - count))
+        for entry in range(count):
+            line[x.indices[start + entry]] = weights[entry]

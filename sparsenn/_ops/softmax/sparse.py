@@ -9,10 +9,10 @@ from sparsenn_kernels.softmax import rows
 
 from ..._costs import Work
 from ..._storage.blocks import run_in_blocks
-from ..._storage.convert import SECONDS_PER_BYTE, to_csr, transposed
+from ..._storage.convert import SECONDS_PER_BYTE, SECONDS_PER_ENTRY, to_csr, transposed
 from ..._storage.results import Result
 from ..._storage.sparse import Array, Operand, Sparse, positions_of, with_values
-from ..._threads import run_kernel
+from ..._threads import kernel_threads, per_thread, run_kernel
 from .dense import SECONDS_PER_CELL, SECONDS_PER_ROW, Axis
 
 
@@ -75,18 +75,20 @@ def lane_bytes(x: Operand, axis: Axis, entries: float) -> float:
 def spread(x: Operand, axis: Axis, result: Result) -> Any:
     """The sparse path of `softmax`: one exponential per entry, and one per lane for all its zeros."""
     lanes = Lanes(x, result.compute, axis)
-    (weights, backgrounds), csr = lanes.softmax(axis.length), lanes.csr
+    csr = lanes.csr
     if lanes.order is None:
+        longest = int(np.diff(csr.indptr).max())
+        row_seconds = axis.length * result.compute.itemsize * SECONDS_PER_BYTE + SECONDS_PER_ROW
+        row_seconds += len(csr.data) / axis.outer * SECONDS_PER_ENTRY
 
         def compute(first: int, last: int, y: Array) -> None:
-            run_kernel(
-                rows.spread_rows,
-                (with_values(csr, weights), backgrounds, y, first),
-                last - first,
-                y.nbytes * SECONDS_PER_BYTE,
-            )
+            count = last - first
+            threads = min(kernel_threads(count * row_seconds), count)
+            room = per_thread(longest, y.dtype, threads)
+            run_kernel(rows.softmax_csr_spread, (csr, y, room, first), count, count * row_seconds, threads)
 
-        return run_in_blocks(compute, axis.outer, [], result, result.size * result.compute.itemsize * SECONDS_PER_BYTE)
+        return run_in_blocks(compute, axis.outer, [], result, axis.outer * row_seconds)
+    weights, backgrounds = lanes.softmax(axis.length)
     by_lane = np.full(axis.outer * axis.inner, 1 / axis.length, result.compute)
     by_lane[lanes.numbers] = backgrounds
     y = result.buffer()
