@@ -29,18 +29,21 @@ def is_plain(x: Any, path: Any) -> bool:
     )
 
 
+def is_usual(x: Any, path: Any, out: Any, out_format: Any) -> bool:
+    """Whether this is the plainest dense call, which needs no planning."""
+    return out is None and out_format is None and is_plain(x, path) and x.flags.c_contiguous
+
+
 def shortcut(x: Any, path: Any, out: Any, out_format: Any, largest: float = math.inf) -> Array | None:
-    """An empty result like `x` for the plainest dense call, which needs no planning.
-
-    Above `largest` bytes, looking for the zeros of `x` might pay.
-    """
-    is_usual = out is None and out_format is None and is_plain(x, path) and x.flags.c_contiguous
-    return np.empty(x.shape, x.dtype) if is_usual and largest >= x.nbytes <= get_memory_limit() else None
+    """An empty result like `x` for a usual call. Above `largest` bytes, looking for the zeros of `x` might pay."""
+    is_allowed = is_usual(x, path, out, out_format) and largest >= x.nbytes <= get_memory_limit()
+    return np.empty(x.shape, x.dtype) if is_allowed else None
 
 
-def is_alike(other: Any, x: Array) -> bool:
-    """Whether a second operand may take the shortcut beside `x`."""
-    return type(other) is np.ndarray and other.dtype is x.dtype and other.shape == x.shape and other.flags.c_contiguous
+def is_alike(other: Any, x: Array, shape: Shape | None = None) -> bool:
+    """Whether a second operand may take the shortcut beside `x`, whose shape it needs unless one is given."""
+    is_same_kind = type(other) is np.ndarray and other.dtype is x.dtype
+    return is_same_kind and other.shape == (shape or x.shape) and other.flags.c_contiguous
 
 
 def _is_same_array(first: Array, second: Array) -> bool:

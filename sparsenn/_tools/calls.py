@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 from .._ops.seeds import fresh_seed
@@ -24,20 +25,22 @@ def _required(op: Callable[..., Any]) -> set[str]:
     return {name for name, spec in signature_of(op).parameters.items() if spec.default is spec.empty}
 
 
+@cache
+def parameters_of(op: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(signature_of(op).parameters)
+
+
 def bind(caller: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that were given. A forward op that takes a seed gets one, so that calls can repeat."""
-    if not any(op is known for known in OPS.values()):
+    if type(op) is not FunctionType or OPS.get(op.__name__) is not op:
         raise TypeError(f"{caller}: op must be one of sparsenn's ops, such as sparsenn.relu, got {op!r}")
-    signature = signature_of(op)
+    parameters = parameters_of(op)
     arguments = dict(zip(_positional(op), args, strict=False)) | kwargs
-    if (
-        len(arguments) != len(args) + len(kwargs)
-        or not _required(op) <= arguments.keys() <= signature.parameters.keys()
-    ):
+    if len(arguments) != len(args) + len(kwargs) or not _required(op) <= arguments.keys() <= parameters:
         try:
-            signature.bind(*args, **kwargs)  # slow, so it is asked only to word the error
+            signature_of(op).bind(*args, **kwargs)  # slow, so it is asked only to word the error
         except TypeError as error:
             raise TypeError(f"{caller}: {op.__name__}: {error}") from None
-    if "seed" in signature.parameters and arguments.get("seed") is None and not op.__name__.endswith("_backward"):
+    if "seed" in parameters and arguments.get("seed") is None and not op.__name__.endswith("_backward"):
         arguments["seed"] = fresh_seed()
     return arguments

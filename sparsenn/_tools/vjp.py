@@ -5,7 +5,7 @@ from typing import Any
 
 from .._arguments import flag
 from .._public import OPS
-from .calls import bind, signature_of
+from .calls import bind, parameters_of
 
 
 def _keep_output(op: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -45,7 +45,7 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
         raise TypeError(f"vjp: op must be a forward op, got {op.__name__}; there are no second derivatives")
     keeper = _KEEPERS.get(op.__name__)
     y, kept = keeper(op, arguments) if keeper else (op(**arguments), {})
-    accepted = signature_of(gradient).parameters
+    accepted = parameters_of(gradient)
     kept |= {name: value for name, value in arguments.items() if name in accepted and name not in ("out", "out_format")}
 
     def backward(dy: Any, **keywords: Any) -> Any:

@@ -8,18 +8,23 @@ from sparsenn_kernels.pool.geometry import find_misplaced_index
 
 from ..._arguments import flag
 from ..._dispatch import Path
-from ..._memory import require_memory
+from ..._memory import get_memory_limit, require_memory
 from ..._storage.convert import dense_copy_bytes, to_dense
 from ..._storage.operands import float_type, native, operand, require_shape
-from ..._storage.results import OutFormat, Result
+from ..._storage.results import OutFormat, Result, is_alike, is_usual
 from ..._storage.sparse import Array, Operand, Sparse
 from ..._thread_count import get_num_threads
 from ..._threads import for_ranges
-from ..routes import dense_route, most_entries, sparse_route
+from ..routes import NOT_WORTH_SCANNING_BYTES, dense_route, most_entries, sparse_route
 from . import dense, sparse
 from .geometry import Pooling, Window
 
 _INT64 = np.dtype(np.int64)
+
+
+def _fits(cells: int, x: Array, pooling: Pooling) -> bool:
+    """Whether the dense path can make a result of this many cells within the memory limit."""
+    return cells * x.itemsize + dense.workspace(pooling.geometry, x.dtype) <= get_memory_limit()
 
 
 def forward(
@@ -27,6 +32,13 @@ def forward(
 ) -> Any:
     x = operand("x", value)
     pooling = window.over(x.shape)
+    if (
+        return_indices is False
+        and is_usual(value, path, out, out_format)
+        and _fits(pooling.planes * pooling.geometry.windows, value, pooling)
+    ):
+        dense.find_winners(value, y := np.empty(pooling.result_shape, x.dtype), pooling.geometry)
+        return y
     return_indices = flag("return_indices", return_indices)
     result = Result(
         pooling.result_shape, native(x.dtype), [x], sparse=isinstance(x, Sparse), out=out, out_format=out_format
@@ -100,6 +112,15 @@ def backward(
 ) -> Any:
     dy, x = operand("dy", dy_value), operand("x", x_value)
     pooling = window.over(x.shape)
+    if (
+        given is None
+        and is_usual(x_value, path, out, out_format)
+        and is_alike(dy_value, x_value, pooling.result_shape)
+        and x_value.nbytes <= NOT_WORTH_SCANNING_BYTES
+        and _fits(x.size, x_value, pooling)
+    ):
+        dense.find_and_add(dy_value, x_value, dx := np.empty_like(x_value), pooling.geometry)
+        return dx
     require_shape("dy", dy, pooling.result_shape, "the pooled result")
     given = None if given is None else operand("indices", given)
     result = Result(

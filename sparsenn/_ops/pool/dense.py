@@ -115,50 +115,56 @@ def _arguments(x: Array, geometry: Geometry, threads: int, *types: Any) -> tuple
     return geometry, search.method or stencil.Stencil(*_stencil_fields(geometry), x.size), buffers
 
 
+def find_winners(x: Array, out: Array, geometry: Geometry, as_cells: bool = False) -> None:
+    """The maxima of contiguous planes, or the cells that hold them."""
+    planes = x.size // geometry.cells
+    seconds = planes * _search(geometry, x.itemsize).seconds * (1 + as_cells)
+    threads, types = kernel_threads(seconds), (x.dtype, _cell_type(geometry, x.dtype)) if as_cells else (x.dtype,)
+    arguments = (x, out, *_arguments(x, geometry, threads, *types))
+    run_kernel(kernels.max_pool_dense_forward, arguments, planes * geometry.windows, seconds, threads)
+
+
 def forward(x: Operand, pooling: Pooling, result: Result, indices: Array | None) -> Any:
-    geometry, dtype = pooling.geometry, result.compute
-    plane_seconds = _search(geometry, dtype.itemsize).seconds
+    geometry = pooling.geometry
 
     def compute(first: int, last: int, block: Array, y: Array) -> None:
-        seconds = (last - first) * plane_seconds
-        threads = kernel_threads(seconds)
-        run_kernel(
-            kernels.max_pool_dense_forward,
-            (block, y, *_arguments(block, geometry, threads, dtype)),
-            y.size,
-            seconds,
-            threads,
-        )
+        find_winners(block, y, geometry)
         if indices is not None:
-            cells = indices.reshape(-1)[first * geometry.windows :]
-            arguments = (block, cells, *_arguments(block, geometry, threads, dtype, _cell_type(geometry, dtype)))
-            run_kernel(kernels.max_pool_dense_forward, arguments, y.size, 2 * seconds, threads)
+            find_winners(block, indices.reshape(-1)[first * geometry.windows :], geometry, as_cells=True)
 
-    return run_in_blocks(compute, pooling.planes, [x], result, pooling.planes * plane_seconds)
+    seconds = pooling.planes * _search(geometry, result.compute.itemsize).seconds
+    return run_in_blocks(compute, pooling.planes, [x], result, seconds)
+
+
+def _backward_seconds(geometry: Geometry, dtype: DType) -> float:
+    """For one plane."""
+    return 2 * _search(geometry, dtype.itemsize).seconds + 0.7e-9 * geometry.windows
+
+
+def find_and_add(dy: Array, x: Array, dx: Array, geometry: Geometry) -> None:
+    """The gradient of contiguous planes."""
+    planes, dtype = x.size // geometry.cells, x.dtype
+    seconds, cell_type = planes * _backward_seconds(geometry, dtype), _cell_type(geometry, dtype)
+    threads, streams = kernel_threads(seconds), geometry.cells in _STREAMED_PLANE_CELLS and should_stream(dx)
+    winners = per_thread(kernels.WINNERS_AT_ONCE, cell_type, threads)
+    staged = per_thread(geometry.cells * streams, dtype, threads)
+    arguments = (dy, x, dx, *_arguments(x, geometry, threads, dtype, cell_type), winners, staged, streams)
+    run_kernel(kernels.max_pool_dense_backward, arguments, planes, seconds, threads)
 
 
 def backward(dy: Operand, x: Operand, pooling: Pooling, result: Result, indices: Array | None) -> Any:
-    geometry, dtype = pooling.geometry, result.compute
-    plane_seconds = 2 * _search(geometry, dtype.itemsize).seconds + 0.7e-9 * geometry.windows
+    geometry, planes = pooling.geometry, pooling.planes
+    plane_seconds = _backward_seconds(geometry, result.compute)
 
-    def find_and_add(first: int, last: int, dy_block: Array, x_block: Array, dx: Array) -> None:
-        seconds, cell_type = (last - first) * plane_seconds, _cell_type(geometry, dtype)
-        threads = kernel_threads(seconds)
-        search, winners = (
-            _arguments(x_block, geometry, threads, dtype, cell_type),
-            per_thread(kernels.WINNERS_AT_ONCE, cell_type, threads),
-        )
-        streams = geometry.cells in _STREAMED_PLANE_CELLS and should_stream(dx)
-        staged = per_thread(geometry.cells * streams, dtype, threads)
-        arguments = (dy_block, x_block, dx, *search, winners, staged, streams)
-        run_kernel(kernels.max_pool_dense_backward, arguments, last - first, seconds, threads)
+    def search(first: int, last: int, dy_block: Array, x_block: Array, dx: Array) -> None:
+        find_and_add(dy_block, x_block, dx, geometry)
 
     if indices is None:
-        return run_in_blocks(find_and_add, pooling.planes, [dy, x], result, pooling.planes * plane_seconds)
+        return run_in_blocks(search, planes, [dy, x], result, planes * plane_seconds)
     flat = indices.reshape(-1)
 
     def add(first: int, last: int, dy_block: Array, dx: Array) -> None:
         arguments = (dy_block, flat[first * geometry.windows :], dx, geometry)
         run_kernel(kernels.max_pool_indexed_backward, arguments, last - first, (last - first) * plane_seconds)
 
-    return run_in_blocks(add, pooling.planes, [dy], result, pooling.planes * plane_seconds)
+    return run_in_blocks(add, planes, [dy], result, planes * plane_seconds)
