@@ -26,7 +26,7 @@ _UNFITTED_RATE = 1e-9  # lets a new kind of work run before it has been calibrat
 class Costs(NamedTuple):
     rates: Rates
     source: str
-    choices: dict[Hashable, int]  # what the dispatcher remembers choosing at these rates
+    choices: dict[Hashable, tuple[int, bool]]  # what the dispatcher remembers choosing at these rates
 
 
 _in_use: dict[str, Costs] = {}

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
-from ._costs import Work, costs_in_use, estimate_seconds
+from ._choices import recall, remember
+from ._costs import Work, estimate_seconds
 from ._memory import get_memory_limit, out_of_memory
 
 Path = Literal["auto", "dense", "sparse"]
 _WORTH_MEASURING_SECONDS = 80e-6  # about twice what sampling and pricing cost
-_CLEAR_MARGIN, _MOST_REMEMBERED = 1.1, 4096
+_CLEAR_MARGIN = 1.1
 _NOT_WORTH_LOOKING = "no density would repay looking for the zeros"
 
 
@@ -90,32 +91,43 @@ def _cheapest(
     routes: Sequence[Route], limit: int, likeness: Hashable, is_exact: bool
 ) -> tuple[Route | None, float | None, str]:
     """Of the routes that fit. Densities that need measuring come last, and only if they could matter."""
-    remembered, is_traced = costs_in_use().choices, bool(_traces.get())
-    if not is_traced and (index := remembered.get(likeness)) is not None and _least_bytes(routes[index]) <= limit:
-        return routes[index], None, ""
-    best, best_seconds, runner_up, deciding = None, math.inf, math.inf, None
+    densities: dict[int, float] = {}
+
+    def density_of(index: int) -> float:
+        if index not in densities:
+            density = routes[index].density
+            densities[index] = density() if callable(density) else density or 0.0
+        return densities[index]
+
+    is_traced = bool(_traces.get())
+    recalled = None if is_traced else recall(likeness, density_of)
+    if recalled is not None and routes[recalled].nbytes(density_of(recalled)) <= limit:
+        return routes[recalled], None, ""
+    best, best_seconds, runner_up, deciding, is_measured = None, math.inf, math.inf, None, False
     estimates: dict[str, float] = {}
-    backwards = routes[::-1]  # ops list the dense route first, and it need not be sized if another wins
-    for route in sorted(backwards, key=lambda route: callable(route.density)):
-        density = route.density
-        if callable(density):
-            if best is not None and not _is_worth_measuring(route, best, best_seconds):
+    grounds: dict[int, float] = {}
+    backwards = reversed(range(len(routes)))  # ops list the dense route first, and it need not be sized if another wins
+    for index in sorted(backwards, key=lambda index: callable(routes[index].density)):
+        route = routes[index]
+        if callable(route.density):
+            if best is not None and not _is_worth_measuring(route, routes[best], best_seconds):
                 continue
-            density, likeness = density(), None
-        seconds = estimate_seconds(route.model, route.work(density or 0.0))
-        if seconds < best_seconds and route.nbytes(density or 0.0) > limit:
+            is_measured = True
+        if route.density is not None:
+            grounds[index] = density_of(index)
+        seconds = estimate_seconds(route.model, route.work(density_of(index)))
+        if seconds < best_seconds and route.nbytes(density_of(index)) > limit:
             seconds, likeness = math.inf, None
         if seconds <= estimates.get(route.path, math.inf):
             estimates[route.path] = seconds
-            deciding = density if route.path == "sparse" else deciding
+            deciding = grounds.get(index) if route.path == "sparse" else deciding
         runner_up = min(runner_up, max(seconds, best_seconds))
         if seconds < best_seconds:
-            best, best_seconds = route, seconds
-    if best is not None and likeness is not None and (is_exact or runner_up > _CLEAR_MARGIN * best_seconds):
-        if len(remembered) >= _MOST_REMEMBERED:
-            remembered.clear()
-        remembered[likeness] = routes.index(best)
-    return best, deciding, _explain(estimates) if is_traced else ""
+            best, best_seconds = index, seconds
+    if best is not None and likeness is not None:
+        suits_all_alike = not is_measured and (is_exact or runner_up > _CLEAR_MARGIN * best_seconds)
+        remember(likeness, {} if suits_all_alike else grounds, best)
+    return None if best is None else routes[best], deciding, _explain(estimates) if is_traced else ""
 
 
 def _is_worth_measuring(route: Route, best: Route, best_seconds: float) -> bool:
@@ -147,9 +159,9 @@ def choose(
 ) -> Choice:
     """Picks among the routes that `path` allows. `shape`, the result's, and `advice` go in a MemoryError.
 
-    Pricing takes as long as a small op. So a choice that measured nothing is remembered for calls of equal
-    `likeness`, whose routes must do the same work to within a few percent. Unless they give the same bits
-    (`is_exact`), it must also be a clear one, or a result's rounding could depend on earlier calls.
+    A choice is remembered for calls of equal `likeness`, whose routes must do the same work to within a few
+    percent. A result's rounding must not depend on earlier calls. So unless the routes give the same bits
+    (`is_exact`), their work must be just the same at equal densities, and a close choice is kept only for those.
     """
     check_path(path)
     limit = get_memory_limit()

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 import sparsenn
 from sparsenn import _costs
-from sparsenn._dispatch import Route, choose
+from sparsenn._dispatch import Route, choose, chosen_routes
 from sparsenn._storage.operands import sampled_density
 from support import random_array
 
@@ -104,7 +104,7 @@ def test_a_trace_sees_only_its_own_thread_or_task():
     assert asyncio.run(both()) == [["relu"], ["softmax"]]
 
 
-def test_only_clear_unmeasured_choices_are_remembered(monkeypatch):
+def test_only_clear_unmeasured_choices_serve_other_densities(monkeypatch):
     monkeypatch.setattr(_costs, "_in_use", {})
     _costs.use({"new/dense": {"cells": 1.0}, "new/sparse": {"entries": 4.0}}, "a test")
 
@@ -118,3 +118,41 @@ def test_only_clear_unmeasured_choices_are_remembered(monkeypatch):
     assert [chosen("measured", lambda: 0.1), chosen("measured", lambda: 1.0)] == ["sparse", "dense"]
     _costs.use({"new/dense": {"cells": 1.0}, "new/sparse": {"entries": 40.0}}, "new rates")
     assert chosen("clear", 0.1) == "dense"
+
+
+def test_remembered_choices_are_the_priced_ones(monkeypatch, rng):
+    monkeypatch.setattr(_costs, "_in_use", {})
+    _costs.use({"new/dense": {"cells": 1.0}, "new/sparse": {"entries": 4.0}}, "a test")
+    priced, samples = [], []
+
+    def sparse_route(name, density):
+        def work(share):
+            priced.append(name)
+            return {"entries": share}
+
+        def measure():
+            samples.append(name)
+            return density
+
+        return Route("sparse", "new/sparse", lambda: name, work, lambda _: 0, measure)
+
+    dense, seen = Route("dense", "new/dense", lambda: "dense", lambda _: {"cells": 1}, lambda _: 0), set()
+    for left, right in zip(rng.choice([0.1, 0.24, 0.26], 60), rng.choice([0.05, 0.2, 0.9], 60), strict=True):
+        priced.clear()
+        samples.clear()
+        routes = [dense, sparse_route("left", left), sparse_route("right", right)]
+        cheapest = min((1, "dense"), (4 * left, "left"), (4 * right, "right"))[1]
+        assert choose("auto", routes, (), likeness="alike").run() == cheapest
+        assert sorted(samples) == ["left", "right"]
+        assert bool(priced) == ((left, right) not in seen)
+        seen.add((left, right))
+
+
+def test_attention_remembers_a_choice_only_for_the_same_work(rng):
+    q, band = np.ones((2, 1024, 64), np.float32), np.abs(np.subtract.outer(*[np.arange(1024)] * 2)) < 64
+    masks = [band, rng.permuted(band, axis=1), np.eye(1024, dtype=bool), np.ones_like(band)]
+    for mask in 2 * [*masks, *map(sp.csr_array, masks)]:
+        token = chosen_routes.set(routes := [])
+        sparsenn.scaled_dot_product_attention(q, q, q, mask)
+        chosen_routes.reset(token)
+        assert routes[0].path == decide(sparsenn.scaled_dot_product_attention, q, q, q, mask).path

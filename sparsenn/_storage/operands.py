@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -77,9 +77,14 @@ def _sample_fractions() -> Array:
     return (strata + (bits >> np.uint64(40)) / 2.0**24) / _SAMPLE
 
 
+@lru_cache(maxsize=64)
+def _sample_positions(size: int) -> Array:
+    return (_sample_fractions() * size).astype(np.intp)
+
+
 def sampled_density(x: Array) -> float:
     if x.size > _COUNTED_EXACTLY:
-        positions = (_sample_fractions() * x.size).astype(np.intp)
+        positions = _sample_positions(x.size)
         x = x.reshape(-1).take(positions) if x.flags.c_contiguous else x.flat[positions]
     return int(np.count_nonzero(x != 0)) / max(x.size, 1)
 

@@ -7,7 +7,7 @@ import numpy as np
 from sparsenn_kernels.attention.problem import Softmaxed
 
 from ..._arguments import flag
-from ..._dispatch import Path, choose, record
+from ..._dispatch import Path, record
 from ..._public import op
 from ..._storage.convert import to_dense
 from ..._storage.operands import FLOAT64, operand, require_shape
@@ -15,7 +15,7 @@ from ..._storage.results import OutFormat, Result
 from ..._storage.sparse import Array, Operand
 from . import backward, forward
 from .call import Call, Options
-from .routes import attention_routes
+from .routes import choose_route
 
 Window = tuple[int | None, int | None] | None
 
@@ -63,10 +63,10 @@ def scaled_dot_product_attention(
         output = result.from_buffer()
         return (output, forward.to_lse(call, results)) if return_lse else output
 
-    routes = attention_routes(
-        call, "attention", run, lambda chosen: result.buffered_nbytes + forward.workspace_bytes(call, chosen)
-    )
-    choice = choose(path, routes, result.shape)
+    def nbytes(chosen: str) -> float:
+        return result.buffered_nbytes + forward.workspace_bytes(call, chosen)
+
+    choice = choose_route(call, "attention", path, run, nbytes, result.shape)
     record("scaled_dot_product_attention", choice)
     return choice.run()
 
@@ -130,10 +130,10 @@ def scaled_dot_product_attention_backward(
             results = Softmaxed(to_dense(saved_output, call.compute), *statistics)
         return backward.differentiate(call, chosen, upstream, results)
 
-    routes = attention_routes(
-        call, "attention_backward", run, lambda chosen: backward.total_bytes(call, chosen, upstream)
-    )
-    choice = choose(path, routes, call.inputs[0].shape)
+    def nbytes(chosen: str) -> float:
+        return backward.total_bytes(call, chosen, upstream)
+
+    choice = choose_route(call, "attention_backward", path, run, nbytes, call.inputs[0].shape)
     record("scaled_dot_product_attention_backward", choice)
     gradients: tuple[Array, Array, Array] = choice.run()
     return gradients

@@ -1,14 +1,14 @@
 """The two routes of an attention call, and the work that each would do."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from sparsenn_kernels.attention.problem import BLOCK
 
 from ..._costs import Work
-from ..._dispatch import Route
-from ..._storage.sparse import Sparse
+from ..._dispatch import Choice, Route, choose
+from ..._storage.sparse import Shape, Sparse
 from .call import Call, Pairs
 
 _CACHED_BYTES = 1 << 19
@@ -41,7 +41,22 @@ def _work(call: Call, path: str, pairs: Pairs) -> Work:
     return work | {"uncached": visited * widths * uncached * is_scattered}
 
 
-def attention_routes(call: Call, model: str, run: Callable[[str], Any], nbytes: Callable[[str], float]) -> list[Route]:
+def _likeness(call: Call) -> Hashable:
+    """All that `_work` reads."""
+    layout, mask = call.layout, call.mask
+    sizes = (layout.heads, layout.queries, layout.keys, layout.width, layout.value_width)
+    kind = None if mask is None else (isinstance(mask, Sparse), mask.size, mask.dtype, call.lists_mask_once)
+    return sizes, kind, call.compute, call.dropout.threshold > 0, call.pairs
+
+
+def choose_route(
+    call: Call, model: str, path: str, run: Callable[[str], Any], nbytes: Callable[[str], float], shape: Shape
+) -> Choice:
+    likeness = (model, _likeness(call)) if call.is_restricted else None
+    return choose(path, _routes(call, model, run, nbytes), shape, likeness=likeness)
+
+
+def _routes(call: Call, model: str, run: Callable[[str], Any], nbytes: Callable[[str], float]) -> list[Route]:
     density: float | Callable[[], float] | None = None
     if isinstance(call.mask, Sparse):
         density = call.mask.entries / max(call.mask.size, 1)

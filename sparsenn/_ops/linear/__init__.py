@@ -13,7 +13,7 @@ from ..._dispatch import Choice, Path, check_path, choose, record
 from ..._memory import get_memory_limit, require_memory
 from ..._public import op
 from ..._storage.convert import copy_into, to_dense
-from ..._storage.operands import DType, float_type, operand, require_shape
+from ..._storage.operands import DType, float_type, likeness_of, operand, require_shape
 from ..._storage.results import OutFormat, Result, is_plain
 from ..._storage.sparse import Array, Operand, Sparse, to_scipy
 from .matrix import Matrix
@@ -129,7 +129,9 @@ def _plan_sparse_dweight(dy: Matrix, x: Matrix, weight: Sparse, dtype: DType, pa
         return Csr(pattern.indptr.copy(), pattern.indices.copy(), np.empty(weight.entries, dtype), *weight.shape)
 
     as_matrix = next(side.is_matrix for side in (dy.stored, x.stored, weight) if isinstance(side, Sparse))
-    choice = choose(path, sampled_routes(dy.T, x.T, gradient, weight.entries, dtype, other_bytes), weight.shape)
+    routes = sampled_routes(dy.T, x.T, gradient, weight.entries, dtype, other_bytes)
+    likeness = ("sampled", dy.likeness, dy.entries, x.likeness, x.entries, likeness_of(weight), dtype)
+    choice = choose(path, routes, weight.shape, likeness=likeness)
     return _Step(choice, lambda: to_scipy(gradient(), weight.shape, as_matrix), weight.entries == 0)
 
 

@@ -162,5 +162,5 @@ def softmax_backward(
             lambda entries: regrouping(y, along, entries) | lookup_work(dy, entries),
             lambda entries: lane_bytes(y, along, entries),
         ),
-        options=along,
+        options=(along, most_entries(dy)),
     )
