@@ -111,16 +111,19 @@ def _forward_batch(x: Pointer, y: Pointer, rows: int, length: int) -> None:
         peaks = load_first(x + (row * length + last), length - last, lowest(x))
         store(tile + (row * pitch + last), peaks)
         for at in range(0, last, lanes):
-            values = load(x + (row * length + at))
-            store(tile + (row * pitch + at), values)
-            peaks = maximum(values, peaks)
+            peaks = maximum(load(x + (row * length + at)), peaks)
         stats[row] = shift_for(max_of(peaks))
     for row in range(rows):
-        for at in range(row * pitch, (row + 1) * pitch, lanes):
-            store(tile + at, load(tile + at) - stats[row])
+        line, shift = tile + row * pitch, stats[row]
+        for at in range(0, last, lanes):
+            store(line + at, load(x + (row * length + at)) - shift)
+        store(line + last, load(line + last) - shift)
     wide = lanes_of(x, 4)
     fill(tile + rows * pitch, -(rows * pitch) & (wide - 1), 0)
     for at in range(0, rows * pitch, wide):
+        if at < rows * length:
+            _prefetch_run(x + (rows * length + at), wide)  # the next batch arrives while this one is busy
+            _prefetch_run(y + at, wide)
         store(tile + at, exp(load(tile + at, 4)))
     for row in range(rows):
         sums = load(tile + row * pitch)
@@ -129,9 +132,10 @@ def _forward_batch(x: Pointer, y: Pointer, rows: int, length: int) -> None:
         stats[row] = sum_of(sums)
     for row in range(rows):  # a row's last vector spills into the next rows, which are written after it
         total, inverse = stats[row], reciprocal_or_zero(stats[row])
-        for at in range(0, pitch, lanes):
-            weights = normalized(y, load(tile + (row * pitch + at)), total, inverse)
-            store_upto(y + (row * length + at), weights, (rows - row) * length - at)
+        line, target = tile + row * pitch, y + row * length
+        for at in range(0, last, lanes):
+            store(target + at, normalized(y, load(line + at), total, inverse))
+        store_upto(target + last, normalized(y, load(line + last), total, inverse), (rows - row) * length - last)
 
 
 @helper
