@@ -18,6 +18,7 @@ def row(name, floor, build, *args, threads=2, headline=False, **kwargs):
 TABLES = {
     "ops": [
         row("ReLU on X", 0.85, w.relu, X, headline=True),
+        row("ReLU on four different X in turn", 0.85, w.relu_in_turn, X, 4, headline=True),
         row("ReLU on (1, 420): call overhead", 0.4, w.relu, (1, 420), headline=True),
         row("dropout 0.2 on X", 6, w.dropout, X, 0.2, headline=True),
         row("softmax (4096, 1024)", 0.9, w.softmax, (4096, 1024), headline=True),

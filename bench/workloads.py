@@ -33,6 +33,20 @@ def relu(shape, dtype=np.float32):
     return Sides(lambda: sparsenn.relu(x), peers, threaded_copy(2 * x.nbytes))
 
 
+def relu_in_turn(shape, count):
+    """No input is still in cache when its turn comes."""
+    arrays = [normal(shape, seed=seed) for seed in range(count)]
+
+    def on_each(function, inputs):
+        for x in inputs[:-1]:
+            function(x)
+        return function(inputs[-1])
+
+    tensors, node = list(map(torch.from_numpy, arrays)), onnx_op("Relu", arrays[0])
+    peers = {"PyTorch": lambda: on_each(F.relu, tensors), "ONNX Runtime": lambda: on_each(node, arrays)}
+    return Sides(lambda: on_each(sparsenn.relu, arrays), peers)
+
+
 def relu_backward(shape):
     dy, x = normal(shape, seed=1), normal(shape)
     tensors = torch.from_numpy(dy), torch.from_numpy(x)
