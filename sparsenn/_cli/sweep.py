@@ -7,9 +7,10 @@ from itertools import pairwise
 from typing import Any
 
 from .._public import OPS
+from .._storage.operands import DType
 from .._storage.sparse import Shape
 from .._tools.compare import compare_within
-from .._tools.workloads import Arguments, DType, backward_call
+from .._tools.workloads import Arguments, backward_call
 
 _POINT_SECONDS = 0.1
 

@@ -20,7 +20,6 @@ from .blocks import (
     Output,
     as_lazy,
     chunks_keeping_whole,
-    example,
     first_position,
     is_sparse,
     map_op,
@@ -103,7 +102,7 @@ def build(op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     for name, x in given.items():
         is_pattern = name == "attn_mask" and is_sparse(x)
         inputs[name] = x if is_pattern else _dense(x)[(None,) * (len(layout.batch) + _OWN_AXES.get(name, 2) - x.ndim)]
-    results = try_out(op, **arguments | {name: example(x, (1,) * x.ndim) for name, x in inputs.items()})
+    results = try_out(op, inputs, arguments)
     has_dropout = arguments["dropout_p"] != 0
     batch = _batch_chunks(layout, inputs, has_dropout)
     inputs = {name: _rechunked(x, batch) for name, x in inputs.items()}

@@ -18,6 +18,7 @@ from .._dispatch import untraced
 from .._storage.operands import operand
 from .._storage.sparse import Shape, Sparse, to_scipy
 from .._threads import serially
+from .._tools.calls import as_tuple
 
 Chunks = tuple[tuple[int, ...], ...]
 Lazy = Any  # a Dask array
@@ -58,11 +59,10 @@ def example(x: Any, shape: Shape) -> Any:
     return kind(shape, dtype=x.dtype) if len(shape) == 2 else like
 
 
-def try_out(op: Callable[..., Any], **arguments: Any) -> tuple[Any, ...]:
-    """Runs the op on tiny examples, which checks its options now and shows its results' types."""
+def try_out(op: Callable[..., Any], inputs: dict[str, Lazy], options: dict[str, Any]) -> tuple[Any, ...]:
+    """Runs the op on one cell of each input, which checks its options now and shows its results' types."""
     with untraced():
-        results = op(**arguments)
-    return results if isinstance(results, tuple) else (results,)
+        return as_tuple(op(**options | {name: example(x, (1,) * x.ndim) for name, x in inputs.items()}))
 
 
 def regular(size: int, step: int) -> tuple[int, ...]:
@@ -100,8 +100,7 @@ class Task:
 
     def __call__(self, *blocks: Any) -> tuple[Any, ...]:
         with serially():  # Dask already runs one task per core
-            results = self._function(**self._options | dict(zip(self._names, blocks, strict=True)))
-        return results if isinstance(results, tuple) else (results,)
+            return as_tuple(self._function(**self._options | dict(zip(self._names, blocks, strict=True))))
 
 
 class Output(NamedTuple):

@@ -10,7 +10,7 @@ from .._arguments import integer
 from .._ops.linear import output_shape
 from .._ops.pool.geometry import Window
 from .._storage.operands import require_shape
-from .blocks import Chunks, Lazy, Output, as_lazy, chunks_keeping_whole, example, first_position, map_op, try_out
+from .blocks import Chunks, Lazy, Output, as_lazy, chunks_keeping_whole, first_position, map_op, try_out
 
 Op = Callable[..., Any]
 Arguments = dict[str, Any]
@@ -32,7 +32,7 @@ def _same_shape(op: Op, arguments: Arguments, inputs: dict[str, Lazy], chunks: C
     *_, last = inputs
     for name, x in inputs.items():
         require_shape(name, x, inputs[last].shape, last)
-    (result,) = try_out(op, **arguments | {name: example(x, (1,) * x.ndim) for name, x in inputs.items()})
+    (result,) = try_out(op, inputs, arguments)
     return map_op(
         op, {name: x.rechunk(chunks) for name, x in inputs.items()}, arguments, [Output(result, chunks)], **extras
     )
@@ -94,7 +94,7 @@ def pool(op: Op, arguments: Arguments) -> Any:
     # The types don't depend on the geometry, so one cell shows them.
     unit = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1, "input_shape": (1,) * (axes + 1)}
     unit |= {"input_shape": None} if x.ndim != 2 else {}
-    results = try_out(op, **arguments | unit | {name: example(value, (1,) * x.ndim) for name, value in inputs.items()})
+    results = try_out(op, inputs, arguments | unit)
     blocks = {name: value.rechunk(x_chunks if name == "x" else y_chunks) for name, value in inputs.items()}
     return map_op(
         op, blocks, arguments, [Output(result, x_chunks if "dy" in inputs else y_chunks) for result in results]
@@ -110,6 +110,6 @@ def linear(op: Op, arguments: Arguments) -> Any:
     inputs = _lazy_inputs(arguments, "x", "weight", "bias")
     x, shape = inputs["x"], output_shape(inputs["x"], inputs["weight"], inputs.get("bias"))
     chunks = chunks_keeping_whole(x, [x.ndim - 1])
-    (result,) = try_out(op, **arguments | {name: example(value, (1,) * value.ndim) for name, value in inputs.items()})
+    (result,) = try_out(op, inputs, arguments)
     blocks = {name: value.rechunk(chunks if name == "x" else -1) for name, value in inputs.items()}
     return map_op(op, blocks, arguments, [Output(result, (*chunks[:-1], shape[-1:]))])

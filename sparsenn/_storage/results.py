@@ -12,7 +12,7 @@ from .._dispatch import Route, choose, is_tracing, record
 from .._memory import get_memory_limit
 from .convert import copy_into, csr_bytes, expand_into, to_csr
 from .operands import FLOAT32, FLOAT64, DType, compute_type, likeness_of
-from .sparse import Array, Operand, Shape, Sparse, empty_csr, layout_of, to_scipy
+from .sparse import Array, Operand, Shape, Sparse, empty_csr, layout_of, on_copied_pattern, to_scipy
 
 OutFormat = Literal["dense", "csr"] | None
 
@@ -147,9 +147,7 @@ class Result:
 
     def from_pattern(self, pattern: Csr, values: Array) -> Any:
         if self.is_sparse:
-            return self.from_csr(
-                Csr(pattern.indptr.copy(), pattern.indices.copy(), values, pattern.rows, pattern.columns)
-            )
+            return self.from_csr(on_copied_pattern(pattern, values))
         return self.from_csr(pattern._replace(data=values))
 
     def produce(

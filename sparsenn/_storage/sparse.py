@@ -56,6 +56,11 @@ def with_values(pattern: Csr, values: Array) -> Csr:
     return Csr(pattern.indptr, pattern.indices, values, pattern.rows, pattern.columns)
 
 
+def on_copied_pattern(pattern: Csr, values: Array) -> Csr:
+    """For a result, which may share no memory with the input whose pattern it keeps."""
+    return Csr(pattern.indptr.copy(), pattern.indices.copy(), values, pattern.rows, pattern.columns)
+
+
 def entry_rows(csr: Csr) -> Array:
     return np.repeat(np.arange(csr.rows), np.diff(csr.indptr))
 

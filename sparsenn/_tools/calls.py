@@ -30,6 +30,11 @@ def parameters_of(op: Callable[..., Any]) -> frozenset[str]:
     return frozenset(signature_of(op).parameters)
 
 
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    """The results of a call, whether the op returns one or several."""
+    return results if isinstance(results, tuple) else (results,)
+
+
 def bind(caller: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that were given. A forward op that takes a seed gets one, so that calls can repeat."""
     if type(op) is not FunctionType or OPS.get(op.__name__) is not op:

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from .._dispatch import trace, untraced
-from .calls import bind
+from .calls import as_tuple, bind
 from .timing import format_seconds, time_in_turns
 
 _BUDGET_SECONDS = 0.3
@@ -37,7 +37,7 @@ class Comparison:
 
 
 def _arrays(result: Any) -> list[Any]:
-    return [part for part in (result if isinstance(result, tuple) else (result,)) if part is not None]
+    return [part for part in as_tuple(result) if part is not None]
 
 
 def _differs(first: Any, second: Any, floor: float) -> bool:

@@ -9,11 +9,11 @@ import numpy as np
 import scipy.sparse
 
 from .._public import OPS
+from .._storage.operands import DType
 from .._storage.sparse import Array, Shape
-from .calls import signature_of
+from .calls import parameters_of
 
 Arguments = dict[str, Any]
-DType = np.dtype[Any]
 
 
 @cache
@@ -118,7 +118,7 @@ def generated(name: str, shape: Shape, density: float, dtype: DType, is_dense: b
 def backward_call(name: str, forward: Arguments, dtype: DType) -> tuple[Callable[..., Any], Arguments]:
     """The backward op, and its arguments after this forward call."""
     op, backward = OPS[name], OPS[f"{name.removeprefix('sparse_')}_backward"]
-    accepted = signature_of(backward).parameters
+    accepted = parameters_of(backward)
     y, lse = op(**forward, return_lse=True) if "lse" in accepted else (op(**forward), None)
     known = forward | {
         "dy": gradient_like(y, dtype, "x" in accepted and "weight" not in accepted),

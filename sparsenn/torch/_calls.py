@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._public import OPS
-from .._tools.calls import signature_of
+from .._tools.calls import as_tuple, parameters_of
 from ._tensors import result_type, to_array, to_tensor
 
 ATTENTION = "scaled_dot_product_attention"
@@ -34,7 +34,7 @@ class Call(NamedTuple):
         }
         if self.op == "relu":
             known["x"] = outputs[0]
-        accepted = signature_of(OPS[f"{self.op}_backward"]).parameters
+        accepted = parameters_of(OPS[f"{self.op}_backward"])
         return {name: tensor for name, tensor in known.items() if name in accepted}
 
 
@@ -48,7 +48,7 @@ def forward(call: Call, tensors: list[Tensor]) -> list[Tensor]:
     """The output, and then attention's `lse` or a pool's indices."""
     arguments = _arguments(call, dict(zip(call.names, tensors, strict=True)))
     results = OPS[call.op](**arguments | ({"return_lse": True} if call.op == ATTENTION else {}))
-    y, *extras = results if isinstance(results, tuple) else (results,)
+    y, *extras = as_tuple(results)
     layout = tensors[0].layout if scipy.sparse.issparse(y) else None
     return [to_tensor(y, call.output_type(tensors), layout), *map(torch.from_numpy, extras)]
 
@@ -56,8 +56,7 @@ def forward(call: Call, tensors: list[Tensor]) -> list[Tensor]:
 def backward(call: Call, dy: Tensor, saved: dict[str, Tensor], wanted: list[bool]) -> list[Any]:
     """Arrays for the differentiable inputs, in order. One that isn't `wanted` may be None."""
     op = OPS[f"{call.op}_backward"]
-    arguments = {name: value for name, value in _arguments(call, saved).items() if name in signature_of(op).parameters}
+    arguments = {name: value for name, value in _arguments(call, saved).items() if name in parameters_of(op)}
     if call.op == "linear":
         arguments |= {"need_dx": wanted[0], "need_dweight": wanted[1]}
-    results = op(to_array(dy), **arguments)
-    return list(results) if isinstance(results, tuple) else [results]
+    return list(as_tuple(op(to_array(dy), **arguments)))

@@ -46,7 +46,7 @@ def unbroadcast(array: Array) -> Array:
     )
 
 
-def _is_readable(x: Operand, dtype: DType) -> bool:
+def is_readable(x: Operand, dtype: DType) -> bool:
     return (
         not isinstance(x, Sparse)
         and x.dtype == dtype
@@ -60,14 +60,14 @@ def _distinct(x: Array) -> Array:
 
 
 def copy_bytes(x: Operand, dtype: DType) -> int:
-    if _is_readable(x, dtype):
+    if is_readable(x, dtype):
         return 0
     return (x if isinstance(x, Sparse) else _distinct(x)).size * dtype.itemsize
 
 
 def as_heads(x: Operand, batch: Shape, dtype: DType) -> Heads:
     """Any strides are read in place, as long as each row is contiguous."""
-    array = x if isinstance(x, np.ndarray) and _is_readable(x, dtype) else None
+    array = x if isinstance(x, np.ndarray) and is_readable(x, dtype) else None
     if array is None:
         array = np.broadcast_to(to_dense(x if isinstance(x, Sparse) else _distinct(x), dtype), x.shape)
     strides = tuple([stride // dtype.itemsize for stride in array.strides])

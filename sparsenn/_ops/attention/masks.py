@@ -11,7 +11,7 @@ from ..._arguments import integer
 from ..._storage.convert import to_dense, without_zeros
 from ..._storage.operands import FLOAT32, FLOAT64, DType, operand
 from ..._storage.sparse import Array, Operand, Shape, Sparse, index_type
-from .heads import Layout, offsets, unbroadcast
+from .heads import Layout, is_readable, offsets, unbroadcast
 
 _NOTHING = Mask(
     kind=NO_MASK,
@@ -94,18 +94,10 @@ def _kernel_type(mask: Array) -> DType:
     return mask.dtype if mask.dtype.kind == "b" else FLOAT64 if mask.itemsize == 8 else FLOAT32
 
 
-def _is_readable(mask: Array) -> bool:
-    return (
-        mask.dtype == _kernel_type(mask)
-        and mask.flags.aligned
-        and (mask.shape[-1] <= 1 or mask.strides[-1] == mask.itemsize)
-    )
-
-
 def copy_bytes(mask: Operand | None) -> int:
     if isinstance(mask, Sparse):
         return 0 if mask.csr.indices.dtype == index_type(mask.csr.columns) else 4 * mask.entries
-    return 0 if mask is None or _is_readable(mask) else mask.size * _kernel_type(mask).itemsize
+    return 0 if mask is None or is_readable(mask, _kernel_type(mask)) else mask.size * _kernel_type(mask).itemsize
 
 
 def kernel_mask(mask: Operand | None, band: Array, layout: Layout) -> Mask:
@@ -115,7 +107,7 @@ def kernel_mask(mask: Operand | None, band: Array, layout: Layout) -> Mask:
         pattern = without_zeros(mask.csr)  # a stored False excludes
         indices = pattern.indices.astype(index_type(pattern.columns), copy=False)
         return _NOTHING._replace(kind=PATTERN, indptr=pattern.indptr, indices=indices, band=band)
-    if not _is_readable(mask):
+    if not is_readable(mask, _kernel_type(mask)):
         mask = to_dense(mask, _kernel_type(mask))
     strides = tuple(
         [0 if size == 1 else stride // mask.itemsize for size, stride in zip(mask.shape, mask.strides, strict=True)]

@@ -15,7 +15,7 @@ from ..._public import op
 from ..._storage.convert import copy_into, to_dense
 from ..._storage.operands import DType, float_type, likeness_of, operand, require_shape
 from ..._storage.results import OutFormat, Result, is_plain
-from ..._storage.sparse import Array, Operand, Sparse, to_scipy
+from ..._storage.sparse import Array, Operand, Sparse, on_copied_pattern, to_scipy
 from .matrix import Matrix
 from .product import Product, product_routes, run_blas
 from .sampled import sampled_routes
@@ -125,8 +125,7 @@ def linear(
 def _plan_sparse_dweight(dy: Matrix, x: Matrix, weight: Sparse, dtype: DType, path: str, other_bytes: float) -> _Step:
     @cache
     def gradient() -> Csr:
-        pattern = weight.csr
-        return Csr(pattern.indptr.copy(), pattern.indices.copy(), np.empty(weight.entries, dtype), *weight.shape)
+        return on_copied_pattern(weight.csr, np.empty(weight.entries, dtype))
 
     as_matrix = next(side.is_matrix for side in (dy.stored, x.stored, weight) if isinstance(side, Sparse))
     routes = sampled_routes(dy.T, x.T, gradient, weight.entries, dtype, other_bytes)

@@ -14,7 +14,7 @@ from ..._storage.convert import csr_bytes, dense_copy_bytes, to_csr, to_dense, t
 from ..._storage.operands import DType, density_of, is_ready, likeness_of
 from ..._storage.sparse import Array, Operand, Sparse
 from ..._threads import run_kernel
-from ..routes import scan_work
+from ..routes import most_entries, scaled, scan_work
 
 
 class Matrix(NamedTuple):
@@ -50,7 +50,7 @@ class Matrix(NamedTuple):
 
     @property
     def entries(self) -> int:
-        return self.stored.entries if isinstance(self.stored, Sparse) else self.size
+        return most_entries(self.stored)
 
     @property
     def density(self) -> float | Callable[[], float]:
@@ -76,7 +76,7 @@ class Matrix(NamedTuple):
         if is_ready(self.stored, dtype):
             return {}
         stored = {"sparse_inputs": 1, "scattered": self.entries} if self.is_sparse else {}
-        return {"expanded": self.size * dtype.itemsize / 4, **stored}
+        return {"expanded": scaled(dtype, self.size), **stored}
 
     def contiguous_rows(self, dtype: DType) -> Array:
         array = self.dense(dtype)
