@@ -94,3 +94,8 @@ def test_tools_take_only_our_ops(tool):
             tool(*arguments)
     with pytest.raises(TypeError, match="forward op"):
         sparsenn.vjp(sparsenn.relu_backward, [1.0], [1.0])
+
+
+def test_the_op_may_be_passed_by_name():
+    assert sparsenn.vjp(op=sparsenn.relu, x=[-1.0, 2.0])[0].tolist() == [0, 2]
+    assert sparsenn.compare(op=sparsenn.relu, x=[-1.0, 2.0]).chosen == "dense"

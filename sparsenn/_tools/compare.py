@@ -98,7 +98,7 @@ def compare_within(budget_seconds: float, op: Callable[..., Any], arguments: dic
     return Comparison(seconds, decision.path, title)
 
 
-def compare(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
+def compare(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Comparison:
     """Time `op(*args, **kwargs)` on each path, under one seed. Raises `RuntimeError` if the paths disagree.
 
     The result prints as a table. It has `.seconds`, with the keys "dense", "sparse" and "auto", and

@@ -28,7 +28,7 @@ _KEEPERS = {
 }
 
 
-def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:
+def vjp(op: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:
     """Run a forward op, and return `(y, backward)`.
 
     `backward(dy, **keywords)` returns what the op's backward does, with the seed, `lse` and the rest carried
