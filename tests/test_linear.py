@@ -74,3 +74,11 @@ def test_a_few_rows_never_copy_a_wide_weight(order, x_type, step, rng):
     tracemalloc.stop()
     assert peak < 2**19
     assert_close(y, dense(x @ weight.T.astype(float)))
+
+
+@pytest.mark.parametrize(("outputs", "bias"), [(1, [0.5]), (65, 0.5), (65, [0.5])])
+@pytest.mark.parametrize("which", ["x", "weight"])
+def test_a_bias_of_one_element_reaches_every_output(outputs, bias, which, path):
+    arrays = {"x": np.ones((62, 40)), "weight": np.ones((outputs, 40))}
+    arrays[which] = sp.csr_array(arrays[which])
+    assert (run(linear, **arrays, bias=bias, path=path) == 40.5).all()

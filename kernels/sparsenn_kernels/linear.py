@@ -137,7 +137,7 @@ def product_by_panels(operands: Operands, panel: Pointer, bands: int, first: int
         width, last_row = minimum(columns - column, size), quotient(a.rows * (band + 1), bands)
         if item == first or band == 0:
             _pack_panel(panel, size, b, a.columns, column, width)
-        fill(starts, size, 0)
+        fill(starts, size, cast(panel, 0) if bias.row_stride else bias.data[0])  # with no stride, it is one number
         if bias.column_stride:
             copy(starts, bias.data + column, width)
         for row in range(quotient(a.rows * band, bands), last_row, _ROWS):
