@@ -121,3 +121,15 @@ def test_bounds_checks_cover_vectors_tails_and_single_elements(cache):
                 print("caught")
     """
     assert python(code, env=cache | {"NUMBA_BOUNDSCHECK": "1"}).split() == ["None", "caught", "caught", "caught"]
+
+
+def test_kernels_from_one_factory_do_not_share_code(cache):
+    code = """
+        from sparsenn_kernels.lang.jit import kernel
+        def adding(amount):
+            def add(value):
+                return value + amount
+            return kernel(add)
+        print(adding(1)(0), adding(2)(0))
+    """
+    assert [python(code, env=cache) for _ in range(2)] == ["1 2", "1 2"]

@@ -11,8 +11,8 @@ import os
 import pickle
 import shutil
 import sys
-import tempfile
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -25,24 +25,21 @@ from numba.core import compiler, serialize
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
-from . import target
+from . import fingerprint, target
 
-_PACKAGE = Path(__file__).parent.parent
-_BESIDE_SOURCES = _PACKAGE / "__pycache__"
+_BESIDE_SOURCES = fingerprint.PACKAGE / "__pycache__"
 _CHECKSUM_BYTES = 32
-# Read at import, so that the digest describes the code that is running even if an upgrade follows.
-_SOURCES = b"\0".join(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
-_RELEASE = "sparsenn-" + hashlib.sha256(_SOURCES).hexdigest()[:16]
+_RELEASE = "sparsenn-" + fingerprint.of_modules(fingerprint.SOURCES)[:16]
 
 
 def _folders() -> list[Path]:
-    if not _SOURCES:  # frozen or zipped: nothing to key on
+    if not fingerprint.SOURCES:  # frozen or zipped: nothing to key on
         return []
     if numba.config.CACHE_DIR:
-        return [Path(numba.config.CACHE_DIR, _RELEASE)]
+        return [Path(numba.config.CACHE_DIR, "sparsenn")]
     folders = [_BESIDE_SOURCES / _RELEASE]
     with suppress(RuntimeError, KeyError):  # no home folder
-        folders.append(platformdirs.user_cache_path("sparsenn", appauthor=False) / _RELEASE)
+        folders.append(platformdirs.user_cache_path("sparsenn", appauthor=False) / "kernels")
     return [folder for folder in folders if folder.is_absolute()]
 
 
@@ -52,7 +49,10 @@ def writable_folder() -> Path | None:
     for folder in _folders():
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
+            # Not `tempfile`, which on Windows takes a refusal for a name clash, and tries billions of names.
+            probe = folder / f"{uuid.uuid4().hex}.partial"
+            probe.touch()
+            probe.unlink()
             if folder.parent == _BESIDE_SOURCES:  # other folders may serve several installs
                 for outdated in set(_BESIDE_SOURCES.glob("sparsenn-*")) - {folder}:
                     shutil.rmtree(outdated, ignore_errors=True)
@@ -60,14 +60,14 @@ def writable_folder() -> Path | None:
     return None
 
 
-def _file_name(kernel: str, signature: str) -> str:
+def _file_name(kernel: Callable[..., Any], signature: str) -> str:
     versions = (sys.version, numba.__version__, llvmlite.__version__)
     options = (target.cpu(), target.vector_bytes(), target.CHECK_BOUNDS, int(numba.config.OPT))
-    key = repr((signature, versions, options))
-    return f"{kernel}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.nbc"
+    key = repr((fingerprint.of_function(kernel), signature, versions, options))
+    return f"{kernel.__name__}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.nbc"
 
 
-def load(kernel: str, signature: str) -> Any:
+def load(kernel: Callable[..., Any], signature: str) -> Any:
     """The saved compile result, or None. The caller holds Numba's compiler lock."""
     for folder in _folders():
         with suppress(Exception):
@@ -80,7 +80,7 @@ def load(kernel: str, signature: str) -> Any:
     return None
 
 
-def save(kernel: str, signature: str, compiled: Any) -> None:
+def save(kernel: Callable[..., Any], signature: str, compiled: Any) -> None:
     folder = writable_folder()
     if folder is None:
         return

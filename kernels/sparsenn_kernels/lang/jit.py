@@ -104,12 +104,12 @@ class Kernel(Generic[Returned]):
         return entry
 
     def compiled(self, types: tuple[Any, ...]) -> Any:
-        signature, name = repr(types), self._function.__name__
+        signature = repr(types)
         with global_compiler_lock:
-            compiled = self._by_signature.get(signature) or cache.load(name, signature)
+            compiled = self._by_signature.get(signature) or cache.load(self._function, signature)
             if compiled is None:
                 compiled = self._compile(types)
-                cache.save(name, signature, compiled)
+                cache.save(self._function, signature, compiled)
             self._by_signature[signature] = compiled
         return compiled
 
