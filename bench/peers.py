@@ -6,7 +6,7 @@ import onnxruntime
 import torch
 
 import sparsenn
-from sparsenn._threads import for_ranges
+from sparsenn._runtime.threads import for_ranges
 
 
 def onnx_op(op_type, *examples, **attributes):

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from sparsenn._cli.info import cpu_name
-from sparsenn._machine import usable_cpus
+from sparsenn._runtime.machine import usable_cpus
 from sparsenn_kernels.lang.target import vector_bytes
 
 ROOT = Path(__file__).parent.parent

@@ -1,7 +1,6 @@
 """Neural-network ops for NumPy arrays and SciPy sparse arrays, each with a dense and a sparse path."""
 
 from ._dispatch import Decision, trace
-from ._memory import get_memory_limit, set_memory_limit
 from ._ops.attention import scaled_dot_product_attention, scaled_dot_product_attention_backward
 from ._ops.dropout import dropout, dropout_backward
 from ._ops.linear import linear, linear_backward
@@ -15,7 +14,8 @@ from ._ops.pool import (
 )
 from ._ops.relu import relu, relu_backward
 from ._ops.softmax import softmax, softmax_backward, sparse_softmax
-from ._thread_count import get_num_threads, set_num_threads
+from ._runtime.memory import get_memory_limit, set_memory_limit
+from ._runtime.thread_count import get_num_threads, set_num_threads
 from ._tools.calibrate import calibrate
 from ._tools.compare import compare
 from ._tools.density import density

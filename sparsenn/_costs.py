@@ -13,7 +13,7 @@ import platformdirs
 
 from sparsenn_kernels.lang import target
 
-from ._machine import usable_cpus
+from ._runtime.machine import usable_cpus
 
 Work = dict[str, float]  # how much of each kind of work a route does
 Rates = dict[str, dict[str, float]]  # model -> kind of work -> seconds per unit

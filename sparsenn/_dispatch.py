@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from ._choices import recall, remember
 from ._costs import Work, estimate_seconds
-from ._memory import get_memory_limit, out_of_memory
+from ._runtime.memory import get_memory_limit, out_of_memory
 
 Path = Literal["auto", "dense", "sparse"]
 _WORTH_MEASURING_SECONDS = 80e-6  # about twice what sampling and pricing cost

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import sparsenn
-from sparsenn import _threads
 from sparsenn._ops.pool import dense as dense_pool
 from sparsenn._ops.pool import sparse as sparse_pool
 from sparsenn._ops.softmax import dense as dense_softmax
+from sparsenn._runtime import threads
 from sparsenn._storage import blocks, convert
 from support import PATHS
 
@@ -44,7 +44,7 @@ def tiny_pieces(monkeypatch):
     """Makes small inputs cross many block and thread boundaries, and stream their results as large ones do."""
     sparsenn.set_num_threads(3)
     for name in ("_HANDOFF_SECONDS", "_GOOD_PIECE_SECONDS", "_SEAT_SECONDS", "_SMALLEST_CHUNK_SECONDS"):
-        monkeypatch.setattr(_threads, name, 1e-10)
+        monkeypatch.setattr(threads, name, 1e-10)
     monkeypatch.setattr(sparse_pool, "_PAIRS_PER_PART", 5)
     for module in (blocks, convert):
         monkeypatch.setattr(module, "BLOCK_BYTES", 200)

@@ -12,7 +12,7 @@ import sparsenn_kernels
 from support import python
 
 COUNT = """
-from sparsenn_kernels.lang.jit import compile_listeners
+from sparsenn_kernels.runtime.kernel import compile_listeners
 compiled = []
 compile_listeners.append(compiled.append)
 """
@@ -106,7 +106,7 @@ def test_a_change_to_numbas_internals_only_turns_the_cache_off(cache):
 
 def test_bounds_checks_cover_vectors_tails_and_single_elements(cache):
     code = """
-        from sparsenn._threads import run_kernel
+        from sparsenn._runtime.threads import run_kernel
         from sparsenn_kernels import csr, relu
         x, room = np.ones(1000), np.ones(2000)
         for call in [
@@ -125,7 +125,7 @@ def test_bounds_checks_cover_vectors_tails_and_single_elements(cache):
 
 def test_kernels_from_one_factory_do_not_share_code(cache):
     code = """
-        from sparsenn_kernels.lang.jit import kernel
+        from sparsenn_kernels.runtime.kernel import kernel
         def adding(amount):
             def add(value):
                 return value + amount

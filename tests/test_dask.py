@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparsenn
-from sparsenn import _threads
+from sparsenn._runtime import threads
 from support import assert_close, assert_same, dense, parts, random_array
 from table import every_op
 
@@ -98,10 +98,10 @@ def test_errors_come_when_the_graph_is_built():
 
 
 def test_tasks_use_no_helper_threads(monkeypatch):
-    monkeypatch.setattr(_threads, "_helpers", _threads._Helpers())
+    monkeypatch.setattr(threads, "_helpers", threads._Helpers())
     sparsenn.set_num_threads(4)
     sparsenn.softmax(da.ones((2000, 1000), chunks=1000)).compute()
-    assert _threads._helpers.count == 0
+    assert threads._helpers.count == 0
 
 
 def test_an_array_larger_than_the_workers_memory_streams_through():

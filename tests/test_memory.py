@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse as sp
 
 import sparsenn
-from sparsenn import _machine
+from sparsenn._runtime import machine
 from support import python, run
 from table import every_call
 
@@ -190,10 +190,10 @@ def test_the_defaults_respect_a_container(groups, files, tmp_path, monkeypatch):
     for name, content in (files | {"own": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    monkeypatch.setattr(_machine, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(_machine, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
     sparsenn.set_memory_limit(None)
-    assert (sparsenn.get_memory_limit(), _machine.usable_cpus()) == (2**20, 1)
+    assert (sparsenn.get_memory_limit(), machine.usable_cpus()) == (2**20, 1)
 
 
 @pytest.mark.parametrize("setter", [sparsenn.set_memory_limit, sparsenn.set_num_threads])

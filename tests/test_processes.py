@@ -12,7 +12,7 @@ import pytest
 import scipy.sparse as sp
 
 import sparsenn
-from sparsenn import _threads
+from sparsenn._runtime import threads
 from support import assert_same, python, random_array
 from table import every_op
 
@@ -51,8 +51,8 @@ def test_results_are_identical_for_any_thread_count(op, store, path, rng):
         for name in shapes
     }
     results = []
-    for threads in (1, 2, 7):
-        sparsenn.set_num_threads(threads)
+    for count in (1, 2, 7):
+        sparsenn.set_num_threads(count)
         y, backward = sparsenn.vjp(op.forward, **inputs, **options, path=path)
         results.append((y, backward(y)))
     for y, gradients in results[1:]:
@@ -93,7 +93,7 @@ def test_a_fork_after_first_use_gets_its_own_threads_and_seeds():
 def test_a_fork_while_another_thread_compiles(tmp_path):
     code = """
         import os, threading, warnings
-        from sparsenn_kernels.lang.jit import compile_listeners
+        from sparsenn_kernels.runtime.kernel import compile_listeners
         warnings.simplefilter("ignore", DeprecationWarning)
         compiling = threading.Event()
         compile_listeners.append(lambda name: compiling.set())
@@ -190,15 +190,15 @@ def test_a_tasks_error_reaches_the_caller():
 
     sparsenn.set_num_threads(3)
     with pytest.raises(KeyError):
-        _threads.run_tasks(task, 9, 1.0)
-    assert _threads.run_tasks(task, 5, 1.0) == [0, 1, 2, 3, 4]
+        threads.run_tasks(task, 9, 1.0)
+    assert threads.run_tasks(task, 5, 1.0) == [0, 1, 2, 3, 4]
 
 
 def test_without_threads_the_caller_does_everything(monkeypatch):
     def refuse(self):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(_threads, "_helpers", _threads._Helpers())
+    monkeypatch.setattr(threads, "_helpers", threads._Helpers())
     monkeypatch.setattr(threading.Thread, "start", refuse)
     sparsenn.set_num_threads(4)
     assert sparsenn.relu(np.ones(10**6)).all()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sparsenn
-from sparsenn import _machine
+from sparsenn._runtime import machine
 from sparsenn._storage.blocks import should_stream
 from support import assert_close, run
 from table import OPS, widened
@@ -52,7 +52,7 @@ def test_streamed_integers(kind, tiny_pieces, rng):
 
 
 def test_only_large_results_that_are_not_inputs_stream():
-    large = np.empty(max(_machine.largest_cache_bytes(), 1 << 23), np.uint8)
+    large = np.empty(max(machine.largest_cache_bytes(), 1 << 23), np.uint8)
     assert [should_stream(large), should_stream(large, large), should_stream(large[:4096])] == [True, False, False]
 
 
@@ -61,5 +61,5 @@ def test_the_cache_size(sizes, expected, tmp_path, monkeypatch):
     for level, size in enumerate(sizes):
         (tmp_path / f"index{level}").mkdir()
         (tmp_path / f"index{level}" / "size").write_text(size)
-    monkeypatch.setattr(_machine, "_CACHES", tmp_path)
-    assert _machine.largest_cache_bytes.__wrapped__() == expected
+    monkeypatch.setattr(machine, "_CACHES", tmp_path)
+    assert machine.largest_cache_bytes.__wrapped__() == expected

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from .lang.jit import helper, kernel
+from .lang.jit import helper
 from .lang.memory import lanes_of, load
 from .lang.values import Pointer
 from .lang.vector import (
@@ -16,6 +16,7 @@ from .lang.vector import (
     without_lowest_bit,
 )
 from .runs import fill, lower_bound, unequal_bits
+from .runtime.kernel import kernel
 
 CANONICAL, UNSORTED, BAD_INDPTR, BAD_INDEX = range(4)
 

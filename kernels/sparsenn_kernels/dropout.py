@@ -1,13 +1,13 @@
 """Dropout. Its backward is the same operation on the gradient, so one kernel per storage serves both."""
 
 from .csr import Csr
-from .lang.jit import kernel
-from .lang.launch import range_kernel
 from .lang.memory import cast, finish_streams, lanes_of, load, load_first, prefetch, splat, store_first
 from .lang.values import Pointer
 from .lang.vector import minimum, select
 from .random_bits import Dropout, counter_at, counter_lanes, draws_left, is_kept, key_of
 from .runs import aligned_middle, store_aligned
+from .runtime.kernel import kernel
+from .runtime.launch import range_kernel
 
 _AHEAD = 512
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from .csr import Csr
 from .lang.jit import helper, inlined
-from .lang.launch import range_kernel
 from .lang.memory import cast, lanes_of, load, prefetch, scratch, store
 from .lang.values import Pointer, Vector
 from .lang.vector import lane_count, maximum, minimum, multiply_add, quotient
 from .picked_rows import add_weighted_rows, dot_rows, weighted_sum
 from .runs import copy, fill
+from .runtime.launch import range_kernel
 from .tiles import pack, transpose
 
 _ROWS = 16  # finished together, so that a transposed result is written in whole cache lines

@@ -1,12 +1,12 @@
 """ReLU. The dense kernels use explicit vectors because LLVM won't vectorise a loop that may run in place."""
 
 from .csr import Csr
-from .lang.jit import kernel
-from .lang.launch import range_kernel
 from .lang.memory import finish_streams, lanes_of, load, load_first, prefetch, store_first
 from .lang.values import Pointer
 from .lang.vector import maximum, select
 from .runs import aligned_middle, store_aligned
+from .runtime.kernel import kernel
+from .runtime.launch import range_kernel
 
 _AHEAD = 512
 

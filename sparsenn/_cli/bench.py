@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from .._memory import require_memory
+from .._runtime.memory import require_memory
+from .._runtime.thread_count import get_num_threads
 from .._storage.operands import compute_type, float_type
 from .._storage.sparse import Shape
-from .._thread_count import get_num_threads
 from .._tools.density import density
 from .._tools.timing import format_seconds
 from .._tools.workloads import WORKLOADS, Arguments, generated

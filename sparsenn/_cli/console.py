@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sparsenn_kernels.lang.jit import compile_listeners
+from sparsenn_kernels.runtime.kernel import compile_listeners
 
 
 class UsageError(Exception):

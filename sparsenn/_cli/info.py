@@ -6,12 +6,13 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from sparsenn_kernels.lang import cache, target
+from sparsenn_kernels.lang import target
+from sparsenn_kernels.runtime import cache
 
 from .. import __version__
 from .._costs import costs_in_use
-from .._memory import format_bytes, get_memory_limit
-from .._thread_count import get_num_threads
+from .._runtime.memory import format_bytes, get_memory_limit
+from .._runtime.thread_count import get_num_threads
 
 
 def cpu_name() -> str:

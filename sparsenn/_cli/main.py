@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from .._thread_count import set_num_threads
+from .._runtime.thread_count import set_num_threads
 from .._tools.calibrate import refit
 from . import bench, info
 from .console import UsageError, announcing_compilation, progress

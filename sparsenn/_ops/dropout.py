@@ -8,13 +8,13 @@ from sparsenn_kernels.random_bits import Dropout
 from .._arguments import flag, integer
 from .._dispatch import Path
 from .._public import op
+from .._runtime.threads import run_kernel
 from .._storage.assembly import filter_entries
 from .._storage.blocks import run_in_blocks, should_stream
 from .._storage.convert import SECONDS_PER_ENTRY, to_csr
 from .._storage.operands import float_type, operand
 from .._storage.results import OutFormat, Result, shortcut
 from .._storage.sparse import Array, Sparse
-from .._threads import run_kernel
 from .routes import dense_route, most_entries, sparse_route
 from .seeds import dropout_settings
 

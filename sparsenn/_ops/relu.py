@@ -6,13 +6,13 @@ from sparsenn_kernels import relu as kernels
 
 from .._dispatch import Path
 from .._public import op
+from .._runtime.threads import run_kernel
 from .._storage.assembly import filter_entries
 from .._storage.blocks import run_in_blocks, should_stream
 from .._storage.convert import SECONDS_PER_BYTE, SECONDS_PER_ENTRY, to_csr, values_at
 from .._storage.operands import float_type, native, operand, require_shape
 from .._storage.results import OutFormat, Result, is_alike, shortcut
 from .._storage.sparse import Array, Operand, Sparse, with_values
-from .._threads import run_kernel
 from .routes import NOT_WORTH_SCANNING_BYTES, dense_route, lookup_work, most_entries, sparse_route
 
 

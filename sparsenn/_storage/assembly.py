@@ -7,7 +7,7 @@ import numpy as np
 
 from sparsenn_kernels.csr import Csr
 
-from .._threads import pieces_for, run_tasks
+from .._runtime.threads import pieces_for, run_tasks
 from .sparse import Array, index_type
 
 Returned = TypeVar("Returned")

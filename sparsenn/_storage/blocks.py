@@ -9,9 +9,9 @@ import numpy as np
 from sparsenn_kernels import csr as kernels
 from sparsenn_kernels.csr import Csr
 
-from .._machine import largest_cache_bytes
-from .._thread_count import get_num_threads
-from .._threads import for_ranges
+from .._runtime.machine import largest_cache_bytes
+from .._runtime.thread_count import get_num_threads
+from .._runtime.threads import for_ranges
 from .assembly import Assembly, Part
 from .convert import BLOCK_BYTES, SECONDS_PER_BYTE, compress_part, copy_into, read_positions, typed
 from .operands import is_ready

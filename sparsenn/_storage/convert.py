@@ -7,8 +7,8 @@ import numpy as np
 from sparsenn_kernels import csr as kernels
 from sparsenn_kernels.csr import Csr
 
-from .._memory import require_memory
-from .._threads import for_ranges
+from .._runtime.memory import require_memory
+from .._runtime.threads import for_ranges
 from .assembly import Assembly, Part, filter_entries, for_rows
 from .operands import DType, is_ready
 from .sparse import Array, Operand, Sparse, empty_csr, index_type, positions_of, refold, with_values

@@ -9,7 +9,7 @@ import numpy as np
 from sparsenn_kernels.csr import Csr
 
 from .._dispatch import Route, choose, is_tracing, record
-from .._memory import get_memory_limit
+from .._runtime.memory import get_memory_limit
 from .convert import copy_into, csr_bytes, expand_into, to_csr
 from .operands import FLOAT32, FLOAT64, DType, compute_type, likeness_of
 from .sparse import Array, Operand, Shape, Sparse, empty_csr, layout_of, on_copied_pattern, to_scipy

@@ -9,7 +9,7 @@ from pathlib import Path
 from .. import _costs
 from .._arguments import flag
 from .._dispatch import Route, chosen_routes, trace, untraced
-from .._thread_count import get_num_threads
+from .._runtime.thread_count import get_num_threads
 from .fitting import Timed, fit_rates
 from .timing import time_in_turns
 from .trials import Trial, rounds_of_trials

@@ -1,11 +1,12 @@
 """Dense attention backward: each tile's weights are recomputed, and feed all three gradients at once."""
 
 from ..exp import exp
-from ..lang.jit import helper, kernel, merged
+from ..lang.jit import helper, merged
 from ..lang.memory import aligned, cast, int_scratch, lanes_of, load, scratch, store
 from ..lang.values import Pointer
 from ..lang.vector import minimum, quotient
 from ..runs import fill
+from ..runtime.kernel import kernel
 from ..softmax.formulas import reciprocal_or_zero
 from ..tiles import multiply, pack, transpose
 from .problem import BLOCK, Gradients, Problem, Softmaxed, row_of

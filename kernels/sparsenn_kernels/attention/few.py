@@ -11,7 +11,6 @@ import numpy as np
 
 from ..exp import exp
 from ..lang.jit import inlined, merged
-from ..lang.launch import range_kernel
 from ..lang.memory import int_scratch, lanes_of, load, load_first, lowest, prefetch, splat, store
 from ..lang.staging import primitive
 from ..lang.values import Pointer, Vector, as_vector
@@ -29,6 +28,7 @@ from ..lang.vector import (
     sums_of,
 )
 from ..runs import copy, fill, rescale
+from ..runtime.launch import range_kernel
 from ..softmax.formulas import reciprocal_or_zero, shift_for
 from ..tiles import Tile, add_outer_product, pack, store_tile, zero_tile
 from .problem import BLOCK, Heads, Problem, Softmaxed, row_of

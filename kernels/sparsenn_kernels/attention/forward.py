@@ -2,11 +2,11 @@
 
 from ..exp import exp
 from ..lang.jit import helper, inlined, merged
-from ..lang.launch import range_kernel
 from ..lang.memory import int_scratch, lanes_of, load, lowest, scratch, splat, store
 from ..lang.values import Pointer, Vector
 from ..lang.vector import halves, joined, maximum, minimum, quotient, to_bits
 from ..runs import fill
+from ..runtime.launch import range_kernel
 from ..softmax.formulas import reciprocal_or_zero, shift_for
 from ..tiles import multiply, transpose
 from .problem import BLOCK, Problem, Softmaxed, row_of

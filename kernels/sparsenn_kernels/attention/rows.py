@@ -6,14 +6,15 @@ This is the sparse path. The dense path uses it too, for a handful of queries an
 from typing import Any
 
 from ..exp import exp
-from ..lang.jit import helper, inlined, kernel
-from ..lang.launch import range_kernel
+from ..lang.jit import helper, inlined
 from ..lang.memory import cast, int_scratch, lanes_of, load, lowest, scratch, splat, store
 from ..lang.values import Pointer
 from ..lang.vector import first_lanes, max_of, maximum, minimum, quotient, select, sum_of, unpredictable
 from ..picked_rows import add_to_rows, add_weighted_rows, dot_rows
 from ..random_bits import counter_at, is_kept, key_of
 from ..runs import dot, fill, rescale
+from ..runtime.kernel import kernel
+from ..runtime.launch import range_kernel
 from ..softmax.formulas import reciprocal_or_zero, shift_for
 from .masks import LIST_CAPACITY, band_of, has_bias, list_keys
 from .problem import Gradients, Problem, Softmaxed, row_of

@@ -1,9 +1,9 @@
 """Estimates how much of the score matrix each path would visit."""
 
-from ..lang.jit import kernel
 from ..lang.memory import int_scratch, scratch
 from ..lang.values import Pointer
 from ..lang.vector import count_bits, low_bits, minimum, quotient
+from ..runtime.kernel import kernel
 from .problem import BLOCK, Problem
 from .tile import TILE, find_keys, numbered_block, start_block
 

@@ -7,11 +7,11 @@ if `buffers` has a second pointer.
 from typing import Any, NamedTuple
 
 from ..lang.jit import by_type, inlined
-from ..lang.launch import range_kernel
 from ..lang.memory import finish_streams, lanes_of, load, prefetch
 from ..lang.values import Pointer
 from ..lang.vector import maximum, minimum, quotient
 from ..runs import fill, stream_copy
+from ..runtime.launch import range_kernel
 from .contenders import Buffers, against_any, against_later, contenders, overall_winner
 from .geometry import Geometry
 from .separable import Blocking, find_in_two_passes

@@ -5,10 +5,11 @@ A plane is one channel of one sample. Cells and windows are numbered in row-majo
 
 from typing import Any, NamedTuple
 
-from ..lang.jit import helper, inlined, kernel
+from ..lang.jit import helper, inlined
 from ..lang.staging import primitive
 from ..lang.values import Pointer
 from ..lang.vector import maximum, minimum, quotient
+from ..runtime.kernel import kernel
 
 
 class Axis(NamedTuple):

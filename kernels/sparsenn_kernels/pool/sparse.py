@@ -8,12 +8,13 @@ for the workspace to stay in cache.
 from typing import Any, NamedTuple
 
 from ..csr import Csr, entry_at
-from ..lang.jit import by_type, helper, inlined, kernel
-from ..lang.launch import range_kernel
+from ..lang.jit import by_type, helper, inlined
 from ..lang.values import Pointer
 from ..lang.vector import maximum, minimum, quotient, unpredictable
 from ..ranking import rank
 from ..runs import copy, fill, lower_bound
+from ..runtime.kernel import kernel
+from ..runtime.launch import range_kernel
 from .geometry import Geometry, beats, cell_steps, window_box
 from .pairs import (
     Lookup,

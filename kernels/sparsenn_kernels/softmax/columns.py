@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from ..exp import exp
 from ..lang.jit import helper, inlined
-from ..lang.launch import range_kernel
 from ..lang.memory import lanes_of, load, load_first, lowest, prefetch, scratch, store, store_first
 from ..lang.target import vector_bytes
 from ..lang.values import Pointer
 from ..lang.vector import maximum, minimum, multiply_add, quotient
 from ..runs import fill
+from ..runtime.launch import range_kernel
 from .formulas import gradient, normalized, reciprocal_or_zero, shift_for, taking_part
 
 _WIDEST = 1024

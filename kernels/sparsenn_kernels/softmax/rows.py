@@ -5,7 +5,6 @@ from typing import Any
 from ..csr import Csr
 from ..exp import exp
 from ..lang.jit import helper, inlined
-from ..lang.launch import range_kernel
 from ..lang.memory import (
     cast,
     finish_streams,
@@ -22,6 +21,7 @@ from ..lang.memory import (
 from ..lang.values import Pointer
 from ..lang.vector import max_of, maximum, minimum, multiply_add, sum_of
 from ..runs import aligned_middle, fill, load_upto, store_aligned, store_upto
+from ..runtime.launch import range_kernel
 from .formulas import gradient, normalized, reciprocal_or_zero, shift_for, taking_part
 
 _RUN = 4096  # a long row is summed in runs of this many, which are added in float64

@@ -13,11 +13,11 @@ from sparsenn_kernels.attention.backward import attention_dense_backward, backwa
 from sparsenn_kernels.attention.problem import Gradients, Softmaxed
 from sparsenn_kernels.attention.rows import attention_csr_backward
 
+from ..._runtime.thread_count import get_num_threads
+from ..._runtime.threads import for_ranges, serially
 from ..._storage.convert import copy_into
 from ..._storage.operands import DType
 from ..._storage.sparse import Array, Operand, Shape
-from ..._thread_count import get_num_threads
-from ..._threads import for_ranges, serially
 from .call import Call
 from .heads import as_heads, copy_bytes, head_numbers
 

@@ -12,7 +12,7 @@ from sparsenn_kernels.lang.target import vector_bytes
 
 from ..._arguments import flag, real
 from ..._lazy import lazy
-from ..._memory import require_memory
+from ..._runtime.memory import require_memory
 from ..._storage.convert import to_csr
 from ..._storage.operands import DType, compute_type, float_type, operand
 from ..._storage.sparse import Operand, Sparse

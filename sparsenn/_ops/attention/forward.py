@@ -9,10 +9,10 @@ from sparsenn_kernels.attention.forward import attention_dense_forward, forward_
 from sparsenn_kernels.attention.problem import BLOCK, Heads, Problem, Softmaxed
 from sparsenn_kernels.attention.rows import attention_csr_forward
 
+from ..._runtime.thread_count import get_num_threads
+from ..._runtime.threads import kernel_threads, per_thread, run_kernel
 from ..._storage.operands import DType
 from ..._storage.sparse import Array
-from ..._thread_count import get_num_threads
-from ..._threads import kernel_threads, per_thread, run_kernel
 from .call import Call, is_by_rows
 
 # Beyond this, max + log(sum) has rounded away digits of the sum, and scores round differently by path.

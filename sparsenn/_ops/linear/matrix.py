@@ -10,10 +10,10 @@ from sparsenn_kernels.csr import Csr
 from sparsenn_kernels.linear import Strided, transpose_dense
 
 from ..._costs import Work
+from ..._runtime.threads import run_kernel
 from ..._storage.convert import csr_bytes, dense_copy_bytes, to_csr, to_dense, transposed
 from ..._storage.operands import DType, density_of, is_ready, likeness_of
 from ..._storage.sparse import Array, Operand, Sparse
-from ..._threads import run_kernel
 from ..routes import most_entries, scaled, scan_work
 
 

@@ -12,11 +12,11 @@ from sparsenn_kernels.linear import Strided
 
 from ..._costs import Work
 from ..._dispatch import Route
+from ..._runtime.thread_count import get_num_threads
+from ..._runtime.threads import kernel_threads, per_thread, run_kernel
 from ..._storage.convert import copy_into
 from ..._storage.operands import DType, is_ready
 from ..._storage.sparse import Array, Sparse, index_type
-from ..._thread_count import get_num_threads
-from ..._threads import kernel_threads, per_thread, run_kernel
 from .matrix import Matrix, add_work, strided
 
 _PANEL_BYTES = 1 << 18  # what stays in a core's second-level cache

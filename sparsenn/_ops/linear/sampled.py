@@ -10,9 +10,9 @@ from sparsenn_kernels.csr import Csr, gather
 
 from ..._costs import Work
 from ..._dispatch import Route
+from ..._runtime.threads import kernel_threads, per_thread, run_kernel
 from ..._storage.convert import csr_bytes
 from ..._storage.operands import DType
-from ..._threads import kernel_threads, per_thread, run_kernel
 from .matrix import Matrix, add_work, strided
 from .product import blas_work, run_blas
 

@@ -8,13 +8,13 @@ from sparsenn_kernels.pool.geometry import find_misplaced_index
 
 from ..._arguments import flag
 from ..._dispatch import Path
-from ..._memory import get_memory_limit, require_memory
+from ..._runtime.memory import get_memory_limit, require_memory
+from ..._runtime.thread_count import get_num_threads
+from ..._runtime.threads import for_ranges
 from ..._storage.convert import dense_copy_bytes, to_dense
 from ..._storage.operands import float_type, native, operand, require_shape
 from ..._storage.results import OutFormat, Result, is_alike, is_usual
 from ..._storage.sparse import Array, Operand, Sparse
-from ..._thread_count import get_num_threads
-from ..._threads import for_ranges
 from ..routes import NOT_WORTH_SCANNING_BYTES, dense_route, most_entries, sparse_route
 from . import dense, sparse
 from .geometry import Pooling, Window

@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsenn_kernels.lang.jit import Fixed
-from sparsenn_kernels.lang.launch import PerThread
 from sparsenn_kernels.lang.target import vector_bytes
 from sparsenn_kernels.pool import dense as kernels
 from sparsenn_kernels.pool import stencil
 from sparsenn_kernels.pool.geometry import Geometry, tabulate_line_starts
 from sparsenn_kernels.pool.separable import Blocking, choose_blocking
+from sparsenn_kernels.runtime.launch import PerThread
 
 from ..._costs import Work
+from ..._runtime.thread_count import get_num_threads
+from ..._runtime.threads import kernel_threads, per_thread, run_kernel
 from ..._storage.blocks import run_in_blocks, should_stream
 from ..._storage.operands import DType
 from ..._storage.results import Result
 from ..._storage.sparse import INT32_MAX, Array, Operand
-from ..._thread_count import get_num_threads
-from ..._threads import kernel_threads, per_thread, run_kernel
 from .geometry import Pooling
 
 _LARGEST_TABLE = 1 << 16

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from sparsenn_kernels.csr import Csr
-from sparsenn_kernels.lang.launch import RangeKernel
 from sparsenn_kernels.pool import sparse as kernels
 from sparsenn_kernels.pool.geometry import Geometry, tabulate_first_cells, tabulate_windows
 from sparsenn_kernels.pool.pairs import INDEX_ARRAYS, VALUE_ARRAYS, Lookup
 from sparsenn_kernels.ranking import rank_workspace
+from sparsenn_kernels.runtime.launch import RangeKernel
 
 from ..._costs import Work
-from ..._memory import require_memory
+from ..._runtime.memory import require_memory
+from ..._runtime.thread_count import get_num_threads
+from ..._runtime.threads import kernel_threads, per_thread, run_kernel
 from ..._storage.convert import to_csr, to_dense
 from ..._storage.results import Result
 from ..._storage.sparse import Array, Operand, Sparse, index_type, layout_of
-from ..._thread_count import get_num_threads
-from ..._threads import kernel_threads, per_thread, run_kernel
 from .geometry import Pooling
 
 _LARGEST_TABLE = 1 << 18  # elements

@@ -7,10 +7,10 @@ from sparsenn_kernels.softmax import columns, rows
 
 from ..._arguments import integer
 from ..._costs import Work
+from ..._runtime.threads import run_kernel
 from ..._storage.blocks import run_in_blocks, should_stream
 from ..._storage.results import Result
 from ..._storage.sparse import Array, Operand, Shape
-from ..._threads import run_kernel
 
 SECONDS_PER_CELL, SECONDS_PER_ROW = 0.4e-9, 10e-9
 _SHORTEST_STREAMED_ROW = 512  # a row's two ends can't be streamed

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from sparsenn_kernels.lang.launch import RangeKernel
+from sparsenn_kernels.runtime.launch import RangeKernel
 from sparsenn_kernels.softmax import rows
 
 from ..._costs import Work
+from ..._runtime.threads import kernel_threads, per_thread, run_kernel
 from ..._storage.blocks import run_in_blocks
 from ..._storage.convert import SECONDS_PER_BYTE, SECONDS_PER_ENTRY, to_csr, transposed
 from ..._storage.results import Result
 from ..._storage.sparse import Array, Operand, Sparse, positions_of, with_values
-from ..._threads import kernel_threads, per_thread, run_kernel
 from .dense import SECONDS_PER_CELL, SECONDS_PER_ROW, Axis
 
 

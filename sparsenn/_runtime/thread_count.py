@@ -4,8 +4,8 @@ import os
 import warnings
 from functools import cache
 
-from ._arguments import integer
-from ._machine import usable_cpus
+from .._arguments import integer
+from .machine import usable_cpus
 
 _threads: int | None = None
 

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .atomics import atomic_add, atomic_read, atomic_replace, atomic_swap, call_address
-from .jit import helper, kernel
-from .values import Pointer
-from .vector import count_bits, low_bits, maximum, minimum, quotient, trailing_zeros
+from ..lang.atomics import atomic_add, atomic_read, atomic_replace, atomic_swap, call_address
+from ..lang.jit import helper
+from ..lang.values import Pointer
+from ..lang.vector import count_bits, low_bits, maximum, minimum, quotient, trailing_zeros
+from .kernel import kernel
 
 MOST_THREADS = 63  # the open seats are the bits of one word
 # Cells that different threads write lie on different cache lines.

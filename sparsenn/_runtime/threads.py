@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from sparsenn_kernels.lang import board
-from sparsenn_kernels.lang.launch import PerThread, RangeKernel
 from sparsenn_kernels.lang.memory import CACHE_LINE
+from sparsenn_kernels.runtime import board
+from sparsenn_kernels.runtime.launch import PerThread, RangeKernel
 
-from ._thread_count import get_num_threads
+from .thread_count import get_num_threads
 
 Returned = TypeVar("Returned")
 
@@ -183,20 +183,33 @@ def per_thread(size: int, dtype: Any, threads: int) -> PerThread:
     return PerThread(np.empty(threads * size + CACHE_LINE, dtype), size)
 
 
-def run_kernel(kernel: RangeKernel, arguments: tuple[Any, ...], count: int, seconds: float, threads: int = 0) -> None:
-    """`kernel(*arguments, 0, count)`, which would take one thread about `seconds`.
+class Launch:
+    """`launch(arguments)` is `kernel(*arguments, 0, count)`, which would take one thread about `seconds`.
 
-    With a `per_thread` argument, pass the number of `threads` that it was made for.
+    A plan keeps one, to do its arithmetic once. With a `per_thread` argument, pass the number of `threads` that
+    it was made for.
     """
-    pool = _helpers
-    launch, address = kernel.launcher(pool.board, arguments)
-    if seconds < 2 * _SEAT_SECONDS:
-        launch(pool.board, address, arguments, 0, count, 0, count)
-        return
-    threads = min(threads or kernel_threads(seconds), count)
-    smallest = int(count * _SMALLEST_CHUNK_SECONDS / seconds) + 1
-    step = max(int(count * threads * _LONGEST_LAUNCH_SECONDS / seconds), threads, 1)
-    for first in range(0, count, step):
-        _stop_if_abandoned()
-        helpers = pool.summon(threads - 1) if threads > 1 else 0
-        launch(pool.board, address, arguments, helpers, smallest, first, min(first + step, count))
+
+    __slots__ = ("_count", "_seconds", "kernel")
+
+    def __init__(self, kernel: RangeKernel, count: int, seconds: float) -> None:
+        self.kernel, self._count, self._seconds = kernel, count, seconds
+
+    def __call__(self, arguments: tuple[Any, ...], threads: int = 0) -> None:
+        pool, count, seconds = _helpers, self._count, self._seconds
+        launch, address = self.kernel.launcher(pool.board, arguments)
+        if seconds < 2 * _SEAT_SECONDS:
+            launch(pool.board, address, arguments, 0, count, 0, count)
+            return
+        threads = min(threads or kernel_threads(seconds), count)
+        smallest = int(count * _SMALLEST_CHUNK_SECONDS / seconds) + 1
+        step = max(int(count * threads * _LONGEST_LAUNCH_SECONDS / seconds), threads, 1)
+        for first in range(0, count, step):
+            _stop_if_abandoned()
+            helpers = pool.summon(threads - 1) if threads > 1 else 0
+            launch(pool.board, address, arguments, helpers, smallest, first, min(first + step, count))
+
+
+def run_kernel(kernel: RangeKernel, arguments: tuple[Any, ...], count: int, seconds: float, threads: int = 0) -> None:
+    """A `Launch` for work whose size only the call knows."""
+    Launch(kernel, count, seconds)(arguments, threads)

@@ -1,7 +1,7 @@
 """The limit on what one call may allocate."""
 
-from ._arguments import integer
-from ._machine import usable_memory
+from .._arguments import integer
+from .machine import usable_memory
 
 _limit: int | None = None
 

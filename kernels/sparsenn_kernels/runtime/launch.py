@@ -9,11 +9,11 @@ from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
+from ..lang.memory import aligned
+from ..lang.staging import stage
+from ..lang.values import I32, I64, INT64, Pointer, Vector, emit
 from .board import share_out
-from .jit import Kernel, kernel, key_of, numba_type
-from .memory import aligned
-from .staging import stage
-from .values import I32, I64, INT64, Pointer, Vector, emit
+from .kernel import Kernel, kernel, key_of, numba_type
 
 
 class PerThread(NamedTuple):
@@ -89,7 +89,7 @@ class RangeKernel:
     """Compiled apart from its launcher, so that LLVM optimises its code only once."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self._kernel = Kernel(function)
+        self._kernel, self.name = Kernel(function), function.__name__
         self._by_key: dict[tuple[Any, ...], tuple[Callable[..., None], int]] = {}
 
     def launcher(self, board: Any, arguments: tuple[Any, ...]) -> tuple[Callable[..., None], int]:

@@ -36,7 +36,7 @@ def _with_imports(module: str) -> str:
     if module not in SOURCES:  # a kernel from outside the package may use any of it
         return of_modules(SOURCES)
     reached: set[str] = set()
-    pending = {module, __name__.replace("fingerprint", "jit")}  # every kernel depends on the compiler's options
+    pending = {module, __name__.replace("fingerprint", "kernel")}  # every kernel depends on the compiler's options
     while pending:
         reached |= pending
         pending = {imported for name in pending for imported in _imports_of(name)} - reached

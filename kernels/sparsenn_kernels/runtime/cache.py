@@ -25,7 +25,8 @@ from numba.core import compiler, serialize
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
-from . import fingerprint, target
+from ..lang import target
+from . import fingerprint
 
 _BESIDE_SOURCES = fingerprint.PACKAGE / "__pycache__"
 _CHECKSUM_BYTES = 32

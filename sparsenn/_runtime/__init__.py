@@ -1,0 +1,1 @@
+"""What a call may use: threads, memory and the machine."""
