@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
@@ -60,6 +61,10 @@ class Row:
     build: Callable[[], Sides]
     threads: int = 2
     headline: bool = False
+
+
+def row(name, floor, build, *args, threads=2, headline=False, **kwargs):
+    return Row(name, floor, partial(build, *args, **kwargs), threads, headline)
 
 
 @contextmanager

@@ -3,11 +3,11 @@
 import pytest
 
 from harness import on_threads, race
-from rows import TABLES
+from rows import all_tables
 
 
 @pytest.mark.parametrize(
-    ("table", "row"), [pytest.param(table, row, id=row.name) for table, rows in TABLES.items() for row in rows]
+    ("table", "row"), [pytest.param(table, row, id=row.name) for table, rows in all_tables().items() for row in rows]
 )
 def test_row(benchmark, results, table, row):
     with on_threads(row.threads):

@@ -4,11 +4,15 @@ import os
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import scipy.sparse as sp
 
 import sparsenn
+from sparsenn._runtime.threads import Launch
+from sparsenn_kernels.runtime.kernel import Kernel
 
 PATHS = ("dense", "sparse")
 TOLERANCE = {np.dtype(np.float16): 2e-3, np.dtype(np.float32): 2e-5, np.dtype(np.float64): 1e-12}
@@ -37,6 +41,24 @@ def run(op, *args, path, **kwargs):
     assert [decision.op for decision in decisions] == [op.__name__]
     assert decisions[0].path in (PATHS if path == "auto" else (path,))
     return result
+
+
+@contextmanager
+def kernels_run():
+    """Collects the name of each kernel that runs in the block."""
+    names = set()
+
+    def spying(kind, name_of):
+        original = kind.__call__
+
+        def call(self, *args):
+            names.add(name_of(self))
+            return original(self, *args)
+
+        return mock.patch.object(kind, "__call__", call)
+
+    with spying(Launch, lambda launch: launch.kernel.name), spying(Kernel, lambda kernel: kernel.name):
+        yield names
 
 
 def assert_close(actual, expected, dtype=None):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-import reference
 import sparsenn
+from reference import attention as reference
 from sparsenn import scaled_dot_product_attention as attention
 from sparsenn import scaled_dot_product_attention_backward as backward
 from sparsenn._ops.seeds import advanced_seed

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-import reference
 import sparsenn
+from reference import elementwise as reference
 from sparsenn._ops.seeds import advanced_seed
 from support import run
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-import reference
+from reference import linear as reference
 from sparsenn import linear, linear_backward
 from support import assert_close, dense, random_array, run
 

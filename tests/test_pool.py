@@ -6,8 +6,8 @@ import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
 
-import reference
 import sparsenn
+from reference import pool as reference
 from sparsenn import max_pool1d, max_pool1d_backward, max_pool2d, max_pool2d_backward
 from support import assert_close, assert_same, dense, random_array, run, sparse
 from table import OPS

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-import reference
 import sparsenn
+from reference import softmax as reference
 from support import assert_close, dense, run
 
 pytestmark = pytest.mark.kernels

@@ -1,18 +1,12 @@
-"""The rows of the published tables. Rows are float32 on two threads unless they say otherwise."""
-
-from functools import partial
+"""ReLU, dropout, softmax, pooling, attention and linear, and the models made of them."""
 
 import numpy as np
 
 import models
 import workloads as w
-from harness import Row
+from harness import row
 
 X, A = (32, 64, 56, 56), (1, 8, 2048, 64)
-
-
-def row(name, floor, build, *args, threads=2, headline=False, **kwargs):
-    return Row(name, floor, partial(build, *args, **kwargs), threads, headline)
 
 
 TABLES = {
