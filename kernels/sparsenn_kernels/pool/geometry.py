@@ -10,23 +10,15 @@ from ..lang.staging import primitive
 from ..lang.values import Pointer
 from ..lang.vector import maximum, minimum, quotient
 from ..runtime.kernel import kernel
-
-
-class Axis(NamedTuple):
-    size: int
-    windows: int
-    kernel: int
-    stride: int
-    before: int  # padding
-    dilation: int
+from ..windows import Slide
 
 
 class Geometry(NamedTuple):
     """Every window holds at least one cell."""
 
-    depth: Axis
-    height: Axis
-    width: Axis
+    depth: Slide
+    height: Slide
+    width: Slide
     cells: int  # per plane
     windows: int  # per plane
     overlap: int  # no cell lies in more windows than this
@@ -40,15 +32,15 @@ def beats(challenger: Any, holder: Any) -> Any:
 
 
 @inlined
-def cells_along(axis: Axis, window: int) -> tuple[int, int]:
+def cells_along(slide: Slide, window: int) -> tuple[int, int]:
     """The coordinate of a window's first cell, and its number of cells. Padding isn't counted."""
-    first, count = window * axis.stride - axis.before, axis.kernel
+    first, count = window * slide.stride - slide.before, slide.kernel
     if first < 0:
-        skipped = -first if axis.dilation == 1 else quotient(axis.dilation - 1 - first, axis.dilation)
-        first, count = first + skipped * axis.dilation, count - skipped
-    if first + (count - 1) * axis.dilation >= axis.size:
-        room = axis.size - 1 - first
-        count = (room if axis.dilation == 1 else quotient(room, axis.dilation)) + 1
+        skipped = -first if slide.dilation == 1 else quotient(slide.dilation - 1 - first, slide.dilation)
+        first, count = first + skipped * slide.dilation, count - skipped
+    if first + (count - 1) * slide.dilation >= slide.size:
+        room = slide.size - 1 - first
+        count = (room if slide.dilation == 1 else quotient(room, slide.dilation)) + 1
     return first, count
 
 
@@ -78,21 +70,21 @@ def cell_steps(geometry: Geometry) -> tuple[int, int, int]:
 
 
 @inlined
-def _strides_in(axis: Axis, distance: int) -> int:
-    return distance >> (axis.stride - 1) if axis.stride <= 2 else quotient(distance, axis.stride)
+def _strides_in(slide: Slide, distance: int) -> int:
+    return distance >> (slide.stride - 1) if slide.stride <= 2 else quotient(distance, slide.stride)
 
 
 @inlined
-def _windows_over(axis: Axis, coordinate: int) -> tuple[int, int]:
+def _windows_over(slide: Slide, coordinate: int) -> tuple[int, int]:
     """The windows whose extent covers a coordinate. A dilated one may still step over it."""
-    padded = coordinate + axis.before
-    past_first = maximum(padded - (axis.kernel - 1) * axis.dilation, 0)
-    return _strides_in(axis, past_first + axis.stride - 1), minimum(_strides_in(axis, padded) + 1, axis.windows)
+    padded = coordinate + slide.before
+    past_first = maximum(padded - (slide.kernel - 1) * slide.dilation, 0)
+    return _strides_in(slide, past_first + slide.stride - 1), minimum(_strides_in(slide, padded) + 1, slide.windows)
 
 
 @inlined
-def _lands_on(axis: Axis, window: int, coordinate: int) -> bool:
-    return axis.dilation == 1 or (coordinate + axis.before - window * axis.stride) % axis.dilation == 0
+def _lands_on(slide: Slide, window: int, coordinate: int) -> bool:
+    return slide.dilation == 1 or (coordinate + slide.before - window * slide.stride) % slide.dilation == 0
 
 
 @inlined

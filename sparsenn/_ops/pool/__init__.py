@@ -1,17 +1,15 @@
 """Max-pool over one, two and three axes."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from ..._dispatch import Path
 from ..._public import op
 from ..._storage.results import OutFormat
 from ..._storage.sparse import Array
+from ..windows import Padding, Sizes
 from . import calls
 from .geometry import Window
-
-Sizes = int | Sequence[int]
-Padding = int | Sequence[int | Sequence[int]] | Literal["valid", "same"]
 
 
 @op
