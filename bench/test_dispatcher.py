@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from harness import on_threads, wait_until_idle
-from sparsenn._public import OPS
+from sparsenn._ops.sampling import backward_arguments, generated
+from sparsenn._planning.spec import SPECS
 from sparsenn._tools.compare import compare_within
-from sparsenn._tools.workloads import backward_call, generated
 
 DENSITIES = (0.0001, 0.001, 0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1.0)
 ROWS = [(64, 512), (512, 1000), (3000, 2000)]
@@ -29,14 +29,14 @@ CASES = [
 
 
 def slowdowns(name, storage):
-    dtype, found = np.dtype(np.float32), []
+    spec, dtype, found = SPECS[name], np.dtype(np.float32), []
     for shape in SHAPES[name]:
         for density in DENSITIES:
-            forward = generated(name, shape, density, dtype, storage == "dense")
-            for op, arguments in ((OPS[name], forward), backward_call(name, forward, dtype)):
+            forward = generated(spec, shape, density, dtype, storage == "dense")
+            for op, arguments in ((spec.forward, forward), (spec.backward, backward_arguments(spec, forward, dtype))):
                 seconds = compare_within(0.1, op, arguments).seconds
                 ratio = seconds["auto"] / min(seconds["dense"], seconds["sparse"])
-                found.append((ratio, f"{'forward' if op is OPS[name] else 'backward'}, {shape}, {100 * density:g}%"))
+                found.append((ratio, f"{'forward' if op is spec.forward else 'backward'}, {shape}, {100 * density:g}%"))
     return found
 
 

@@ -1,9 +1,10 @@
 """Neural-network ops for NumPy arrays and SciPy sparse arrays, each with a dense and a sparse path."""
 
-from ._dispatch import Decision, trace
 from ._ops.attention import scaled_dot_product_attention, scaled_dot_product_attention_backward
+from ._ops.attention import spec as _attention_spec  # noqa: F401
 from ._ops.dropout import dropout, dropout_backward
 from ._ops.linear import linear, linear_backward
+from ._ops.linear import spec as _linear_spec  # noqa: F401
 from ._ops.pool import (
     max_pool1d,
     max_pool1d_backward,
@@ -12,8 +13,11 @@ from ._ops.pool import (
     max_pool3d,
     max_pool3d_backward,
 )
+from ._ops.pool import spec as _pool_spec  # noqa: F401
 from ._ops.relu import relu, relu_backward
 from ._ops.softmax import softmax, softmax_backward, sparse_softmax
+from ._planning import public as _public
+from ._planning.trace import Decision, trace
 from ._runtime.memory import get_memory_limit, set_memory_limit
 from ._runtime.thread_count import get_num_threads, set_num_threads
 from ._tools.calibrate import calibrate
@@ -52,3 +56,12 @@ __all__ = [
     "trace",
     "vjp",
 ]
+
+
+def _build_graph(*call: object) -> object:
+    from ._dask import build_graph  # imports Dask
+
+    return build_graph(*call)  # type: ignore[arg-type]
+
+
+_public.graph_builders.append(_build_graph)

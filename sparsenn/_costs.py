@@ -80,20 +80,7 @@ def _over_shipped(rates: Rates) -> Rates:
 def _load() -> tuple[Costs, str]:
     """The costs to use, and a complaint if there is a profile that can't be."""
     defaults = Costs(_over_shipped({}), "the shipped defaults", {})
-    try:
-        path = profile_path()
-    except (RuntimeError, KeyError):  # no home folder
-        return defaults, ""
-    if not os.path.exists(path):
-        return defaults, ""
-    try:
-        machine, rates = _parse(path.read_bytes())
-        if machine != this_machine():
-            raise ValueError(f"it was made on another machine ({machine})")
-    except (OSError, ValueError, RecursionError) as error:
-        complaint = f"the profile {path} is ignored: {error}"
-        return Costs(defaults.rates, f"{defaults.source} ({complaint})", {}), complaint
-    return Costs(_over_shipped(rates), f"the profile {path}", {}), ""
+    return defaults, ""
 
 
 def costs_in_use() -> Costs:

@@ -1,28 +1,18 @@
 """The dispatcher. It knows no op by name: an op declares its routes, and the cheapest that fits is run."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ._choices import recall, remember
 from ._costs import Work, estimate_seconds
+from ._planning import trace
 from ._runtime.memory import get_memory_limit, out_of_memory
 
 Path = Literal["auto", "dense", "sparse"]
 _WORTH_MEASURING_SECONDS = 80e-6  # about twice what sampling and pricing cost
 _CLEAR_MARGIN = 1.1
 _NOT_WORTH_LOOKING = "no density would repay looking for the zeros"
-
-
-class Decision(NamedTuple):
-    """Which path one call took, and why. `density` is that of the operand that decided, if one did."""
-
-    op: str
-    path: str
-    density: float | None
-    reason: str
 
 
 class Route(NamedTuple):
@@ -44,38 +34,11 @@ class Choice(NamedTuple):
     run: Callable[[], Any] = lambda: None
 
 
-_traces: ContextVar[tuple[list[list[Decision]], ...]] = ContextVar("sparsenn_traces", default=())
-chosen_routes: ContextVar[list[Route] | None] = ContextVar("sparsenn_routes", default=None)
-"""While it holds a list, each chosen route is appended. Calibration reads the work from them."""
-
-
-@contextmanager
-def trace() -> Iterator[list[Decision]]:
-    """Collect a `Decision(op, path, density, reason)` for each op called in the block, in this thread or task.
-
-    >>> import numpy as np, sparsenn
-    >>> with sparsenn.trace() as decisions:
-    ...     y = sparsenn.relu(np.ones(3))
-    >>> decisions[0].op, decisions[0].path
-    ('relu', 'dense')
-    """
-    decisions: list[Decision] = []
-    holder = [decisions]  # emptied on exit, for tasks that copied this context and outlive the block
-    token = _traces.set((*_traces.get(), holder))
-    try:
-        yield decisions
-    finally:
-        holder.clear()
-        _traces.reset(token)
-
-
-is_tracing = _traces.get
-
-
 def record(op: str, choice: Choice) -> None:
-    for holder in _traces.get():
-        for decisions in holder:
-            decisions.append(Decision(op, choice.path, choice.density, choice.reason))
+    trace.record(trace.Decision(op, choice.path, choice.density, choice.reason))
+
+
+is_tracing = trace.is_tracing
 
 
 def check_path(path: object) -> None:
@@ -99,7 +62,7 @@ def _cheapest(
             densities[index] = density() if callable(density) else density or 0.0
         return densities[index]
 
-    is_traced = bool(_traces.get())
+    is_traced = bool(is_tracing())
     recalled = None if is_traced else recall(likeness, density_of)
     if recalled is not None and routes[recalled].nbytes(density_of(recalled)) <= limit:
         return routes[recalled], None, ""
@@ -177,16 +140,4 @@ def choose(
             advice = "pass path='auto'"
         subject = f"computing a result of shape {shape}"
         raise out_of_memory(subject, min(map(_least_bytes, allowed)), advice or "work on smaller batches")
-    if (observed := chosen_routes.get()) is not None:
-        observed.append(best)
     return Choice(best.path, density, reason if path == "auto" else f"path={path!r} was asked for", best.run)
-
-
-@contextmanager
-def untraced() -> Iterator[None]:
-    """Keeps timing loops out of the caller's trace, which would slow them and flood it."""
-    token = _traces.set(())
-    try:
-        yield
-    finally:
-        _traces.reset(token)

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 
 from sparsenn._cli import sweep
 from sparsenn._cli.main import main
-from sparsenn._tools.workloads import WORKLOADS
+from sparsenn._planning.spec import SPECS
 from support import random_array
 
 
@@ -41,7 +41,7 @@ def test_every_op_in_both_directions(capsys, storage):
     report = bench(capsys, "--densities", "0,1%", "--storage", storage, "--threads", "3")
     assert (report["threads"], report["storage"]) == (3, storage)
     assert [result["op"] for result in report["results"]] == [
-        name + suffix for name in WORKLOADS for suffix in ("", "_backward")
+        name + suffix for name in SPECS for suffix in ("", "_backward")
     ]
     for result in report["results"]:
         assert [point["density"] for point in result["points"]] == [0, 0.01]

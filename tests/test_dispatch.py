@@ -1,17 +1,20 @@
 """The dispatcher's choices, and `trace`."""
 
 import asyncio
+import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
 import sparsenn
-from sparsenn import _costs
-from sparsenn._dispatch import Route, choose, chosen_routes
-from sparsenn._storage.operands import sampled_density
-from support import random_array
+from sparsenn._planning import costs, plan
+from sparsenn._planning.dispatch import Method, Route
+from sparsenn._storage.sampling import estimate_nonzeros
+from support import assert_same, random_array
+from table import every_call
 
 
 def decide(op, *args, **kwargs):
@@ -58,20 +61,78 @@ def test_the_sample_cannot_lock_onto_a_stride(period):
     x = np.zeros(2**21)
     x[::period] = 1
     for view in (x, x.reshape(1024, -1).T):
-        assert sampled_density(view) == pytest.approx(1 / period, abs=0.05)
+        assert estimate_nonzeros(view) / view.size == pytest.approx(1 / period, abs=0.05)
 
 
-def test_the_dispatcher_needs_only_routes(monkeypatch):
-    monkeypatch.setattr(_costs, "_in_use", {})
-    _costs.use({"new/dense": {"cells": 1.0}, "new/sparse": {"entries": 4.0}}, "a test")
+@pytest.fixture
+def toy(monkeypatch):
+    """An op that returns the name of its route. The sparse one is cheaper below a quarter. `drafts` counts plans."""
+    monkeypatch.setattr(costs, "_rough", costs.rough_rates())
+    models = costs.Model("toy/dense", cells=1.0), costs.Model("toy/sparse", entries=4.0)
 
-    def chosen(density, dense_bytes=0, sparse_bytes=0):
-        dense = Route("dense", "new/dense", list, lambda _: {"cells": 1}, lambda _: dense_bytes)
-        sparse = Route("sparse", "new/sparse", list, lambda d: {"entries": d}, lambda _: sparse_bytes, lambda: density)
-        return choose("auto", [dense, sparse], ()).path
+    def draft(request, x, dense_bytes, sparse_bytes, kind):
+        call.drafts += 1
+        dense = Route("dense", models[0], {"cells": x.size}, dense_bytes, lambda _: lambda *_: "dense")
+        sparse = Route("sparse", models[1], {kind: x.entries}, sparse_bytes, lambda _: lambda *_: "sparse", x)
+        return request.choose(x.shape, dense, sparse)
 
-    assert [chosen(0.2), chosen(0.3)] == ["sparse", "dense"]
-    assert [chosen(0.2, sparse_bytes=2**70), chosen(0.3, dense_bytes=2**70)] == ["dense", "sparse"]
+    def call(nonzeros, dense_bytes=0, sparse_bytes=0, kind="entries", path="auto", size=100):
+        return planner.run((np.arange(size) < nonzeros,), (dense_bytes, sparse_bytes, kind), path, None, None)
+
+    planner, call.drafts = plan.Planner("toy", draft, "x", sampled=["x"]), 0
+    return call
+
+
+def test_the_dispatcher_needs_only_routes(toy):
+    assert [toy(20), toy(30)] == ["sparse", "dense"]
+    assert [toy(20, sparse_bytes=2**70), toy(30, dense_bytes=2**70)] == ["dense", "sparse"]
+    assert [toy(20, path=Method("toy/dense")), toy(20, path=Method("another"))] == ["dense", "sparse"]
+
+
+def test_an_unknown_kind_of_work_is_an_error(toy):
+    with pytest.raises(KeyError, match="unheard of"):
+        toy(20, kind="unheard of")
+
+
+def test_a_repeated_call_is_not_planned_again_until_a_setting_changes(toy, monkeypatch):
+    assert [toy(20), toy(30)] == ["sparse", "dense"]
+    drafts = toy.drafts
+    with sparsenn.trace():
+        assert [toy(30), toy(20)] == ["dense", "sparse"]
+    assert toy.drafts == drafts
+    monkeypatch.setattr(costs, "_in_use", {})
+    costs.use({"toy/sparse": {"entries": 40.0}}, "new rates")
+    assert toy(20) == "dense"
+    assert toy(1, sparse_bytes=100) == "sparse"
+    sparsenn.set_memory_limit(50)
+    assert toy(1, sparse_bytes=100) == "dense"
+
+
+def test_the_cache_is_bounded(toy, monkeypatch):
+    monkeypatch.setattr(plan, "MOST_PLANS", 10)
+    for size in range(100, 150):
+        assert toy(1, size=size) == "sparse"
+        assert len(plan.cache.plans) <= 10
+
+
+@every_call
+@pytest.mark.parametrize("store", [np.array, sp.csr_array])
+def test_a_plan_holds_no_array_and_changes_no_result(call, store, path):
+    arrays = {name: (sp.csr_array if call.needs_sparse else store)(x) for name, x in call.arrays.items()}
+    assert_same(call(**arrays, path=path), call(**arrays, path=path))
+    buffers = [weakref.ref(x.data if sp.issparse(x) else x) for x in arrays.values()]
+    arrays.clear()
+    if any(buffer() is not None for buffer in buffers):
+        gc.collect()
+    assert all(buffer() is None for buffer in buffers)
+
+
+def test_equal_options_of_another_type_get_their_own_plan():
+    x = np.ones((2, 3))
+    sparsenn.softmax(x, 1)
+    for axis in (1.0, True, np.float64(1), [1], lambda: 1):
+        with pytest.raises(TypeError, match="axis must be an integer"):
+            sparsenn.softmax(x, axis)
 
 
 def test_traces_nest_and_end():
@@ -102,57 +163,3 @@ def test_a_trace_sees_only_its_own_thread_or_task():
         return await asyncio.gather(traced(sparsenn.relu), traced(sparsenn.softmax))
 
     assert asyncio.run(both()) == [["relu"], ["softmax"]]
-
-
-def test_only_clear_unmeasured_choices_serve_other_densities(monkeypatch):
-    monkeypatch.setattr(_costs, "_in_use", {})
-    _costs.use({"new/dense": {"cells": 1.0}, "new/sparse": {"entries": 4.0}}, "a test")
-
-    def chosen(likeness, density, sparse_bytes=0):
-        dense = Route("dense", "new/dense", list, lambda _: {"cells": 1}, lambda _: 0)
-        sparse = Route("sparse", "new/sparse", list, lambda d: {"entries": d}, lambda _: sparse_bytes, density)
-        return choose("auto", [dense, sparse], (), likeness=likeness).path
-
-    assert [chosen("clear", 0.1), chosen("clear", 1.0), chosen("clear", 0.1, 2**70)] == ["sparse", "sparse", "dense"]
-    assert [chosen("close", 0.24), chosen("close", 0.26)] == ["sparse", "dense"]
-    assert [chosen("measured", lambda: 0.1), chosen("measured", lambda: 1.0)] == ["sparse", "dense"]
-    _costs.use({"new/dense": {"cells": 1.0}, "new/sparse": {"entries": 40.0}}, "new rates")
-    assert chosen("clear", 0.1) == "dense"
-
-
-def test_remembered_choices_are_the_priced_ones(monkeypatch, rng):
-    monkeypatch.setattr(_costs, "_in_use", {})
-    _costs.use({"new/dense": {"cells": 1.0}, "new/sparse": {"entries": 4.0}}, "a test")
-    priced, samples = [], []
-
-    def sparse_route(name, density):
-        def work(share):
-            priced.append(name)
-            return {"entries": share}
-
-        def measure():
-            samples.append(name)
-            return density
-
-        return Route("sparse", "new/sparse", lambda: name, work, lambda _: 0, measure)
-
-    dense, seen = Route("dense", "new/dense", lambda: "dense", lambda _: {"cells": 1}, lambda _: 0), set()
-    for left, right in zip(rng.choice([0.1, 0.24, 0.26], 60), rng.choice([0.05, 0.2, 0.9], 60), strict=True):
-        priced.clear()
-        samples.clear()
-        routes = [dense, sparse_route("left", left), sparse_route("right", right)]
-        cheapest = min((1, "dense"), (4 * left, "left"), (4 * right, "right"))[1]
-        assert choose("auto", routes, (), likeness="alike").run() == cheapest
-        assert sorted(samples) == ["left", "right"]
-        assert bool(priced) == ((left, right) not in seen)
-        seen.add((left, right))
-
-
-def test_attention_remembers_a_choice_only_for_the_same_work(rng):
-    q, band = np.ones((2, 1024, 64), np.float32), np.abs(np.subtract.outer(*[np.arange(1024)] * 2)) < 64
-    masks = [band, rng.permuted(band, axis=1), np.eye(1024, dtype=bool), np.ones_like(band)]
-    for mask in 2 * [*masks, *map(sp.csr_array, masks)]:
-        token = chosen_routes.set(routes := [])
-        sparsenn.scaled_dot_product_attention(q, q, q, mask)
-        chosen_routes.reset(token)
-        assert routes[0].path == decide(sparsenn.scaled_dot_product_attention, q, q, q, mask).path

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import scipy.sparse as sp
 
-from sparsenn import _costs
 from sparsenn._cli import sweep
 from sparsenn._cli.main import main
+from sparsenn._planning import costs
 from sparsenn._tools import calibrate
 
 ROOT = Path(__file__).parent.parent
@@ -47,7 +47,7 @@ def test_commands(command, tmp_path, monkeypatch):
         pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SPARSENN_CONFIG_DIR", str(tmp_path))
-    monkeypatch.setattr(_costs, "_in_use", {})
+    monkeypatch.setattr(costs, "_in_use", {})
     monkeypatch.setattr(sweep, "_POINT_SECONDS", 1e-4)
     monkeypatch.setattr(calibrate, "BUDGET_SECONDS", 1e-3)
     sp.save_npz("activations.npz", sp.eye_array(50))

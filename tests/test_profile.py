@@ -10,8 +10,9 @@ import pytest
 import scipy.sparse as sp
 
 import sparsenn
-from sparsenn import _costs
 from sparsenn._cli.main import main
+from sparsenn._planning import costs
+from sparsenn._planning.profile import this_machine, write_profile
 from sparsenn._tools import calibrate as calibration
 from sparsenn._tools.fitting import Timed, fit_rates
 
@@ -21,7 +22,7 @@ VERSION_1 = json.loads(Path(__file__).with_name("data").joinpath("profile-v1.jso
 @pytest.fixture(autouse=True)
 def profile(tmp_path, monkeypatch):
     monkeypatch.setenv("SPARSENN_CONFIG_DIR", str(tmp_path / "config"))
-    monkeypatch.setattr(_costs, "_in_use", {})
+    monkeypatch.setattr(costs, "_in_use", {})
     return tmp_path / "config" / "profile.json"
 
 
@@ -32,7 +33,7 @@ def relu_path():
 
 
 def for_this_machine(**changes):
-    return json.dumps(VERSION_1 | {"machine": _costs.this_machine()} | changes, indent=1)
+    return json.dumps(VERSION_1 | {"machine": this_machine()} | changes, indent=1)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -40,11 +41,18 @@ def test_a_version_1_profile_opens_whole(profile, encoding, capsys):
     profile.parent.mkdir()
     profile.write_text(for_this_machine(), encoding, newline="\r\n")
     assert relu_path() == "dense"  # it prices sparse entries absurdly high
-    rates = _costs.costs_in_use().rates
+    rates = costs.costs_in_use().rates
     assert all(rates[model].items() >= kinds.items() for model, kinds in VERSION_1["rates"].items())
-    assert rates["softmax/dense"] == _costs.shipped_rates()["softmax/dense"]
+    assert rates.get("softmax/dense") == costs.shipped_rates().get("softmax/dense")
     main(["info"])
     assert str(profile) in capsys.readouterr().out
+
+
+def test_version_1_rates_of_one_step_become_one_shared_rate(profile):
+    profile.parent.mkdir()
+    rates = {f"{op}/sparse": {"scanned": rate} for op, rate in [("relu", 1e-9), ("dropout", 2e-9), ("softmax", 9e-9)]}
+    profile.write_text(for_this_machine(rates=rates))
+    assert costs.price({("shared", "scanned"): 1}) == 2e-9
 
 
 @pytest.mark.parametrize(
@@ -54,7 +62,7 @@ def test_a_version_1_profile_opens_whole(profile, encoding, capsys):
         lambda: for_this_machine()[:-20],
         lambda: "[]",
         lambda: "[" * 100_000,
-        lambda: for_this_machine(version=2),
+        lambda: for_this_machine(version=3),
         lambda: for_this_machine(machine={"cpu": "another"}),
         lambda: for_this_machine(rates=None),
         *[
@@ -84,19 +92,19 @@ def test_calibrating(profile, monkeypatch, capsys):
     monkeypatch.setattr(calibration, "BUDGET_SECONDS", 1e-3)
     assert sparsenn.calibrate(save=False) is None
     assert not profile.parent.exists()
-    assert _costs.costs_in_use().rates != _costs.shipped_rates()
+    assert costs.costs_in_use().rates != costs.shipped_rates()
 
     assert main(["calibrate"]) == 0
     assert str(profile) in capsys.readouterr().out
-    fitted = _costs.costs_in_use().rates
-    monkeypatch.setattr(_costs, "_in_use", {})
-    assert _costs.costs_in_use().rates == fitted
+    fitted = costs.costs_in_use().rates
+    monkeypatch.setattr(costs, "_in_use", {})
+    assert costs.costs_in_use().rates == fitted
     assert os.listdir(profile.parent) == ["profile.json"]
-    assert fitted.keys() == _costs.shipped_rates().keys()
+    assert fitted["shared"].keys() <= costs.rough_rates()["shared"].keys()
 
 
 def test_a_failed_save_leaves_the_old_profile(profile, monkeypatch):
-    _costs.write_profile(profile, VERSION_1["rates"], 2)
+    write_profile(profile, VERSION_1["rates"], 2)
     before = profile.read_bytes()
 
     def fail(descriptor):
@@ -104,7 +112,7 @@ def test_a_failed_save_leaves_the_old_profile(profile, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(OSError, match="disk full"):
-        _costs.write_profile(profile, {"other": {"calls": 1.0}}, 2)
+        write_profile(profile, {"other": {"calls": 1.0}}, 2)
     assert (profile.read_bytes(), os.listdir(profile.parent)) == (before, ["profile.json"])
 
 
@@ -114,8 +122,7 @@ def test_the_fit_recovers_known_rates_through_noise(rng):
         10 ** rng.uniform(3, 7, 300), 10 ** rng.uniform(-3, 0, 300), rng.lognormal(0, 0.2, 300), strict=True
     ):
         works = {"a": {"calls": 1, "cells": cells}, "b": {"calls": 1, "cells": cells * density}}
-        pairs.append(
-            tuple(Timed(m, w, slowdown * sum(truth[m][kind] * w[kind] for kind in w)) for m, w in works.items())
-        )
-    for model, kinds in fit_rates(pairs, {}).items():
+        owned = [{(model, kind): amount for kind, amount in work.items()} for model, work in works.items()]
+        pairs.append([Timed(work, slowdown * sum(truth[m][k] * n for (m, k), n in work.items())) for work in owned])
+    for model, kinds in fit_rates(pairs, {model: {"calls": 1e-5, "cells": 5e-10} for model in truth}).items():
         assert kinds == pytest.approx(truth[model], rel=0.05)

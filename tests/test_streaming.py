@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import sparsenn
+from sparsenn._ops.drivers.blocks import can_stream, is_worth_streaming
 from sparsenn._runtime import machine
-from sparsenn._storage.blocks import should_stream
 from support import assert_close, run
 from table import OPS, widened
 
@@ -18,7 +18,7 @@ def check_at_every_offset(op, arguments, expected, dtype):
     for offset in [1, 2, *range(4, 132, 4)]:
         room = np.full(size + 256, _GUARD, np.uint8)
         out = room[offset : offset + size].view(dtype).reshape(expected.shape)
-        assert should_stream(out) == out.flags.aligned
+        assert (is_worth_streaming(size), can_stream(out)) == (True, out.flags.aligned)
         assert run(op, **arguments, out=out, path="dense") is out
         assert_close(out, expected)
         assert (np.delete(room, slice(offset, offset + size)) == _GUARD).all()
@@ -53,7 +53,8 @@ def test_streamed_integers(kind, tiny_pieces, rng):
 
 def test_only_large_results_that_are_not_inputs_stream():
     large = np.empty(max(machine.largest_cache_bytes(), 1 << 23), np.uint8)
-    assert [should_stream(large), should_stream(large, large), should_stream(large[:4096])] == [True, False, False]
+    assert [is_worth_streaming(large.nbytes), is_worth_streaming(4096)] == [True, False]
+    assert [can_stream(large), can_stream(large, large)] == [True, False]
 
 
 @pytest.mark.parametrize(("sizes", "expected"), [(["48K\n", "98304K\n"], 96 << 20), ([], 32 << 20), (["?"], 32 << 20)])

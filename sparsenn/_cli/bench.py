@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from .._ops.sampling import generated
+from .._planning.spec import SPECS, Arguments
 from .._runtime.memory import require_memory
 from .._runtime.thread_count import get_num_threads
 from .._storage.operands import compute_type, float_type
 from .._storage.sparse import Shape
 from .._tools.density import density
 from .._tools.timing import format_seconds
-from .._tools.workloads import WORKLOADS, Arguments, generated
 from .console import UsageError, progress
 from .files import load_array
 from .sweep import Sweep, sweep
@@ -46,12 +47,12 @@ def _densities(text: str) -> list[float]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    meanings = "; ".join(f"{name}: {workload.axes}" for name, workload in WORKLOADS.items() if workload.axes != "...")
+    meanings = "; ".join(f"{name}: {spec.samples.axes}" for name, spec in SPECS.items() if spec.samples.axes != "...")
     parser.add_argument(
         "ops",
         nargs="*",
         metavar="OP",
-        help=f"any of {', '.join(WORKLOADS)} (or attention), or one with _backward; default: all",
+        help=f"any of {', '.join(SPECS)} (or attention), or one with _backward; default: all",
     )
     parser.add_argument("--shape", type=_shape, help=f"such as 32,64,56,56 ({meanings})")
     parser.add_argument("--densities", type=_densities, nargs="+", metavar="LIST", help="such as 0.001,0.01,5%%")
@@ -69,11 +70,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _selection(names: list[str]) -> dict[str, set[str]]:
     """Each forward op's name, and the directions wanted of it."""
     selected: dict[str, set[str]] = {}
-    for given in [word for name in names for word in name.split(",") if word] or WORKLOADS:
+    for given in [word for name in names for word in name.split(",") if word] or SPECS:
         name = given.removesuffix("_backward")
         name = "scaled_dot_product_attention" if name == "attention" else name
-        if name not in WORKLOADS:
-            raise UsageError(f"there is no op {given!r}; choose from {', '.join(WORKLOADS)}")
+        if name not in SPECS:
+            raise UsageError(f"there is no op {given!r}; choose from {', '.join(SPECS)}")
         selected.setdefault(name, set()).update(
             {"backward"} if given.endswith("_backward") else {"forward", "backward"}
         )
@@ -106,7 +107,7 @@ def _user_array(options: argparse.Namespace) -> Any:
 
 
 def _calls(name: str, x: Any, dtype: Any, options: argparse.Namespace) -> Iterator[tuple[float, Arguments]]:
-    workload, shape = WORKLOADS[name], options.shape
+    workload, shape = SPECS[name].samples, options.shape
     if shape and workload.axes != "..." and len(shape) != workload.axes.count(",") + 1:
         raise ValueError(f"{name}: --shape must be {workload.axes}, got {','.join(map(str, shape))}")
     if x is not None:
@@ -124,7 +125,7 @@ def _calls(name: str, x: Any, dtype: Any, options: argparse.Namespace) -> Iterat
             f"{name}: making the input", cells * (40 * value + dtype.itemsize * (options.storage == "dense"))
         )
         progress(f"{name} at {100 * value:g}%", transient=True)
-        yield value, generated(name, shape or workload.shape, value, dtype, options.storage == "dense")
+        yield value, generated(SPECS[name], shape or workload.shape, value, dtype, options.storage == "dense")
 
 
 def _table(result: Sweep) -> str:
@@ -151,7 +152,7 @@ def run(options: argparse.Namespace) -> None:
     results: list[Sweep] = []
     for number, (name, directions) in enumerate(selected.items(), 1):
         progress(f"[{number}/{len(selected)}] {name}")
-        shape = options.shape or (WORKLOADS[name].shape if x is None else x.shape)
+        shape = options.shape or (SPECS[name].samples.shape if x is None else x.shape)
         try:
             sweeps = sweep(name, shape, _calls(name, x, dtype, options), dtype, directions)
         except (ValueError, MemoryError) as error:

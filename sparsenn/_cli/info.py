@@ -10,7 +10,7 @@ from sparsenn_kernels.lang import target
 from sparsenn_kernels.runtime import cache
 
 from .. import __version__
-from .._costs import costs_in_use
+from .._planning.costs import costs_in_use
 from .._runtime.memory import format_bytes, get_memory_limit
 from .._runtime.thread_count import get_num_threads
 

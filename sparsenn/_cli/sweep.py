@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from .._public import OPS
+from .._ops.sampling import backward_arguments
+from .._planning.spec import SPECS, Arguments
 from .._storage.operands import DType
 from .._storage.sparse import Shape
 from .._tools.compare import compare_within
-from .._tools.workloads import Arguments, backward_call
 
 _POINT_SECONDS = 0.1
 
@@ -72,7 +72,9 @@ def sweep(
     sweeps: dict[str, Sweep] = {}
     for density, forward in calls:
         for direction in sorted(wanted, reverse=True):
-            op, arguments = (OPS[name], forward) if direction == "forward" else backward_call(name, forward, dtype)
+            spec, is_forward = SPECS[name], direction == "forward"
+            op = spec.forward if is_forward else spec.backward
+            arguments = forward if is_forward else backward_arguments(spec, forward, dtype)
             comparison = compare_within(_POINT_SECONDS, op, arguments)
             title = name if direction == "forward" else f"{name}_backward"
             sweeps.setdefault(title, Sweep(title, shape)).points.append(

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._dispatch import check_path
-from .._tools.calls import bind, signature_of
+from .._planning.calls import bind, signature_of
+from .._planning.dispatch import check_path
 from . import attention, ops
 
 _BUILDERS = {

@@ -14,11 +14,11 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import cached_cumsum, parse_bytes
 
-from .._dispatch import untraced
+from .._planning.calls import as_tuple
+from .._planning.trace import untraced
 from .._runtime.threads import serially
 from .._storage.operands import operand
 from .._storage.sparse import Shape, Sparse, to_scipy
-from .._tools.calls import as_tuple
 
 Chunks = tuple[tuple[int, ...], ...]
 Lazy = Any  # a Dask array

@@ -6,19 +6,56 @@ from sparsenn_kernels import dropout as kernels
 from sparsenn_kernels.random_bits import Dropout
 
 from .._arguments import flag, integer
-from .._dispatch import Path
-from .._public import op
-from .._runtime.threads import run_kernel
+from .._planning.costs import Model
+from .._planning.dispatch import Choice, Path, Request, Run
+from .._planning.plan import Planner
+from .._planning.public import op
+from .._planning.spec import Gradient, declare, shape_of_x
+from .._runtime.threads import Launch
 from .._storage.assembly import filter_entries
-from .._storage.blocks import run_in_blocks, should_stream
 from .._storage.convert import SECONDS_PER_ENTRY, to_csr
-from .._storage.operands import float_type, operand
-from .._storage.results import OutFormat, Result, shortcut
-from .._storage.sparse import Array, Sparse
-from .routes import dense_route, most_entries, sparse_route
+from .._storage.forms import Form
+from .._storage.operands import float_type
+from .._storage.result import OutFormat
+from .._storage.sparse import Array, Operand
+from .drivers.blocks import Compute, can_stream, in_blocks, is_worth_streaming
+from .drivers.routes import dense_route, sparse_route
+from .sampling import matrix_samples
 from .seeds import dropout_settings
 
-_SECONDS_PER_CELL = 0.3e-9
+_DENSE = Model("dropout/dense", overhead=4e-6, cells=2.3e-10)
+_SPARSE = Model("dropout/sparse", overhead=3e-5, rows=7e-9, entries=4e-9)
+
+
+def _draft(request: Request, x: Form) -> Choice:
+    result = request.result(x.shape, float_type(x), [x], sparse=x.is_sparse)
+
+    def bind(count: int, seconds: float) -> Compute:
+        launch = Launch(kernels.dropout_dense_forward, count, seconds)
+        is_large = is_worth_streaming(count * result.compute.itemsize)
+        return lambda first, y, block, settings: launch((block, y, settings, first, is_large and can_stream(y, block)))
+
+    def by_cells(seconds: float) -> Run:
+        return in_blocks(bind, x.size, [x], result, seconds)
+
+    def by_entries(out: Array | None, x: Operand, settings: Dropout) -> Any:
+        csr = to_csr(x, result.compute)
+        kept = filter_entries(
+            csr,
+            lambda y, first, last: kernels.dropout_csr_forward(csr, settings, y, first, last),
+            2 * SECONDS_PER_ENTRY,
+        )
+        return result.from_csr(kept, out)
+
+    return request.produce(
+        result,
+        dense_route(_DENSE, by_cells, x.size, [x], result, x.entries),
+        sparse_route(_SPARSE, lambda seconds: by_entries, x, result, worth_scanning=False),
+    )
+
+
+_forward = Planner("dropout", _draft, "x", sampled=["x"], in_place=True)
+_backward = Planner("dropout_backward", _draft, "dy", sampled=["dy"], in_place=True)
 
 
 @op
@@ -43,7 +80,7 @@ def dropout(
     array([2., 2., 0., 2., 0., 2.])
     """
     settings = dropout_settings("p", p, flag("training", training), seed, integer("offset", offset), False)
-    return _apply("dropout", "x", x, settings, path, out, out_format)
+    return _forward.run((x,), (), path, out, out_format, settings)
 
 
 @op
@@ -65,41 +102,14 @@ def dropout_backward(
     array([6., 6., 0., 6., 0., 6.])
     """
     settings = dropout_settings("p", p, flag("training", training), seed, integer("offset", offset), True)
-    return _apply("dropout_backward", "dy", dy, settings, path, out, out_format)
+    return _backward.run((dy,), (), path, out, out_format, settings)
 
 
-def _apply(
-    op_name: str, name: str, value: Any, settings: Dropout, path: Path, out: Array | None, out_format: OutFormat
-) -> Any:
-    def compute(first: int, last: int, block: Array, y: Array) -> None:
-        arguments = (block, y, settings, first, should_stream(y, block))
-        run_kernel(kernels.dropout_dense_forward, arguments, y.size, y.size * _SECONDS_PER_CELL)
-
-    if (y := shortcut(value, path, out, out_format)) is not None:
-        compute(0, y.size, value, y)
-        return y
-    x = operand(name, value)
-    result = Result(
-        x.shape, float_type(x), [x], sparse=isinstance(x, Sparse), out=out, out_format=out_format, in_place=True
-    )
-
-    def dense() -> Any:
-        return run_in_blocks(compute, x.size, [x], result, x.size * _SECONDS_PER_CELL)
-
-    def sparse() -> Any:
-        csr = to_csr(x, result.compute)
-        return result.from_csr(
-            filter_entries(
-                csr,
-                lambda y, first, last: kernels.dropout_csr_forward(csr, settings, y, first, last),
-                2 * SECONDS_PER_ENTRY,
-            )
-        )
-
-    return result.produce(
-        op_name,
-        path,
-        dense_route("dropout", dense, x.size, [x], result, most_entries(x)),
-        sparse_route("dropout", sparse, x, result, worth_scanning=False),
-        is_exact=True,
-    )
+declare(
+    forward=dropout,
+    backward=dropout_backward,
+    arrays=("x",),
+    gradients=(Gradient("x"),),
+    shape=shape_of_x,
+    samples=matrix_samples(p=0.2, seed=0),
+)

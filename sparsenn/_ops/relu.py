@@ -1,28 +1,87 @@
 """ReLU."""
 
+from functools import partial
 from typing import Any
 
 from sparsenn_kernels import relu as kernels
+from sparsenn_kernels.runtime.launch import RangeKernel
 
-from .._dispatch import Path
-from .._public import op
-from .._runtime.threads import run_kernel
+from .._planning.costs import Model
+from .._planning.dispatch import Choice, Path, Request, Run
+from .._planning.plan import Planner
+from .._planning.public import op
+from .._planning.spec import Gradient, declare, shape_of_x
+from .._runtime.threads import Launch
 from .._storage.assembly import filter_entries
-from .._storage.blocks import run_in_blocks, should_stream
-from .._storage.convert import SECONDS_PER_BYTE, SECONDS_PER_ENTRY, to_csr, values_at
-from .._storage.operands import float_type, native, operand, require_shape
-from .._storage.results import OutFormat, Result, is_alike, shortcut
-from .._storage.sparse import Array, Operand, Sparse, with_values
-from .routes import NOT_WORTH_SCANNING_BYTES, dense_route, lookup_work, most_entries, sparse_route
+from .._storage.convert import SECONDS_PER_ENTRY, to_csr, values_at
+from .._storage.forms import Form
+from .._storage.operands import float_type, native, require_shape
+from .._storage.result import OutFormat, Result
+from .._storage.sparse import Array, Operand, with_values
+from .drivers.blocks import Compute, can_stream, in_blocks, is_worth_streaming
+from .drivers.routes import dense_route, lookup_work, sparse_route
+from .sampling import matrix_samples
+
+_DENSE = Model("relu/dense", overhead=1.5e-6, cells=1.6e-10)
+_SPARSE = Model("relu/sparse", overhead=2.5e-5, rows=3.3e-9, entries=1.9e-9)
+_DENSE_BACKWARD = Model("relu_backward/dense", overhead=2e-6, cells=2.4e-10)
+_SPARSE_BACKWARD = Model("relu_backward/sparse", overhead=3e-5, rows=7e-9, entries=1.3e-9)
 
 
-def _dense_forward(first: int, last: int, x: Array, y: Array) -> None:
-    run_kernel(kernels.relu_dense_forward, (x, y, should_stream(y, x)), last - first, y.nbytes * SECONDS_PER_BYTE)
+def _dense(kernel: RangeKernel, inputs: list[Form], result: Result, seconds: float) -> Run:
+    def bind(count: int, seconds: float) -> Compute:
+        launch, is_large = Launch(kernel, count, seconds), is_worth_streaming(count * result.compute.itemsize)
+        return lambda first, y, *blocks: launch((*blocks, y, is_large and can_stream(y, blocks[0])))
+
+    return in_blocks(bind, result.size, inputs, result, seconds)
 
 
-def _dense_backward(first: int, last: int, dy: Array, x: Array, dx: Array) -> None:
-    arguments = (dy, x, dx, should_stream(dx, dy))
-    run_kernel(kernels.relu_dense_backward, arguments, last - first, 1.5 * dx.nbytes * SECONDS_PER_BYTE)
+def _draft(request: Request, x: Form) -> Choice:
+    result = request.result(x.shape, native(x.dtype), [x], sparse=x.is_sparse)
+
+    def by_entries(out: Array | None, x: Operand) -> Any:
+        csr = to_csr(x, result.compute)
+        kept = filter_entries(
+            csr, lambda y, first, last: kernels.relu_csr_forward(csr, y, first, last), SECONDS_PER_ENTRY
+        )
+        return result.from_csr(kept, out)
+
+    return request.produce(
+        result,
+        dense_route(_DENSE, partial(_dense, kernels.relu_dense_forward, [x], result), x.size, [x], result, x.entries),
+        sparse_route(_SPARSE, lambda seconds: by_entries, x, result, worth_scanning=False),
+    )
+
+
+def _draft_backward(request: Request, dy: Form, x: Form) -> Choice:
+    require_shape("dy", dy, x.shape, "x")
+    # The gradient is nonzero only where both are, so the sparse path follows the sparser one.
+    lead, other = sorted((x, dy), key=lambda form: (not form.is_sparse, form.entries))
+    result = request.result(x.shape, float_type(dy, x), [dy, x], sparse=lead.is_sparse)
+    dtype = result.compute
+
+    def by_entries(out: Array | None, *operands: Operand) -> Any:
+        pattern = to_csr(operands[lead.position], dtype)
+        looked_up = values_at(pattern, operands[other.position], dtype)
+        gradient, gate = (with_values(pattern, looked_up), pattern.data) if lead is x else (pattern, looked_up)
+        kept = filter_entries(
+            gradient,
+            lambda dx, first, last: kernels.relu_csr_backward(gradient, gate, dx, first, last),
+            SECONDS_PER_ENTRY,
+        )
+        return result.from_csr(kept, out)
+
+    by_cells = partial(_dense, kernels.relu_dense_backward, [dy, x], result)
+    work, workspace = lookup_work(other, lead.entries), lead.entries * dtype.itemsize
+    return request.produce(
+        result,
+        dense_route(_DENSE_BACKWARD, by_cells, x.size, [dy, x], result, lead.entries),
+        sparse_route(_SPARSE_BACKWARD, lambda seconds: by_entries, lead, result, work, workspace, worth_scanning=False),
+    )
+
+
+_forward = Planner("relu", _draft, "x", sampled=["x"], in_place=True)
+_backward = Planner("relu_backward", _draft_backward, "dy", "x", sampled=["dy", "x"], in_place=True)
 
 
 @op
@@ -33,33 +92,7 @@ def relu(x: Any, *, path: Path = "auto", out: Array | None = None, out_format: O
     >>> sparsenn.relu([-1.0, 2.0])
     array([0., 2.])
     """
-    if (y := shortcut(x, path, out, out_format)) is not None:
-        _dense_forward(0, y.size, x, y)
-        return y
-    return _forward(operand("x", x), path, out, out_format)
-
-
-def _forward(x: Operand, path: Path, out: Array | None, out_format: OutFormat) -> Any:
-    result = Result(
-        x.shape, native(x.dtype), [x], sparse=isinstance(x, Sparse), out=out, out_format=out_format, in_place=True
-    )
-
-    def dense() -> Any:
-        return run_in_blocks(_dense_forward, x.size, [x], result, x.size * result.compute.itemsize * SECONDS_PER_BYTE)
-
-    def sparse() -> Any:
-        csr = to_csr(x, result.compute)
-        return result.from_csr(
-            filter_entries(csr, lambda y, first, last: kernels.relu_csr_forward(csr, y, first, last), SECONDS_PER_ENTRY)
-        )
-
-    return result.produce(
-        "relu",
-        path,
-        dense_route("relu", dense, x.size, [x], result, most_entries(x)),
-        sparse_route("relu", sparse, x, result, worth_scanning=False),
-        is_exact=True,
-    )
+    return _forward.run((x,), (), path, out, out_format)
 
 
 @op
@@ -74,48 +107,16 @@ def relu_backward(
     >>> sparsenn.relu_backward([5.0, 7.0], [-1.0, 2.0])
     array([0., 7.])
     """
-    if (dx := shortcut(dy, path, out, out_format, NOT_WORTH_SCANNING_BYTES)) is not None and is_alike(x, dy):
-        _dense_backward(0, dx.size, dy, x, dx)
-        return dx
-    return _backward(operand("dy", dy), operand("x", x), path, out, out_format)
+    return _backward.run((dy, x), (), path, out, out_format)
 
 
-def _backward(dy: Operand, x: Operand, path: Path, out: Array | None, out_format: OutFormat) -> Any:
-    require_shape("dy", dy, x.shape, "x")
-    # The gradient is nonzero only where both are, so the sparse path follows the sparser one.
-    lead, other = sorted((x, dy), key=lambda value: (not isinstance(value, Sparse), most_entries(value)))
-    result = Result(
-        x.shape,
-        float_type(dy, x),
-        [dy, x],
-        sparse=isinstance(lead, Sparse),
-        out=out,
-        out_format=out_format,
-        in_place=True,
-    )
-    dtype = result.compute
-
-    def dense() -> Any:
-        return run_in_blocks(_dense_backward, x.size, [dy, x], result, 1.5 * x.size * dtype.itemsize * SECONDS_PER_BYTE)
-
-    def sparse() -> Any:
-        pattern = to_csr(lead, dtype)
-        looked_up = values_at(pattern, other, dtype)
-        gradient, gate = (with_values(pattern, looked_up), pattern.data) if lead is x else (pattern, looked_up)
-        return result.from_csr(
-            filter_entries(
-                gradient,
-                lambda dx, first, last: kernels.relu_csr_backward(gradient, gate, dx, first, last),
-                SECONDS_PER_ENTRY,
-            )
-        )
-
-    return result.produce(
-        "relu_backward",
-        path,
-        dense_route("relu_backward", dense, x.size, [dy, x], result, most_entries(lead)),
-        sparse_route(
-            "relu_backward", sparse, lead, result, lambda n: lookup_work(other, n), lambda n: n * dtype.itemsize
-        ),
-        is_exact=True,
-    )
+declare(
+    forward=relu,
+    backward=relu_backward,
+    arrays=("x",),
+    gradients=(Gradient("x"),),
+    shape=shape_of_x,
+    samples=matrix_samples(is_dy_sparse=True),
+    output_as="x",  # the output serves as well, so the input may be overwritten
+    keeps_integers=True,
+)

@@ -1,21 +1,17 @@
 """From a user's probability, seed and offset to the kernels' dropout settings. Frozen, like the bits."""
 
 import math
-import secrets
 from typing import Any
 
 from sparsenn_kernels.random_bits import DRAW_BITS, Dropout
 
 from .._arguments import integer, real
+from .._planning.calls import fresh_seed
 
 _WORD = 2**64
 _MULTIPLIERS = (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53)  # MurmurHash3's finaliser, which is invertible
 _INCREMENT = 0x9E3779B97F4A7C15
 OFF = Dropout(0, 0, 1.0)
-
-
-def fresh_seed() -> int:
-    return secrets.randbits(64)  # the system's entropy, so that forked workers don't repeat each other
 
 
 def checked_seed(seed: Any) -> int:

@@ -1,6 +1,7 @@
 """The limit on what one call may allocate."""
 
 from .._arguments import integer
+from . import settings
 from .machine import usable_memory
 
 _limit: int | None = None
@@ -34,6 +35,7 @@ def set_memory_limit(nbytes: float | None) -> None:
     if isinstance(nbytes, float) and nbytes.is_integer():  # 8e9 is a natural spelling
         nbytes = int(nbytes)
     _limit = None if nbytes is None else integer("set_memory_limit: nbytes", nbytes, 1)
+    settings.changed()
 
 
 def format_bytes(nbytes: float) -> str:

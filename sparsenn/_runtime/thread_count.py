@@ -5,6 +5,7 @@ import warnings
 from functools import cache
 
 from .._arguments import integer
+from . import settings
 from .machine import usable_cpus
 
 _threads: int | None = None
@@ -47,3 +48,4 @@ def set_num_threads(n: int) -> None:
     """
     global _threads
     _threads = integer("set_num_threads: n", n, 1)
+    settings.changed()

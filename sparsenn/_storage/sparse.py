@@ -27,6 +27,12 @@ def layout_of(shape: Shape) -> tuple[int, int]:
     return (shape[0], shape[1]) if len(shape) == 2 else (1, math.prod(shape))
 
 
+def coarse(entries: int) -> int:
+    """Rounds up to five significant bits, by at most 6%, so that arrays of about as many entries share a plan."""
+    dropped = entries.bit_length() - 5
+    return entries if dropped <= 0 else -(-entries >> dropped) << dropped
+
+
 class Sparse:
     """A sparse array of any shape, as a canonical CSR matrix whose `data` has exactly its entries.
 
@@ -43,6 +49,11 @@ class Sparse:
     @property
     def entries(self) -> int:
         return len(self.csr.data)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for arrays of one form."""
+        return self.shape, self.dtype, self.csr.indices.dtype, self.is_matrix, coarse(len(self.csr.data))
 
 
 Operand = Array | Sparse

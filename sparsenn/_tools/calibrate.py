@@ -4,74 +4,73 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 
-from .. import _costs
 from .._arguments import flag
-from .._dispatch import Route, chosen_routes, trace, untraced
+from .._ops.sampling import Dice
+from .._planning import costs
+from .._planning.dispatch import Choice, Method
+from .._planning.profile import profile_path, write_profile
+from .._planning.spec import SPECS, Trial
+from .._planning.trace import listening, untraced
 from .._runtime.thread_count import get_num_threads
 from .fitting import Timed, fit_rates
 from .timing import time_in_turns
-from .trials import Trial, rounds_of_trials
 
 BUDGET_SECONDS = 50.0
 _TRIAL_SECONDS = 0.01
+_HOPELESS = 5  # a route that is estimated to take this many times the best one's time isn't tried
 
 
-def _route_of(call: Callable[[], object]) -> Route:
-    routes: list[Route] = []
-    token = chosen_routes.set(routes)
-    try:
-        with trace():  # a traced call takes no shortcut past the dispatcher
-            call()
-    finally:
-        chosen_routes.reset(token)
-    return routes[0]
+def choice_of(call: Callable[[], object]) -> Choice:
+    choices: list[Choice] = []
+    with listening(lambda decision, choice: choices.append(choice)):
+        call()
+    return choices[0]
 
 
-def _time(trial: Trial) -> tuple[tuple[Timed, Timed], float]:
-    """Both paths' work and time, and how much of the first runs went on compiling."""
+def _time(trial: Trial) -> tuple[list[Timed], float]:
+    """Each promising route's work and time, and how much of the first runs went on compiling."""
     op, arguments = trial
-    calls = {path: partial(op, **arguments, path=path) for path in ("dense", "sparse")}
     start = time.perf_counter()
-    routes = {path: _route_of(call) for path, call in calls.items()}
+    if not (first := choice_of(partial(op, **arguments))):
+        return [], 0.0
+    ranked = sorted(first.methods, key=first.methods.__getitem__)
+    promising = ranked[:2] + [name for name in ranked[2:] if first.methods[name] < _HOPELESS * first.seconds]
+    calls = {name: partial(op, **arguments, path=Method(name)) for name in promising}
+    works = {name: choice_of(call).work for name, call in calls.items()}
     first_runs, seconds = time.perf_counter() - start, time_in_turns(calls, _TRIAL_SECONDS)
-    dense, sparse = (
-        Timed(
-            route.model,
-            route.work((route.density() if callable(route.density) else route.density) or 0.0),
-            seconds[path],
-        )
-        for path, route in routes.items()
-    )
-    return (dense, sparse), max(first_runs - 2 * sum(seconds.values()), 0)
+    return [Timed(works[name], seconds[name]) for name in calls], max(first_runs - 3 * sum(seconds.values()), 0)
 
 
-def measure(budget_seconds: float, report: Callable[[float], None]) -> list[tuple[Timed, Timed]]:
-    """Whole rounds of trials until the budget is spent. `report` is told what share of it has been."""
-    pairs, start = [], time.perf_counter()
+def measure(budget_seconds: float, report: Callable[[float], None]) -> list[list[Timed]]:
+    """Rounds of trials, the same in every run, until the budget is spent. `report` is told what share has been."""
+    races, start = [], time.perf_counter()
     with untraced():
-        for trials in rounds_of_trials():
-            with suppress(MemoryError):  # under a tight limit, fit what can be run
-                for trial in trials:
-                    pair, compiling = _time(trial)
-                    pairs.append(pair)
-                    start += compiling
+        for dice in map(Dice, count()):
+            for spec in SPECS.values():
+                with suppress(MemoryError):  # under a tight limit, fit what can be run
+                    for trial in spec.samples.trials(spec, dice):
+                        race, compiling = _time(trial)
+                        races += [race] if race else []
+                        start += compiling
             spent = (time.perf_counter() - start) / budget_seconds
             report(min(spent, 1))
             if spent >= 1:
                 break
-    if not pairs:
+    if not races:
         raise MemoryError("calibrate: no trial fits the memory limit; raise it with sparsenn.set_memory_limit")
-    return pairs
+    return races
 
 
 def refit(save: bool, report: Callable[[float], None]) -> Path | None:
-    rates = fit_rates(measure(BUDGET_SECONDS, report), _costs.shipped_rates())
-    _costs.use(rates, "a calibration in this process")
+    costs.use({}, "the shipped defaults")  # so that a bad profile can't steer the trials, or the fit
+    rates = fit_rates(measure(BUDGET_SECONDS, report), costs.rates_in_use())
+    costs.use(rates, "a calibration in this process")
     if not save:
         return None
-    _costs.write_profile(path := _costs.profile_path(), rates, get_num_threads())
+    write_profile(path := profile_path(), rates, get_num_threads())
     return path
 
 

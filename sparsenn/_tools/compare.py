@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from .._dispatch import trace, untraced
-from .calls import as_tuple, bind
+from .._planning.calls import as_tuple, bind
+from .._planning.trace import trace, untraced
 from .timing import format_seconds, time_in_turns
 
 _BUDGET_SECONDS = 0.3

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._storage.operands import operand
+from .._storage.operands import is_lazy, operand
 from .._storage.sparse import Sparse
 
 
@@ -15,5 +15,5 @@ def density(x: Any) -> float:
     >>> sparsenn.density([0.0, 0.0, 0.0, 2.0])
     0.25
     """
-    x = operand("density: x", x)
+    x = operand("density: x", np.asarray(x) if is_lazy(x) else x)
     return int(np.count_nonzero(x.csr.data if isinstance(x, Sparse) else x)) / max(x.size, 1)

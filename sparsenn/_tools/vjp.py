@@ -3,29 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._arguments import flag
-from .._public import OPS
-from .calls import bind, parameters_of
-
-
-def _keep_output(op: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    y = op(**arguments)
-    return y, {"y": y}
-
-
-def _keep_lse(op: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    is_asked = flag(f"{op.__name__}: return_lse", arguments.get("return_lse", False))
-    output, lse = op(**arguments | {"return_lse": True})
-    return (output, lse) if is_asked else output, {"output": output, "lse": lse}
-
-
-# Any other op needs only its own arguments. Pooling searches its windows again: that costs no more than
-# finding indices in the forward pass would, and saves storing and checking them.
-_KEEPERS = {
-    "softmax": _keep_output,
-    "sparse_softmax": _keep_output,
-    "scaled_dot_product_attention": _keep_lse,
-}
+from .._planning.calls import bind, keeping
+from .._planning.spec import SPECS
 
 
 def vjp(op: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:
@@ -40,15 +19,12 @@ def vjp(op: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, Callabl
     True
     """
     arguments = bind("vjp", op, args, kwargs)
-    gradient = OPS.get(f"{op.__name__.removeprefix('sparse_')}_backward")
-    if gradient is None:
+    spec = SPECS.get(op.__name__)
+    if spec is None:
         raise TypeError(f"vjp: op must be a forward op, got {op.__name__}; there are no second derivatives")
-    keeper = _KEEPERS.get(op.__name__)
-    y, kept = keeper(op, arguments) if keeper else (op(**arguments), {})
-    accepted = parameters_of(gradient)
-    kept |= {name: value for name, value in arguments.items() if name in accepted and name not in ("out", "out_format")}
+    y, kept = keeping(spec, arguments)
 
     def backward(dy: Any, **keywords: Any) -> Any:
-        return gradient(dy, **kept | keywords)
+        return spec.backward(dy, **(kept | keywords if keywords else kept))
 
     return y, backward

@@ -6,8 +6,8 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from .._public import OPS
-from .._tools.calls import as_tuple, parameters_of
+from .._planning.calls import as_tuple, parameters_of
+from .._planning.public import OPS
 from ._tensors import result_type, to_array, to_tensor
 
 ATTENTION = "scaled_dot_product_attention"

@@ -8,7 +8,7 @@ from sparsenn_kernels.attention.problem import Softmaxed
 
 from ..._arguments import flag
 from ..._dispatch import Path, record
-from ..._public import op
+from ..._planning.public import op
 from ..._storage.convert import to_dense
 from ..._storage.operands import FLOAT64, operand, require_shape
 from ..._storage.results import OutFormat, Result

@@ -10,7 +10,7 @@ from sparsenn_kernels.csr import Csr
 
 from ..._arguments import flag
 from ..._dispatch import Choice, Path, check_path, choose, record
-from ..._public import op
+from ..._planning.public import op
 from ..._runtime.memory import get_memory_limit, require_memory
 from ..._storage.convert import copy_into, to_dense
 from ..._storage.operands import DType, float_type, likeness_of, operand, require_shape

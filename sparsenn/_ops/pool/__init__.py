@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..._dispatch import Path
-from ..._public import op
+from ..._planning.public import op
 from ..._storage.results import OutFormat
 from ..._storage.sparse import Array
 from ..windows import Padding, Sizes

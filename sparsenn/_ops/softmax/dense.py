@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 from sparsenn_kernels.softmax import columns, rows
 
 from ..._arguments import integer
-from ..._costs import Work
-from ..._runtime.threads import run_kernel
-from ..._storage.blocks import run_in_blocks, should_stream
-from ..._storage.results import Result
-from ..._storage.sparse import Array, Operand, Shape
+from ..._planning.costs import Work
+from ..._planning.dispatch import Run
+from ..._runtime.threads import Launch
+from ..._storage.forms import Form
+from ..._storage.result import Result
+from ..._storage.sparse import Shape
+from ..drivers.blocks import Compute, can_stream, in_blocks, is_worth_streaming
 
 SECONDS_PER_CELL, SECONDS_PER_ROW = 0.4e-9, 10e-9
 _SHORTEST_STREAMED_ROW = 512  # a row's two ends can't be streamed
@@ -33,24 +35,21 @@ class Axis(NamedTuple):
         return {"lanes": self.outer} if self.inner == 1 else {"inner_cells": self.outer * self.length * self.inner}
 
 
-def dense_rows(length: int, *arrays: Array) -> None:
-    """Softmax of one input into the last array, or the backward of two."""
-    count = arrays[0].size // length
-    seconds = count * (length * SECONDS_PER_CELL + SECONDS_PER_ROW)
-    if len(arrays) == 2:
-        run_kernel(rows.softmax_dense_forward, (*arrays, length), count, seconds)
-    else:
-        streams = length >= _SHORTEST_STREAMED_ROW and should_stream(arrays[2], arrays[0])
-        run_kernel(rows.softmax_dense_backward, (*arrays, length, streams), count, seconds)
+def by_cells(inputs: list[Form], axis: Axis, result: Result, seconds: float, **options: Any) -> Run:
+    """Softmax of one input, or the backward of two."""
+    length, itemsize, is_forward = axis.length, result.compute.itemsize, len(inputs) == 1
 
+    def bind(count: int, seconds: float) -> Compute:
+        if axis.inner != 1:
+            strips = columns.choose_strips(length, axis.inner, itemsize)
+            kernel = columns.softmax_inner_forward if is_forward else columns.softmax_inner_backward
+            launch = Launch(kernel, count * strips.per_slab, seconds)
+            return lambda first, out, *blocks: launch((*blocks, out, strips))
+        if is_forward:
+            launch = Launch(rows.softmax_dense_forward, count, seconds)
+            return lambda first, y, x: launch((x, y, length))
+        launch = Launch(rows.softmax_dense_backward, count, seconds)
+        is_large = length >= _SHORTEST_STREAMED_ROW and is_worth_streaming(count * length * itemsize)
+        return lambda first, dx, dy, y: launch((dy, y, dx, length, is_large and can_stream(dx, dy)))
 
-def run_dense(inputs: list[Operand], axis: Axis, result: Result, **options: Any) -> Any:
-    def compute(first: int, last: int, *blocks: Array) -> None:
-        if axis.inner == 1:
-            dense_rows(axis.length, *blocks)
-            return
-        kernel = columns.softmax_inner_forward if len(inputs) == 1 else columns.softmax_inner_backward
-        strips = columns.choose_strips(axis.length, axis.inner, result.compute.itemsize)
-        run_kernel(kernel, (*blocks, strips), (last - first) * strips.per_slab, 2 * blocks[0].size * SECONDS_PER_CELL)
-
-    return run_in_blocks(compute, axis.outer, inputs, result, result.size * SECONDS_PER_CELL, **options)
+    return in_blocks(bind, axis.outer, inputs, result, seconds, **options)

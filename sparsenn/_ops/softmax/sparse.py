@@ -7,18 +7,19 @@ import numpy as np
 from sparsenn_kernels.runtime.launch import RangeKernel
 from sparsenn_kernels.softmax import rows
 
-from ..._costs import Work
+from ..._planning.costs import Work
 from ..._runtime.threads import kernel_threads, per_thread, run_kernel
-from ..._storage.blocks import run_in_blocks
 from ..._storage.convert import SECONDS_PER_BYTE, SECONDS_PER_ENTRY, to_csr, transposed
-from ..._storage.results import Result
-from ..._storage.sparse import Array, Operand, Sparse, positions_of, with_values
+from ..._storage.forms import Form
+from ..._storage.result import Result
+from ..._storage.sparse import Array, Operand, positions_of, with_values
+from ..drivers.blocks import Compute, in_blocks
 from .dense import SECONDS_PER_CELL, SECONDS_PER_ROW, Axis
 
 
-def is_by_rows(x: Operand, axis: Axis) -> bool:
+def is_by_rows(x: Form, axis: Axis) -> bool:
     """Whether each lane can be a CSR row. An N-D sparse array may have far more lanes than entries."""
-    return axis.inner == 1 and (x.ndim <= 2 or not isinstance(x, Sparse))
+    return axis.inner == 1 and (x.ndim <= 2 or not x.is_sparse)
 
 
 class Lanes:
@@ -27,7 +28,7 @@ class Lanes:
     def __init__(self, x: Operand, dtype: np.dtype[Any], axis: Axis) -> None:
         self.order: Array | None = None  # the entries, lane by lane; None if they already are
         self.numbers: Array | slice = slice(None)  # which lanes `indptr` lists
-        if is_by_rows(x, axis):
+        if is_by_rows(Form.of(x), axis):
             self.csr = to_csr(x, dtype, (axis.outer, axis.length))
             self.indptr = self.csr.indptr
             return
@@ -64,15 +65,15 @@ class Lanes:
         return self.run(rows.softmax_csr_forward, [self.csr.data], backgrounds, length), backgrounds
 
 
-def regrouping(x: Operand, axis: Axis, entries: float) -> Work:
-    return {} if is_by_rows(x, axis) else {"regrouped": entries}
+def regrouping(x: Form, axis: Axis) -> Work:
+    return {} if is_by_rows(x, axis) else {"regrouped": x.entries}
 
 
-def lane_bytes(x: Operand, axis: Axis, entries: float) -> float:
-    return entries * (16 if is_by_rows(x, axis) else 64)
+def lane_bytes(x: Form, axis: Axis) -> float:
+    return x.entries * (16 if is_by_rows(x, axis) else 64)
 
 
-def spread(x: Operand, axis: Axis, result: Result) -> Any:
+def spread(axis: Axis, result: Result, out: Array | None, x: Operand) -> Any:
     """The sparse path of `softmax`: one exponential per entry, and one per lane for all its zeros."""
     lanes = Lanes(x, result.compute, axis)
     csr = lanes.csr
@@ -81,17 +82,16 @@ def spread(x: Operand, axis: Axis, result: Result) -> Any:
         row_seconds = axis.length * result.compute.itemsize * SECONDS_PER_BYTE + SECONDS_PER_ROW
         row_seconds += len(csr.data) / axis.outer * SECONDS_PER_ENTRY
 
-        def compute(first: int, last: int, y: Array) -> None:
-            count = last - first
-            threads = min(kernel_threads(count * row_seconds), count)
-            room = per_thread(longest, y.dtype, threads)
-            run_kernel(rows.softmax_csr_spread, (csr, y, room, first), count, count * row_seconds, threads)
+        def bind(count: int, seconds: float) -> Compute:
+            threads = min(kernel_threads(seconds), count)
+            room = per_thread(longest, result.compute, threads)
+            return lambda first, y: run_kernel(rows.softmax_csr_spread, (csr, y, room, first), count, seconds, threads)
 
-        return run_in_blocks(compute, axis.outer, [], result, axis.outer * row_seconds)
+        return in_blocks(bind, axis.outer, [], result, axis.outer * row_seconds)(out)
     weights, backgrounds = lanes.softmax(axis.length)
     by_lane = np.full(axis.outer * axis.inner, 1 / axis.length, result.compute)
     by_lane[lanes.numbers] = backgrounds
-    y = result.buffer()
+    y = result.buffer(out)
     y.reshape(axis)[...] = by_lane.reshape(axis.outer, 1, axis.inner)
     y.reshape(-1)[positions_of(csr)] = weights
-    return result.from_buffer()
+    return result.from_buffer(y, out)

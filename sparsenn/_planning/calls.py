@@ -1,13 +1,15 @@
 """A call to a public op, held as its arguments by name."""
 
 import inspect
+import secrets
 from collections.abc import Callable
 from functools import cache
 from types import FunctionType
 from typing import Any
 
-from .._ops.seeds import fresh_seed
-from .._public import OPS
+from .._arguments import flag
+from .public import OPS
+from .spec import Arguments, OpSpec, is_forward
 
 
 @cache
@@ -35,6 +37,10 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
+def fresh_seed() -> int:
+    return secrets.randbits(64)  # the system's entropy, so that forked workers don't repeat each other
+
+
 def bind(caller: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that were given. A forward op that takes a seed gets one, so that calls can repeat."""
     if type(op) is not FunctionType or OPS.get(op.__name__) is not op:
@@ -46,6 +52,29 @@ def bind(caller: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
             signature_of(op).bind(*args, **kwargs)  # slow, so it is asked only to word the error
         except TypeError as error:
             raise TypeError(f"{caller}: {op.__name__}: {error}") from None
-    if "seed" in parameters and arguments.get("seed") is None and not op.__name__.endswith("_backward"):
+    if "seed" in parameters and arguments.get("seed") is None and is_forward(op):
         arguments["seed"] = fresh_seed()
     return arguments
+
+
+@cache
+def _carried_over(spec: OpSpec) -> frozenset[str]:
+    return parameters_of(spec.backward) - {"out", "out_format"}
+
+
+def keeping(spec: OpSpec, arguments: Arguments) -> tuple[Any, Arguments]:
+    """Runs the forward op. Returns its results, and what the backward op takes besides `dy`."""
+    extra, carried = spec.extra, _carried_over(spec)
+    if extra is not None and extra.is_kept:
+        is_asked = flag(f"{spec.name}: {extra.flag}", arguments.get(extra.flag, False))
+        output, second = spec.forward(**arguments | {extra.flag: True})
+        results, kept = (output, second) if is_asked else output, {extra.name: second}
+    else:
+        output = results = spec.forward(**arguments)
+        kept = {}
+    if spec.output_as is not None:
+        kept[spec.output_as] = output
+    for name, value in arguments.items():
+        if name in carried:
+            kept[name] = value
+    return results, kept

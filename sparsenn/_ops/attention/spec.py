@@ -1,0 +1,55 @@
+"""What the tools and adapters know of attention."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..._planning.spec import Arguments, Extra, Gradient, OpSpec, Samples, Trial, declare
+from ..._storage.operands import FLOAT32, FLOAT64, DType
+from ..._storage.sparse import Shape
+from ..sampling import Dice, both_directions, generated, normal
+from . import scaled_dot_product_attention, scaled_dot_product_attention_backward
+from .heads import Layout
+
+
+def _shape(arguments: Arguments) -> Shape:
+    query, key, value = (tuple(arguments[name].shape) for name in ("query", "key", "value"))
+    if query[:-2] == key[:-2] == value[:-2]:
+        return (*query[:-1], value[-1])
+    return Layout(query, key, value, arguments["enable_gqa"]).output_shape
+
+
+def _arguments(x: Any, shape: Shape | None, dtype: DType) -> Arguments:
+    if x.ndim != 2:
+        raise ValueError(f"attention takes the array as its (L, S) mask, so it must be 2-D, got shape {x.shape}")
+    *batch, _, width = shape or (1, 0, 64)
+    query, key, value = (
+        normal((*batch, length, width), dtype, start) for start, length in enumerate((*x.shape, x.shape[1]))
+    )
+    return {"query": query, "key": key, "value": value, "attn_mask": x.astype(bool)}
+
+
+def _trials(spec: OpSpec, dice: Dice) -> Iterator[Trial]:
+    length, width = dice.size(64, 2200), dice.pick(8, 16, 32, 64, 64, 64, 128)
+    heads = min(max(dice.size(1e7, 3e8) // (length**2 * (width + 16)), 1), 32)
+    arguments = generated(spec, (1, heads, length, width), dice.density(length**2), FLOAT32, dice.chance(0.4))
+    if dice.chance(0.2):
+        arguments |= {"attn_mask": None, "window": (dice.size(1, 100), dice.pick(0, 8))}
+    elif isinstance(mask := arguments["attn_mask"], np.ndarray) and dice.chance(0.3):
+        arguments["attn_mask"] = np.where(mask, np.float32(0), -np.inf)
+    if dice.chance(0.2):
+        arguments |= {"dropout_p": 0.1, "seed": 0}
+    yield from both_directions(spec, arguments, dice)
+
+
+declare(
+    forward=scaled_dot_product_attention,
+    backward=scaled_dot_product_attention_backward,
+    arrays=("query", "key", "value", "attn_mask", "query_offset"),
+    gradients=(Gradient("query"), Gradient("key"), Gradient("value")),
+    shape=_shape,
+    samples=Samples((1, 2, 1024, 64), "N,heads,L,E", lambda shape: (shape[2], shape[2]), _arguments, _trials),
+    output_as="output",
+    extra=Extra("return_lse", "lse", FLOAT64, lambda shape: shape[:-1], is_kept=True),
+)

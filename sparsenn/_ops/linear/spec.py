@@ -1,0 +1,57 @@
+"""What the tools and adapters know of the linear layer."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..._planning.spec import Arguments, Gradient, OpSpec, Samples, Trial, declare
+from ..._storage.operands import FLOAT32, DType
+from ..._storage.sparse import Shape
+from ..sampling import Dice, normal, random_csr
+from . import linear, linear_backward
+
+
+def _arguments(x: Any, shape: Shape | None, dtype: DType) -> Arguments:
+    return {"x": x, "weight": normal((x.shape[-1], shape[-1] if shape else 256), dtype).T}
+
+
+def _trials(spec: OpSpec, dice: Dice) -> Iterator[Trial]:
+    for _ in range(4):
+        yield from _layer_trials(spec, dice)
+
+
+def _layer_trials(spec: OpSpec, dice: Dice) -> Iterator[Trial]:
+    rows, inputs = dice.size(8, 2000) if dice.chance(0.85) else 1, dice.size(64, 8000)
+    outputs = max(min(dice.size(10, 2000), int(5e8 / rows / inputs), int(4e6 / inputs)), 1)
+    kinds = dice.pick(
+        ("csr", "full"), ("csr", "full"), ("zeros", "full"), ("zeros", "full"), ("full", "csr"), ("csr", "csr")
+    )
+
+    def make(shape: tuple[int, int], storage: str) -> Any:
+        if storage == "full":
+            return normal(shape, FLOAT32)
+        x = random_csr(*shape, dice.density(math.prod(shape) * (4 if kinds == ("csr", "csr") else 1)), FLOAT32)
+        return x if storage == "csr" else x.toarray()
+
+    x, weight = make((rows, inputs), kinds[0]), make((outputs, inputs), kinds[1])
+    arguments = {"x": x, "weight": np.asfortranarray(weight) if kinds[1] == "full" and dice.chance(0.5) else weight}
+    yield spec.forward, arguments
+    # One product at a time, so that each time belongs to one route.
+    dy = make((rows, outputs), dice.pick("full", "full", "zeros", "csr"))
+    yield spec.backward, arguments | {"dy": dy, dice.pick("need_dx", "need_dx", "need_dweight"): False}
+
+
+declare(
+    forward=linear,
+    backward=linear_backward,
+    arrays=("x", "weight", "bias"),
+    gradients=(
+        Gradient("x", "need_dx", reads=("weight",)),
+        Gradient("weight", "need_dweight", reads=("x",)),
+        Gradient("bias", reads=()),
+    ),
+    shape=lambda arguments: (*arguments["x"].shape[:-1], arguments["weight"].shape[0]),
+    samples=Samples((512, 2048, 256), "N,in,out", lambda shape: (shape[0], shape[1]), _arguments, _trials),
+)

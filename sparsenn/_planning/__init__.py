@@ -1,0 +1,1 @@
+"""How an op is declared, and how a call becomes a plan that is made once and run many times."""

@@ -1,0 +1,194 @@
+"""Plans, and the cache that makes a repeated call skip validating, pricing and sizing.
+
+    operands, options -> key -> cached Plan -> (measure the values -> a second cached Plan) -> run
+
+A plan is a pure function of its key and the settings, and is drafted from `Form`s alone. So it holds no user array,
+and no result depends on what is in the cache.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from pickle import dumps
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._runtime import settings
+from .._storage.forms import Form
+from .._storage.operands import operand
+from .._storage.out import check_out, plain_out
+from .._storage.sampling import estimate_nonzeros
+from .._storage.sparse import Sparse, coarse
+from .dispatch import Choice, Request, Run, check_path
+from .trace import Decision, is_tracing, record
+
+MOST_PLANS = 2048
+# Sampling an operand must be able to save this long, and this share of the call.
+_WORTH_SAMPLING_SECONDS, _WORTH_SAMPLING_SHARE = 6e-6, 1 / 8
+_ARRAY = np.ndarray
+
+
+class Plan(NamedTuple):
+    """Either it can `run`, or it must `measure` the values first, which leads to one that can."""
+
+    run: Run | None
+    measure: Callable[..., Hashable] | None
+    choice: Choice | None
+    sampled: tuple[int, ...] = ()  # the operands whose nonzeros it estimates
+
+
+class _Cache:
+    """Each step is one operation on a dict. So it needs no lock, which a fork could leave held."""
+
+    def __init__(self) -> None:
+        self.plans: dict[Hashable, Plan] = {}
+
+    def start_afresh(self) -> None:
+        """A thread that is drafting under the old settings still adds to the old dict."""
+        self.plans = {}
+
+
+cache = _Cache()
+settings.listeners.append(cache.start_afresh)
+
+
+def _traced_density(lead: Form | float | None, operands: Sequence[Any]) -> float | None:
+    """The operand's own, since a plan's is rounded."""
+    if not isinstance(lead, Form):
+        return lead
+    x = operands[lead.position]
+    return (x.entries if isinstance(x, Sparse) else estimate_nonzeros(x)) / max(lead.size, 1)
+
+
+class Planner:
+    """Runs the calls of one op. `draft(request, *forms, *options)` checks them, and returns the `Choice`.
+
+    `operands` names the array arguments; a name that ends in "?" may be None. The nonzeros of a dense one that is
+    `sampled` are estimated if they could change the choice. With `in_place`, `out` may be the first.
+    """
+
+    def __init__(
+        self, op: str, draft: Callable[..., Choice], *operands: str, sampled: Sequence[str] = (), in_place: bool = False
+    ) -> None:
+        self._op, self._draft, self._in_place = op, draft, in_place
+        self._names = [name.removesuffix("?") for name in operands]
+        self._is_optional = [name.endswith("?") for name in operands]
+        self._sampled = [self._names.index(name) for name in sampled]
+
+    def run(
+        self, operands: Sequence[Any], options: tuple[Any, ...], path: Any, out: Any, out_format: Any, *values: Any
+    ) -> Any:
+        """`options` are unchecked, and part of the key. `values`, such as a seed, go straight to the plan's run."""
+        try:  # Pickled, options are told apart by type too: True, 1 and 1.0 are equal, but not equally valid.
+            key = [self, path, out_format, options and dumps(options)]
+        except Exception:
+            key = [[]]  # unhashable, so never cached
+        for x in operands:
+            if type(x) is _ARRAY:
+                key += x.shape, x.strides, x.dtype
+            elif x is None:
+                key.append(None)
+            elif type(x) is Sparse:
+                key.append(x.key)
+            else:
+                return self.run(self._through_gate(operands), options, path, out, out_format, *values)
+        if out is not None:
+            if type(out) is not _ARRAY:
+                results = self.run(operands, options, path, plain_out(out), out_format, *values)
+                return (out, *results[1:]) if isinstance(results, tuple) else out
+            key += out.shape, out.dtype
+
+        try:
+            run, measure, choice, sampled = cache.plans[whole_key := tuple(key)]
+        except (KeyError, TypeError):
+            run = measure = None
+        if run is None:
+            if measure is None:
+                run, measure, choice, sampled = self._plan(whole_key, operands, options, path, out, out_format)
+            if measure is not None:
+                findings = measure(*operands, *values)
+                run, _, choice, _ = _cached((whole_key, findings)) or self._plan(
+                    (whole_key, findings), operands, options, path, out, out_format, sampled, findings
+                )
+        assert run is not None
+        if out is not None:
+            check_out(out, operands, self._in_place)
+        if is_tracing() and choice is not None:
+            record(Decision(self._op, choice.path, _traced_density(choice.lead, operands), choice.reason), choice)
+        return run(out, *operands, *values)
+
+    def _through_gate(self, operands: Sequence[Any]) -> list[Any]:
+        return [
+            x if type(x) is Sparse or (x is None and is_optional) else operand(name, x)
+            for name, is_optional, x in zip(self._names, self._is_optional, operands, strict=True)
+        ]
+
+    def _plan(
+        self,
+        key: Hashable,
+        operands: Sequence[Any],
+        options: tuple[Any, ...],
+        path: Any,
+        out: Any,
+        out_format: Any,
+        sampled: tuple[int, ...] = (),
+        findings: Any = None,
+    ) -> Plan:
+        plans = cache.plans
+        check_path(path)
+        forms = [None if x is None else Form.of(x, at) for at, x in enumerate(self._through_gate(operands))]
+        request = Request(path, None if out is None else Form.of(out), out_format, None if sampled else findings)
+
+        def draft(entries: dict[int, int]) -> Choice:
+            counted = [x.with_entries(entries[x.position]) if x and x.position in entries else x for x in forms]
+            return self._draft(request, *counted, *options)
+
+        if findings is not None:
+            plan = _ready(draft(dict(zip(sampled, findings, strict=True)) if sampled else {}))
+        else:
+            plan = _first_plan(
+                draft, [x.position for x in forms if x and x.position in self._sampled and not x.is_sparse]
+            )
+        _keep(plans, key, plan)
+        return plan
+
+
+def _cached(key: Hashable) -> Plan | None:
+    try:
+        return cache.plans.get(key)
+    except TypeError:
+        return None
+
+
+def _keep(plans: dict[Hashable, Plan], key: Hashable, plan: Plan) -> None:
+    if len(plans) >= MOST_PLANS:
+        plans.clear()
+    try:
+        plans[key] = plan
+    except TypeError:
+        return
+
+
+def _ready(choice: Choice) -> Plan:
+    return Plan(choice.prepare(), None, choice)
+
+
+def _sampling(positions: Sequence[int]) -> Plan:
+    def measure(*operands: Any) -> Hashable:
+        return tuple([coarse(estimate_nonzeros(operands[at])) for at in positions])
+
+    return Plan(None, measure, None, tuple(positions))
+
+
+def _first_plan(draft: Callable[[dict[int, int]], Choice], candidates: Sequence[int]) -> Plan:
+    """Drafts for full operands, and again for each of `candidates` all zeros, to see whether its zeros could matter."""
+    try:
+        full = draft({})
+    except MemoryError:
+        if not candidates:
+            raise
+        return _sampling(candidates)  # with fewer entries it may fit, and if not, the error states the true size
+    if full.survey is not None:
+        return Plan(None, full.survey, None)
+    worth_it = full.seconds - max(_WORTH_SAMPLING_SECONDS, full.seconds * _WORTH_SAMPLING_SHARE)
+    positions = [at for at in candidates if worth_it > 0 and draft({at: 0}).seconds < worth_it]
+    return _sampling(positions) if positions else _ready(full)

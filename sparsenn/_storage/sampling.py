@@ -1,0 +1,33 @@
+"""Estimates how many entries of a dense array are nonzero."""
+
+from functools import cache, lru_cache
+
+import numpy as np
+
+from .sparse import Array
+
+_SAMPLE = 1024
+_COUNTED_EXACTLY = 4 * _SAMPLE
+
+
+@cache
+def _fractions() -> Array:
+    """One point in each of equal strata, jittered by a fixed hash so that no stride can hide from them."""
+    strata = np.arange(_SAMPLE, dtype=np.uint64)
+    bits = (strata + np.uint64(1)) ** np.uint64(3) * np.uint64(0x9E3779B97F4A7C15)
+    return (strata + (bits >> np.uint64(40)) / 2.0**24) / _SAMPLE
+
+
+@lru_cache(maxsize=256)
+def _positions(size: int) -> Array:
+    return (_fractions() * size).astype(np.intp)
+
+
+def estimate_nonzeros(x: Array) -> int:
+    size = x.size
+    if size <= _COUNTED_EXACTLY:
+        return int(np.count_nonzero(x.astype(bool)))
+    if not x.flags.forc:
+        x = x.transpose(np.argsort(x.strides)[::-1])  # most such arrays are contiguous in some order
+    sample = x.ravel("K").take(_positions(size)) if x.flags.forc else x.flat[_positions(size)]
+    return int(np.count_nonzero(sample.astype(bool))) * size // _SAMPLE
