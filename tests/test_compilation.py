@@ -34,8 +34,8 @@ def installed(tmp_path):
 
 def test_import_compiles_and_writes_nothing(cache):
     code = """
-        from numba.core.registry import cpu_target
-        print(len(cpu_target.target_context.codegen()._engine._defined_symbols))
+        from sparsenn_kernels.runtime import code
+        print(len(code._loaded))
     """
     assert python(code, env=cache) == "0"
     assert not os.path.exists(cache["NUMBA_CACHE_DIR"])
@@ -97,11 +97,6 @@ def test_cold_processes_share_one_cache(cache):
     with ThreadPoolExecutor(4) as pool:
         assert all("False" not in output for output in pool.map(relu_of, [kinds[at:] + kinds[:at] for at in range(4)]))
     assert relu_of(kinds) == f"{[True] * 4} 0"
-
-
-def test_a_change_to_numbas_internals_only_turns_the_cache_off(cache):
-    broken = "from numba.core.compiler import CompileResult\ndel CompileResult._reduce, CompileResult._rebuild\n"
-    assert python(broken + RELU, env=cache) == "[0.0, 2.0] compiled"
 
 
 def test_bounds_checks_cover_vectors_tails_and_single_elements(cache):

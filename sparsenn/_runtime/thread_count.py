@@ -1,8 +1,10 @@
 """How many threads a call may use."""
 
 import os
+import threading
 import warnings
 from functools import cache
+from typing import NamedTuple
 
 from .._arguments import integer
 from . import settings
@@ -11,15 +13,45 @@ from .machine import usable_cpus
 _threads: int | None = None
 
 
+class Team(NamedTuple):
+    """Another library's OpenMP threads. They spin between its ops, so ours would have no core to run on."""
+
+    size: int
+    parallel: int = 0  # the address of GOMP_parallel, or 0 to take only the size
+    thread_number: int = 0  # the address of omp_get_thread_num, from the same library
+
+
+class _Borrowed(threading.local):
+    team: Team | None = None
+
+
+_borrowed = _Borrowed()
+
+
+def borrow(team: Team | None) -> Team | None:
+    """Makes this thread's kernels run on `team`, or again on our helpers. Returns the team that it had before."""
+    before, _borrowed.team = _borrowed.team, team
+    return before
+
+
+def borrowed() -> Team | None:
+    return _borrowed.team
+
+
+@cache
+def _setting(name: str) -> int:
+    """An environment variable's count, or 0."""
+    setting = os.environ.get(name, "").split(",")[0].strip()  # OpenMP allows a list, outermost first
+    if setting.isdecimal() and int(setting) > 0:
+        return int(setting)
+    if setting:
+        warnings.warn(f"sparsenn ignores {name}={setting!r}, which isn't a positive integer", stacklevel=2)
+    return 0
+
+
 @cache
 def _default() -> int:
-    for name in ("SPARSENN_NUM_THREADS", "OMP_NUM_THREADS"):
-        setting = os.environ.get(name, "").split(",")[0].strip()  # OpenMP allows a list, outermost first
-        if setting.isdecimal() and int(setting) > 0:
-            return int(setting)
-        if setting:
-            warnings.warn(f"sparsenn ignores {name}={setting!r}, which isn't a positive integer", stacklevel=2)
-    return usable_cpus()
+    return _setting("OMP_NUM_THREADS") or usable_cpus()
 
 
 def get_num_threads() -> int:
@@ -31,7 +63,8 @@ def get_num_threads() -> int:
     >>> sparsenn.get_num_threads() >= 1
     True
     """
-    return _threads or _default()
+    team = _borrowed.team
+    return _threads or _setting("SPARSENN_NUM_THREADS") or (team.size if team else _default())
 
 
 def set_num_threads(n: int) -> None:

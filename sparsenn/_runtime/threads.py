@@ -14,10 +14,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from sparsenn_kernels.lang.memory import CACHE_LINE
-from sparsenn_kernels.runtime import board
+from sparsenn_kernels.runtime import board, float_mode
 from sparsenn_kernels.runtime.launch import PerThread, RangeKernel
 
-from .thread_count import get_num_threads
+from .thread_count import Team, borrow, borrowed, get_num_threads
+
+__all__ = ["Team", "borrow", "borrowed"]
 
 Returned = TypeVar("Returned")
 
@@ -33,15 +35,20 @@ _PIECES_PER_THREAD = 4
 class _Job:
     def __init__(self, task: Callable[[int], Any], count: int) -> None:
         self.task: Callable[[int], Any] | None = task
-        self.unclaimed = iter(range(count))
+        self._unclaimed, self._claiming = iter(range(count)), threading.Lock()
+        self.float_mode = float_mode.current()
         self.results: dict[int, Any] = {}
         self.error: BaseException | None = None
+
+    def _claim(self) -> int | None:
+        with self._claiming:  # without a GIL, threads that share an iterator repeat items and overrun its end
+            return next(self._unclaimed, None)
 
     def work(self) -> None:
         _state.job = self
         try:
-            while self.error is None and self.task and (index := next(self.unclaimed, None)) is not None:
-                self.results[index] = self.task(index)
+            while self.error is None and (task := self.task) and (index := self._claim()) is not None:
+                self.results[index] = task(index)
         except BaseException as error:
             self.error = self.error or error
         finally:
@@ -59,13 +66,13 @@ class _Helpers:
     def __init__(self) -> None:
         self.tickets: SimpleQueue[tuple[_Job, threading.Lock] | None] = SimpleQueue()
         self.board = board.new_board()
-        self.cells = self.board.data
+        self.cells, self.address = self.board.data, self.board.ctypes.data
         self.count = 0
         self.hiring = threading.Lock()
 
     def hire(self, wanted: int) -> int:
         if self.count < wanted:
-            watch = board.watch.specialized(self.board, 0, 0)  # here, so that a helper never compiles
+            watch = board.watch.callable()  # here, so that a helper never compiles
             with self.hiring, suppress(RuntimeError):  # no new threads at exit, or beyond the system's limit
                 while self.count < wanted:
                     threading.Thread(target=self._serve, args=(watch,), name="sparsenn", daemon=True).start()
@@ -85,11 +92,12 @@ class _Helpers:
         while True:
             ticket = self.tickets.get()
             if ticket is not None and ticket[1].acquire(blocking=False):  # else the caller has finished without us
+                float_mode.write(ticket[0].float_mode)
                 ticket[0].work()
                 ticket[1].release()
             recalls = self.cells[board.RECALLS]
             if self.tickets.empty():
-                seat = watch(self.board, recalls, seat)
+                seat = watch(self.address, recalls, seat)
 
 
 def _forget_helpers() -> None:
@@ -196,18 +204,29 @@ class Launch:
         self.kernel, self._count, self._seconds = kernel, count, seconds
 
     def __call__(self, arguments: tuple[Any, ...], threads: int = 0) -> None:
-        pool, count, seconds = _helpers, self._count, self._seconds
-        launch, address = self.kernel.launcher(pool.board, arguments)
-        if seconds < 2 * _SEAT_SECONDS:
-            launch(pool.board, address, arguments, 0, count, 0, count)
+        kernel, count, seconds = self.kernel, self._count, self._seconds
+        if seconds < 2 * _SEAT_SECONDS or count == 0:
+            if kernel.enter(arguments, 0, count) is NotImplemented:
+                kernel.enter_new(arguments, 0, count)
             return
         threads = min(threads or kernel_threads(seconds), count)
         smallest = int(count * _SMALLEST_CHUNK_SECONDS / seconds) + 1
-        step = max(int(count * threads * _LONGEST_LAUNCH_SECONDS / seconds), threads, 1)
+        step = max(int(count * threads * _LONGEST_LAUNCH_SECONDS / seconds), threads)
         for first in range(0, count, step):
             _stop_if_abandoned()
-            helpers = pool.summon(threads - 1) if threads > 1 else 0
-            launch(pool.board, address, arguments, helpers, smallest, first, min(first + step, count))
+            work = (first, min(first + step, count), *_sharing(threads, smallest))
+            if kernel.enter(arguments, *work) is NotImplemented:
+                kernel.enter_new(arguments, *work)
+
+
+def _sharing(threads: int, smallest: int) -> tuple[int, ...]:
+    """The fields of `board.Sharing`, or none to work alone."""
+    if threads == 1:
+        return ()
+    pool, team = _helpers, borrowed()
+    if team is not None and team.parallel and team.thread_number and threads <= team.size:
+        return pool.address, threads, smallest, team.parallel, team.thread_number, board.join.address
+    return pool.address, 1 + pool.summon(threads - 1), smallest, 0, 0, 0
 
 
 def run_kernel(kernel: RangeKernel, arguments: tuple[Any, ...], count: int, seconds: float, threads: int = 0) -> None:

@@ -1,16 +1,14 @@
-"""The decorators that compile kernels' helpers. Every jit option is set here."""
+"""The decorators for the functions that kernels call."""
 
+import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-import numba
-from numba.extending import overload, register_jitable
+from .numba_private import Typed, register
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
-
-# Kernels allocate nothing, so they need no reference counting. No fastmath: it would delete NaN checks.
-OPTIONS = {"fastmath": False, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
 class Fixed(NamedTuple):
@@ -19,23 +17,33 @@ class Fixed(NamedTuple):
     value: Any  # not `int`, which would stand for any integer
 
 
+_typed = cache(Typed)
+
+
+def _register(name: Callable[..., Any], choose: Callable[[tuple[Any, ...]], Typed], **options: Any) -> None:
+    def lower(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        return choose(tuple(call.args)).call_from_helper(context, builder, values)
+
+    register(name, lambda arguments: choose(arguments).result, lower, **options)
+
+
 def helper(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
-    """A function that kernels call."""
-    register_jitable(no_cpython_wrapper=True, **OPTIONS)(function)
+    """A function that kernels call. LLVM inlines it if it is small, or if a kernel calls it in only one place."""
+    _register(function, lambda arguments: _typed(function, arguments, False), parameters=inspect.signature(function))
     return function
 
 
 def inlined(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
     """A helper that is always inlined, so that constant arguments fold and vectors stay in registers."""
-    register_jitable(no_cpython_wrapper=True, forceinline=True, **OPTIONS)(function)
+    _register(function, lambda arguments: _typed(function, arguments, True), parameters=inspect.signature(function))
     return function
 
 
 def merged(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
-    """A large helper that compiles only as part of its caller. Each level of helpers makes LLVM optimise
-    everything below it once more."""
-    dispatcher: Callable[Parameters, Returned] = numba.njit(inline="always", **OPTIONS)(function)
-    return dispatcher
+    """An inlined helper that is compiled anew for each constant argument, which it can pass on to primitives."""
+    options = {"parameters": inspect.signature(function), "keeps_constants": True}
+    _register(function, lambda arguments: _typed(function, arguments, True), **options)
+    return function
 
 
 def by_type(position: int, choices: dict[type, Any]) -> Callable[..., Any]:
@@ -44,8 +52,5 @@ def by_type(position: int, choices: dict[type, Any]) -> Callable[..., Any]:
     def chosen(*arguments: Any) -> Any:
         return choices[type(arguments[position])](*arguments)
 
-    def choose(*arguments: Any) -> Any:
-        return choices[arguments[position].instance_class]
-
-    overload(chosen, jit_options={"no_cpython_wrapper": True, **OPTIONS}, strict=False)(choose)
+    _register(chosen, lambda arguments: _typed(choices[arguments[position].instance_class], arguments, False))
     return chosen

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from .numba_types import ADDRESS, llvm_type
+from .numba_types import ADDRESS, llvm_type, pack_pointer
 from .staging import primitive
 from .target import vector_bytes
 from .values import I32, I64, INT64, Pointer, Vector, as_vector, call_intrinsic, emit
@@ -94,10 +94,21 @@ def prefetch(source: Pointer) -> None:
 
 
 @primitive
+def address_of(source: Pointer) -> Any:
+    return Vector(emit.builder.ptrtoint(source.address, I64), INT64, None)
+
+
+@primitive
+def words_at(address: int) -> Pointer:
+    """The int64s at a raw address, whose bounds are unknown."""
+    fields = [emit.builder.inttoptr(as_vector(word, INT64, None).ir, ADDRESS) for word in (address, 0, -1)]
+    return Pointer(pack_pointer(emit.builder, *fields), INT64)
+
+
+@primitive
 def to_alignment(source: Pointer) -> int:
     """How many elements lie between `source` and the next cache line."""
-    address = Vector(emit.builder.ptrtoint(source.address, I64), INT64, None)
-    elements: Any = ((0 - address) & (CACHE_LINE - 1)) >> (source.dtype.itemsize.bit_length() - 1)
+    elements: Any = (-address_of(source) & (CACHE_LINE - 1)) >> (source.dtype.itemsize.bit_length() - 1)
     return elements  # type: ignore[no-any-return]
 
 

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import NativeValue, models, register_model, unbox
+from numba.extending import models, register_model
 
 from .target import CHECK_BOUNDS
 
@@ -44,29 +43,11 @@ class _Model(models.PrimitiveModel):  # type: ignore[misc]
 
 
 def pack_pointer(builder: Any, address: Any, low: Any, high: Any) -> Any:
-    fields = [address, low, high][: len(POINTER.elements)]
-    return cgutils.make_anonymous_struct(builder, [builder.bitcast(field, ADDRESS) for field in fields])
-
-
-def _byte_bounds(array: Any) -> tuple[int, int]:
-    low, high = np.lib.array_utils.byte_bounds(array)
-    return (low, high) if array.size else (low, low)
-
-
-def _unbox_pointer(_: Any, array: Any, unboxer: Any) -> Any:
-    builder, python = unboxer.builder, unboxer.pyapi
-    # NumPy's C ABI puts the data pointer right after the object header.
-    field = builder.gep(builder.bitcast(array, ADDRESS), [ir.IntType(64)(object.__basicsize__)])
-    address = low = high = builder.load(builder.bitcast(field, ADDRESS.as_pointer()))
-    if CHECK_BOUNDS:
-        function = python.unserialize(python.serialize_object(_byte_bounds))
-        bounds = python.call_function_objargs(function, [array])
-        low, high = (python.long_as_voidptr(python.tuple_getitem(bounds, side)) for side in (0, 1))
-        python.decref(bounds)
-        python.decref(function)
-    return NativeValue(pack_pointer(builder, address, low, high))
+    pointer = POINTER(ir.Undefined)
+    for index, field in enumerate([address, low, high][: len(POINTER.elements)]):
+        pointer = builder.insert_value(pointer, builder.bitcast(field, ADDRESS), index)
+    return pointer
 
 
 register_model(PointerType)(_Model)
 register_model(VectorType)(_Model)
-unbox(PointerType)(_unbox_pointer)

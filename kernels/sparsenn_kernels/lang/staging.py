@@ -7,16 +7,14 @@ compile time. Unlike a jitted helper it costs no compilation of its own.
 
 import operator
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
-from numba.core.registry import cpu_target
-from numba.core.typing.templates import AbstractTemplate, infer_global, signature
-from numba.extending import lower_builtin
 
+from . import numba_private
 from .numba_types import PointerType, VectorType
 from .values import Pointer, Vector, emit
 
@@ -59,47 +57,45 @@ def _unstage(staged: Any) -> Any:
 @cache
 def _result_type(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """Runs the primitive into a throwaway function, to see what it returns."""
-    value_types = [cpu_target.target_context.get_value_type(argument) for argument in arguments]
+    value_types = [numba_private.value_type(argument) for argument in arguments]
     throwaway = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), value_types), "dry_run")
     emit.context, emit.builder = None, ir.IRBuilder(throwaway.append_basic_block())
     return _type_of(function(*map(stage, arguments, throwaway.args)))
 
 
-def _register(function: Callable[..., Any], patterns: list[tuple[Any, ...]], is_operator: bool) -> None:
-    class Template(AbstractTemplate):  # type: ignore[misc]
-        key = function
-        prefer_literal = not is_operator
-
-        def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-            if is_operator and not any(isinstance(argument, PointerType | VectorType) for argument in arguments):
-                return None
-            return signature(_result_type(function, tuple(arguments)), *arguments)
-
+def _lowering(function: Callable[..., Any]) -> Callable[..., Any]:
     def lower(context: Any, builder: Any, call: Any, values: Any) -> Any:
         emit.context, emit.builder = context, builder
         return _unstage(function(*map(stage, call.args, values)))
 
-    infer_global(function, types.Function(Template))
-    for pattern in patterns:
-        lower_builtin(function, *pattern)(lower)
+    return lower
 
 
 def primitive(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
     """Makes `function` callable, with positional arguments, from kernels and from other primitives."""
-    _register(function, [(types.VarArg(types.Any),)], is_operator=False)
+    numba_private.register(function, partial(_result_type, function), _lowering(function), keeps_constants=True)
     return function
+
+
+def _register_operator(function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
+    def result_type(arguments: tuple[Any, ...]) -> Any:
+        is_ours = any(isinstance(argument, PointerType | VectorType) for argument in arguments)
+        return _result_type(function, arguments) if is_ours else None
+
+    numba_private.register(function, result_type, _lowering(function), patterns)
 
 
 def _register_operators() -> None:
     binary = [(VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)]
-    moving = [(PointerType, types.Integer)]
+    moving = (PointerType, types.Integer)
     for name in ("add", "iadd"):
-        _register(getattr(operator, name), binary + moving, is_operator=True)
-    for name in "sub mul truediv and_ or_ xor lshift rshift lt le gt ge eq ne isub imul iand ior".split():  # noqa: SIM905
-        _register(getattr(operator, name), binary, is_operator=True)
-    _register(operator.invert, [(VectorType,)], is_operator=True)
-    _register(operator.getitem, moving, is_operator=True)
-    _register(operator.setitem, [(PointerType, types.Integer, types.Any)], is_operator=True)
+        _register_operator(getattr(operator, name), *binary, moving)
+    for name in "sub mul truediv and_ or_ xor lshift rshift lt le gt ge eq ne isub imul itruediv iand ior".split():  # noqa: SIM905
+        _register_operator(getattr(operator, name), *binary)
+    for unary in (operator.invert, operator.neg, abs):
+        _register_operator(unary, (VectorType,))
+    _register_operator(operator.getitem, moving)
+    _register_operator(operator.setitem, (PointerType, types.Integer, types.Any))
 
 
 _register_operators()

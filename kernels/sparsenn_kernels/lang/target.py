@@ -4,7 +4,8 @@ import os
 from functools import cache
 
 from numba import config
-from numba.core.registry import cpu_target
+
+from . import numba_private
 
 CHECK_BOUNDS = bool(config.BOUNDSCHECK)  # NUMBA_BOUNDSCHECK=1
 
@@ -12,8 +13,8 @@ CHECK_BOUNDS = bool(config.BOUNDSCHECK)  # NUMBA_BOUNDSCHECK=1
 @cache
 def cpu() -> tuple[str, str, str]:
     """The triple, CPU name and feature list that Numba targets."""
-    triple, name, features = cpu_target.target_context.codegen().magic_tuple()
-    return triple, name, features
+    with numba_private.compiler_lock:
+        return numba_private.target()
 
 
 @cache

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from .numba_types import ADDRESS, llvm_type, pack_pointer
 from .target import CHECK_BOUNDS
@@ -29,8 +28,8 @@ emit = Emitter()
 
 
 def call_intrinsic(name: str, result: Any, arguments: Sequence[Any]) -> Any:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return emit.builder.call(cgutils.get_or_insert_function(emit.builder.module, signature, name), arguments)
+    module, signature = emit.builder.module, ir.FunctionType(result, [argument.type for argument in arguments])
+    return emit.builder.call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
 
 
 def _arithmetic(floating: str, signed: str, unsigned: str = "", swap: bool = False) -> Callable[..., "Vector"]:
@@ -80,6 +79,14 @@ class Vector:
 
     def __invert__(self) -> "Vector":
         return self ^ True
+
+    def __neg__(self) -> "Vector":
+        return self.holding(emit.builder.fneg(self.ir)) if self.dtype.kind == "f" else 0 - self
+
+    def __abs__(self) -> "Vector":
+        if self.dtype.kind == "f":
+            return self.holding(call_intrinsic(f"llvm.fabs.{self.suffix}", self.ir.type, [self.ir]))
+        return self.holding(emit.builder.select((self < 0).ir, (-self).ir, self.ir))
 
     def __bool__(self) -> bool:
         raise TypeError("a primitive can't branch on a run-time value; use select")

@@ -2,13 +2,11 @@
 
 Numba's own cache misses edits to callees and to options, and processes that share its per-function index
 can pair a signature with another signature's code. Here a file holds one signature, is named by everything
-that shaped its code, is replaced atomically and carries a checksum. Any failure is a miss, which also
-covers a change to the two private Numba methods that serialise a compile result.
+that shaped its code, is replaced atomically and carries a checksum. Any failure is a miss.
 """
 
 import hashlib
 import os
-import pickle
 import shutil
 import sys
 import uuid
@@ -21,12 +19,10 @@ from typing import Any
 import llvmlite
 import numba
 import platformdirs
-from numba.core import compiler, serialize
-from numba.core.registry import cpu_target
-from numba.core.runtime import rtsys
 
 from ..lang import target
 from . import fingerprint
+from .machine_code import MachineCode
 
 _BESIDE_SOURCES = fingerprint.PACKAGE / "__pycache__"
 _CHECKSUM_BYTES = 32
@@ -61,37 +57,37 @@ def writable_folder() -> Path | None:
     return None
 
 
-def _file_name(kernel: Callable[..., Any], signature: str) -> str:
+def name_of(kernel: Callable[..., Any], signature: str) -> str:
+    """A name for the file, and for the function in it."""
     versions = (sys.version, numba.__version__, llvmlite.__version__)
     options = (target.cpu(), target.vector_bytes(), target.CHECK_BOUNDS, int(numba.config.OPT))
     key = repr((fingerprint.of_function(kernel), signature, versions, options))
-    return f"{kernel.__name__}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.nbc"
+    return f"{kernel.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
 
 
-def load(kernel: Callable[..., Any], signature: str) -> Any:
-    """The saved compile result, or None. The caller holds Numba's compiler lock."""
+def _checksum(name: str, payload: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + payload).digest()
+
+
+def load(name: str) -> MachineCode | None:
     for folder in _folders():
-        with suppress(Exception):
-            stored = (folder / _file_name(kernel, signature)).read_bytes()
+        with suppress(OSError):
+            stored = (folder / f"{name}.nbc").read_bytes()
             checksum, payload = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-            if hashlib.sha256(payload).digest() == checksum:
-                context = cpu_target.target_context
-                rtsys.initialize(context)  # the call wrapper links to Numba's runtime
-                return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+            if _checksum(name, payload) == checksum:
+                returns, _, code = payload.partition(b"\n")
+                return MachineCode(code, returns.decode())
     return None
 
 
-def save(kernel: Callable[..., Any], signature: str, compiled: Any) -> None:
+def save(name: str, compiled: MachineCode) -> None:
     folder = writable_folder()
     if folder is None:
         return
-    partial = folder / f"{uuid.uuid4().hex}.partial"
-    with suppress(Exception):
-        if compiled.library.has_dynamic_globals:  # it holds addresses from this process
-            return
-        payload = serialize.dumps(compiled._reduce())
+    partial, payload = folder / f"{uuid.uuid4().hex}.partial", compiled.returns.encode() + b"\n" + compiled.code
+    with suppress(OSError):
         try:
-            partial.write_bytes(hashlib.sha256(payload).digest() + payload)
-            os.replace(partial, folder / _file_name(kernel, signature))
+            partial.write_bytes(_checksum(name, payload) + payload)
+            os.replace(partial, folder / f"{name}.nbc")
         finally:
             partial.unlink(missing_ok=True)

@@ -15,6 +15,8 @@ SOURCES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path.read_bytes()
     for path in PACKAGE.rglob("*.py")
 }
+# These only find and call a kernel's code. What shapes it is `machine_code`.
+_DECORATORS = {f"{__package__}.kernel", f"{__package__}.launch"}
 _RELATIVE_IMPORT = re.compile(r"^ *from (\.[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
@@ -36,17 +38,18 @@ def _with_imports(module: str) -> str:
     if module not in SOURCES:  # a kernel from outside the package may use any of it
         return of_modules(SOURCES)
     reached: set[str] = set()
-    pending = {module, __name__.replace("fingerprint", "kernel")}  # every kernel depends on the compiler's options
+    pending = {module, f"{__package__}.machine_code"}
     while pending:
         reached |= pending
-        pending = {imported for name in pending for imported in _imports_of(name)} - reached
+        pending = {imported for name in pending for imported in _imports_of(name)} - reached - _DECORATORS
     return of_modules(reached)
 
 
 def _of_value(value: Any) -> Any:
-    value = getattr(value, "py_func", value)  # a merged helper
     if isinstance(value, FunctionType):
         return of_function(value)
+    if isinstance(value, dict):  # the choices of `by_type`
+        value = tuple(value.items())
     return tuple(map(_of_value, value)) if isinstance(value, tuple) else repr(value)
 
 
