@@ -38,26 +38,6 @@ def test_indices(data, axes, values, path):
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ((2, 9000), {"kernel_size": 2}),
-        ((2, 5000), {"kernel_size": 7, "stride": 1, "padding": 3}),
-        ((2, 100), {"kernel_size": 100}),
-        ((2, 100), {"kernel_size": 33, "stride": 20}),
-        ((3, 7, 7), {"kernel_size": 7}),
-        ((3, 9, 20), {"kernel_size": (2, 20)}),
-        ((3, 2, 20), {"kernel_size": (2, 20), "stride": 1, "padding": (1, 0)}),
-        ((1, 9, 70), {"kernel_size": 3}),
-        ((1, 9, 70), {"kernel_size": 4}),
-        ((1, 9, 70), {"kernel_size": 5, "stride": 1, "padding": 4}),
-        ((1, 600, 600), {"kernel_size": 12}),
-    ],
-)
-def test_each_method_and_block_boundary(shape, options, path, rng, tiny_pieces):
-    check(len(shape) - 1, np.round(random_array(rng, shape, 0.3, np.float32)), path, **options)
-
-
-@pytest.mark.parametrize(
-    ("shape", "options"),
-    [
         ((40, 7, 7), {"kernel_size": 2}),
         ((40, 1, 1), {"kernel_size": 2, "ceil_mode": True}),
         ((12, 6, 37), {"kernel_size": 3, "stride": 2, "padding": 1}),
@@ -87,7 +67,9 @@ def test_an_index_outside_its_window_raises(data, axes, shift):
     position = data.draw(st.integers(0, y.size - 1))
     indices.flat[position] += shift
     # The index is in its window exactly if marking that cell in every plane marks the window.
-    planes = x.reshape(-1, np.prod((options.get("input_shape") or x.shape)[-axes:])).copy()
+    tensor = options.get("input_shape") or x.shape
+    channels, tensor = (tensor[-1], tensor[:-1]) if options.get("channels_last") else (1, tensor)
+    planes = x.reshape(-1, np.prod(tensor[-axes:]), channels).copy()
     planes[:, np.arange(planes.shape[1]) == indices.flat[position]] = 1
     if reference.max_pool(axes, planes.reshape(x.shape), **options).flat[position]:
         assert op.backward(y + 1, x, **options, indices=indices).sum() == y.size

@@ -1,6 +1,6 @@
 """Groups equal integer keys, in sorted order and in time that follows their number."""
 
-from .lang.jit import helper
+from .lang.jit import helper, inlined
 from .lang.memory import int_scratch
 from .lang.values import Pointer
 from .lang.vector import count_bits
@@ -71,3 +71,15 @@ def rank(keys: Pointer, count: int, span: int, distinct: Pointer, work: Pointer)
     if words <= _WORDS_PER_KEY * count:
         return _rank_by_bits(keys, count, words, distinct, work)
     return _rank_by_sorting(keys, count, span, distinct, work)
+
+
+@inlined
+def sum_by_key(
+    keys: Pointer, values: Pointer, count: int, span: int, distinct: Pointer, sums: Pointer, work: Pointer
+) -> int:
+    """`rank`, which also adds up each distinct key's values, in their order and in the type of `sums`."""
+    slots = rank(keys, count, span, distinct, work)
+    fill(sums, slots, 0)
+    for index in range(count):
+        sums[keys[index]] += values[index]
+    return slots

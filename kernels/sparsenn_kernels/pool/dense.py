@@ -1,58 +1,47 @@
-"""Dense max-pool. Windows are numbered across planes, and a method's type selects the code that searches them.
+"""Dense pooling with channels first. Windows are numbered across planes, and a method's type selects its code.
 
-Each method writes the winners of windows [first, last) from the start of `out`: their values, or their cells
-if `buffers` has a second pointer.
+Each method writes windows [first, last) from the start of `out`: the winners' values, or their cells if `buffers`
+has a second pointer, or the windows' sums.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..lang.jit import by_type, inlined
-from ..lang.memory import finish_streams, lanes_of, load, prefetch
+from ..lang.memory import finish_streams, scratch
 from ..lang.values import Pointer
 from ..lang.vector import maximum, minimum, quotient
 from ..runs import fill, stream_copy
 from ..runtime.launch import range_kernel
-from .contenders import Buffers, against_any, against_later, contenders, overall_winner
+from .contenders import Buffers, Sums
+from .contiguous import Runs, find_in_runs, sum_runs
+from .divisors import Divisors, divide_sums
 from .geometry import Geometry
 from .separable import Blocking, find_in_two_passes
 from .stencil import Stencil, find_by_stencil
 
-WINNERS_AT_ONCE = 2048
+_WINNERS_AT_ONCE = 2048
+_SUMS_AT_ONCE = 4096  # divided while they are still in cache
 
-
-class Runs(NamedTuple):
-    """Each window is one contiguous run of at least a vector, as in global pooling."""
-
-    length: int
-    stride: int
-
-
-def _find_in_runs(
-    x: Pointer, out: Pointer, geometry: Geometry, runs: Runs, buffers: Buffers, first: int, last: int
-) -> None:
-    lanes, number = lanes_of(x), quotient(first, geometry.windows)
-    plane, window = x + number * geometry.cells, first - number * geometry.windows
-    for index in range(last - first):
-        start, end = window * runs.stride, window * runs.stride + runs.length - lanes
-        best = other = contenders(buffers, load(plane + start), start)
-        for cell in range(start + lanes, end, lanes):
-            prefetch(plane + (cell + 1024))
-            best, other = other, against_later(best, contenders(buffers, load(plane + cell), cell))
-        best = against_any(against_any(best, other), contenders(buffers, load(plane + end), end))
-        out[index] = overall_winner(best)
-        window += 1
-        if window == geometry.windows:
-            plane, window = plane + geometry.cells, 0
-
-
-_find = by_type(3, {Stencil: find_by_stencil, Runs: _find_in_runs, Blocking: find_in_two_passes})
+_find = by_type(3, {Stencil: find_by_stencil, Runs: find_in_runs, Blocking: find_in_two_passes})
+_sum = by_type(3, {Stencil: find_by_stencil, Runs: sum_runs, Blocking: find_in_two_passes})
 
 
 @range_kernel
 def max_pool_dense_forward(
-    x: Pointer, out: Pointer, geometry: Geometry, method: Any, buffers: Buffers, first: int, last: int
+    x: Pointer, out: Pointer, geometry: Geometry, method: Any, buffers: Buffers, skipped: int, first: int, last: int
 ) -> None:
-    _find(x, out + first, geometry, method, buffers, first, last)
+    """`out` and the range start after `skipped` windows."""
+    _find(x, out + first, geometry, method, buffers, skipped + first, skipped + last)
+
+
+@range_kernel
+def avg_pool_dense_forward(
+    x: Pointer, y: Pointer, geometry: Geometry, method: Any, buffer: Pointer, divisors: Divisors, first: int, last: int
+) -> None:
+    for start in range(first, last, _SUMS_AT_ONCE):
+        stop = minimum(start + _SUMS_AT_ONCE, last)
+        _sum(x, y + start, geometry, method, Sums(buffer), start, stop)
+        divide_sums(y, geometry, divisors, start, stop)
 
 
 @inlined
@@ -69,7 +58,6 @@ def max_pool_dense_backward(
     geometry: Geometry,
     method: Any,
     buffers: Buffers,
-    winners: Pointer,
     staged: Pointer,
     streams: bool,
     first: int,
@@ -79,9 +67,9 @@ def max_pool_dense_backward(
 
     If it `streams`, each plane adds up in `staged`, which stays in cache.
     """
-    windows, cells = geometry.windows, geometry.cells
+    windows, cells, winners = geometry.windows, geometry.cells, scratch(buffers[1], _WINNERS_AT_ONCE)
     plane, plane_end, sums = first - 1, first * windows, staged
-    step = WINNERS_AT_ONCE if windows > WINNERS_AT_ONCE else maximum(quotient(512, windows), 1) * windows
+    step = _WINNERS_AT_ONCE if windows > _WINNERS_AT_ONCE else maximum(quotient(512, windows), 1) * windows
     for start in range(first * windows, last * windows, step):
         stop = minimum(start + step, last * windows)
         _find(x, winners, geometry, method, buffers, start, stop)

@@ -1,6 +1,8 @@
 """Which cells a window holds, which windows hold a cell, and which cell wins.
 
-A plane is one channel of one sample. Cells and windows are numbered in row-major order within it.
+A plane is what pools apart from the rest: one channel of one sample, or with channels last, a whole sample. A site
+is a place along the pooled axes, and has a cell or a window for each of the plane's channels. Cells, windows and
+sites are numbered in row-major order within a plane.
 """
 
 from typing import Any, NamedTuple
@@ -8,9 +10,11 @@ from typing import Any, NamedTuple
 from ..lang.jit import helper, inlined
 from ..lang.staging import primitive
 from ..lang.values import Pointer
-from ..lang.vector import maximum, minimum, quotient
-from ..runtime.kernel import kernel
+from ..lang.vector import maximum, minimum, quotient, select
 from ..windows import Slide
+
+Box = tuple[int, int, int, int]  # a window's first site or cell, and how many it holds along each axis
+Place = tuple[int, int, int, int]  # a plane, and a window along each axis
 
 
 class Geometry(NamedTuple):
@@ -19,6 +23,7 @@ class Geometry(NamedTuple):
     depth: Slide
     height: Slide
     width: Slide
+    channels: int  # per plane
     cells: int  # per plane
     windows: int  # per plane
     overlap: int  # no cell lies in more windows than this
@@ -51,22 +56,62 @@ def unravel(index: int, middle: int, inner: int) -> tuple[int, int, int]:
     return outer, line - outer * middle, index - line * inner
 
 
-@helper
-def window_box(geometry: Geometry, window: int) -> tuple[int, int, int, int]:
-    """A window's first cell, and its number of cells along each axis."""
-    layer, line, column = unravel(window, geometry.height.windows, geometry.width.windows)
-    layer, layers = cells_along(geometry.depth, layer)
-    line, lines = cells_along(geometry.height, line)
-    column, columns = cells_along(geometry.width, column)
-    return (layer * geometry.height.size + line) * geometry.width.size + column, layers, lines, columns
+@inlined
+def site_and_channel(geometry: Geometry, index: int) -> tuple[int, int]:
+    site = index if geometry.channels == 1 else quotient(index, geometry.channels)
+    return site, index - site * geometry.channels
 
 
 @inlined
-def cell_steps(geometry: Geometry) -> tuple[int, int, int]:
-    """The distance between a window's neighbouring cells along each axis."""
-    line = geometry.width.size
-    layer = line * geometry.height.size
-    return layer * geometry.depth.dilation, line * geometry.height.dilation, geometry.width.dilation
+def place_of(geometry: Geometry, site: int) -> Place:
+    """Where a site of the result lies, counting across planes."""
+    layer, h, w = unravel(site, geometry.height.windows, geometry.width.windows)
+    plane = quotient(layer, geometry.depth.windows)
+    return plane, layer - plane * geometry.depth.windows, h, w
+
+
+@primitive
+def next_line(geometry: Geometry, place: Place) -> Place:
+    plane, d, h, _ = place
+    ends_layer = h + 1 == geometry.height.windows
+    ends_plane = ends_layer & (d + 1 == geometry.depth.windows)
+    return plane + ends_plane, select(ends_plane, 0, d + ends_layer), select(ends_layer, 0, h + 1), 0
+
+
+@inlined
+def next_place(geometry: Geometry, place: Place) -> Place:
+    plane, d, h, w = place
+    return (plane, d, h, w + 1) if w + 1 < geometry.width.windows else next_line(geometry, place)
+
+
+@inlined
+def box_of_sites(geometry: Geometry, d: int, h: int, w: int) -> Box:
+    layer, layers = cells_along(geometry.depth, d)
+    line, lines = cells_along(geometry.height, h)
+    column, columns = cells_along(geometry.width, w)
+    return (layer * geometry.height.size + line) * geometry.width.size + column, layers, lines, columns
+
+
+@helper
+def window_box(geometry: Geometry, window: int) -> Box:
+    """The cells of one window."""
+    site, channel = site_and_channel(geometry, window)
+    d, h, w = unravel(site, geometry.height.windows, geometry.width.windows)
+    first, layers, lines, columns = box_of_sites(geometry, d, h, w)
+    return first * geometry.channels + channel, layers, lines, columns
+
+
+@primitive
+def site_steps(geometry: Geometry) -> tuple[int, int, int]:
+    """The distance between a window's neighbouring sites along each axis."""
+    # A dilation beyond the axis is never applied, and could overflow.
+    layers, lines, columns = (minimum(slide.dilation, slide.size) for slide in geometry[:3])
+    return layers * geometry.height.size * geometry.width.size, lines * geometry.width.size, columns
+
+
+@primitive
+def cell_steps(geometry: Geometry) -> tuple[int, ...]:
+    return tuple(step * geometry.channels for step in site_steps(geometry))
 
 
 @inlined
@@ -75,89 +120,45 @@ def _strides_in(slide: Slide, distance: int) -> int:
 
 
 @inlined
-def _windows_over(slide: Slide, coordinate: int) -> tuple[int, int]:
-    """The windows whose extent covers a coordinate. A dilated one may still step over it."""
+def windows_over(slide: Slide, coordinate: int) -> tuple[int, int]:
+    """The windows [first, last) whose extent covers a coordinate. A dilated one may still step over it."""
     padded = coordinate + slide.before
     past_first = maximum(padded - (slide.kernel - 1) * slide.dilation, 0)
-    return _strides_in(slide, past_first + slide.stride - 1), minimum(_strides_in(slide, padded) + 1, slide.windows)
+    last = minimum(_strides_in(slide, padded) + 1, slide.windows)
+    return minimum(_strides_in(slide, past_first + slide.stride - 1), last), last
 
 
 @inlined
-def _lands_on(slide: Slide, window: int, coordinate: int) -> bool:
-    return slide.dilation == 1 or (coordinate + slide.before - window * slide.stride) % slide.dilation == 0
+def _to_next_tap(slide: Slide, window: int, coordinate: int) -> int:
+    """0 if a window over a coordinate lands on it, or else how many windows later one might."""
+    if slide.dilation == 1:
+        return 0
+    offset = coordinate + slide.before - window * slide.stride
+    missed_by = offset - quotient(offset, slide.dilation) * slide.dilation
+    windows: int = quotient(missed_by + slide.stride - 1, slide.stride)
+    return windows
 
 
-@inlined
+@helper
 def list_windows(geometry: Geometry, cell: int, base: int, out: Pointer) -> int:
     """Writes `base` plus each window that holds a cell, and returns how many do."""
     depth, height, width = geometry.depth, geometry.height, geometry.width
-    layer, line, column = unravel(cell, height.size, width.size)
-    first_d, last_d = _windows_over(depth, layer)
-    first_h, last_h = _windows_over(height, line)
-    first_w, last_w = _windows_over(width, column)
+    site, channel = site_and_channel(geometry, cell)
+    layer, line, column = unravel(site, height.size, width.size)
+    d, last_d = windows_over(depth, layer)
+    first_h, last_h = windows_over(height, line)
+    first_w, last_w = windows_over(width, column)
     count = 0
-    for d in range(first_d, last_d):
-        for h in range(first_h, last_h):
-            if _lands_on(depth, d, layer) and _lands_on(height, h, line):
-                for w in range(first_w, last_w):
-                    if _lands_on(width, w, column):
-                        out[count] = base + (d * height.windows + h) * width.windows + w
-                        count += 1
+    while d < last_d:
+        skip_d, h = _to_next_tap(depth, d, layer), first_h
+        while skip_d == 0 and h < last_h:
+            skip_h, w = _to_next_tap(height, h, line), first_w
+            while skip_h == 0 and w < last_w:
+                skip_w = _to_next_tap(width, w, column)
+                if skip_w == 0:
+                    out[count] = base + ((d * height.windows + h) * width.windows + w) * geometry.channels + channel
+                    count += 1
+                w += maximum(skip_w, 1)
+            h += maximum(skip_h, 1)
+        d += maximum(skip_d, 1)
     return count
-
-
-@kernel
-def tabulate_windows(geometry: Geometry, table: Pointer) -> None:
-    """Fills row `cell` of a (cells, overlap) table with that cell's windows, leaving the rest alone."""
-    for cell in range(geometry.cells):
-        list_windows(geometry, cell, 0, table + cell * geometry.overlap)
-
-
-@kernel
-def tabulate_line_starts(geometry: Geometry, table: Pointer) -> None:
-    """For each output line, the first cell of each of its input lines, with real ones repeated for padding."""
-    depth, height = geometry.depth, geometry.height
-    for d in range(depth.windows):
-        layer, layers = cells_along(depth, d)
-        for h in range(height.windows):
-            line, lines = cells_along(height, h)
-            for i in range(depth.kernel):
-                for j in range(height.kernel):
-                    at_depth = layer + minimum(i, layers - 1) * depth.dilation
-                    table[0] = (
-                        at_depth * height.size + line + minimum(j, lines - 1) * height.dilation
-                    ) * geometry.width.size
-                    table += 1
-
-
-@kernel
-def tabulate_first_cells(geometry: Geometry, table: Pointer) -> None:
-    for window in range(geometry.windows):
-        table[window] = window_box(geometry, window)[0]
-
-
-@kernel
-def find_misplaced_index(indices: Pointer, geometry: Geometry, first_plane: int, last_plane: int) -> int:
-    """Where the first line starts that has an index which is not a cell of its own window, or -1."""
-    depth, height, width = geometry.depth, geometry.height, geometry.width
-    layer_step, line_step, _ = cell_steps(geometry)
-    extent = (width.kernel - 1) * width.dilation
-    position = first_plane * geometry.windows
-    for _ in range(first_plane, last_plane):
-        for d in range(depth.windows):
-            layer, layers = cells_along(depth, d)
-            for h in range(height.windows):
-                line, lines = cells_along(height, h)
-                given, placed = indices + position, 0
-                for i in range(layers):
-                    for j in range(lines):
-                        start = (layer * height.size + line) * width.size + i * layer_step + j * line_step
-                        for w in range(width.windows):
-                            column = minimum(maximum(given[w], -1), geometry.cells) - start
-                            offset = column - (w * width.stride - width.before)
-                            inside = (column >= 0) & (column < width.size) & (offset >= 0) & (offset <= extent)
-                            placed += inside and (width.dilation == 1 or offset % width.dilation == 0)
-                if placed != width.windows:
-                    return position
-                position += width.windows
-    return -1

@@ -13,6 +13,7 @@ from ..lang.values import Pointer
 from ..lang.vector import high_product, maximum, minimum, quotient, unpredictable
 from ..ranking import rank
 from ..runs import fill, lower_bound
+from ..runtime.kernel import kernel
 from .geometry import Geometry, beats, cell_steps, list_windows, window_box
 
 INDEX_ARRAYS, VALUE_ARRAYS = 5, 3
@@ -40,6 +41,13 @@ class Workspace(NamedTuple):
     kept_keys: Pointer  # by pair, in `pool_positives`, which needs no `members` and takes their room
     kept_values: Pointer
     ranking: Pointer
+
+
+@kernel
+def tabulate_windows(geometry: Geometry, table: Pointer) -> None:
+    """Fills row `cell` of a (cells, overlap) table with that cell's windows, leaving the rest alone."""
+    for cell in range(geometry.cells):
+        list_windows(geometry, cell, 0, table + cell * geometry.overlap)
 
 
 @inlined

@@ -1,4 +1,4 @@
-"""Finds the winners of any windows, in two passes over a block of output lines that stays in cache.
+"""Finds the winners or the sums of any windows, in two passes over a block of output lines that stays in cache.
 
 The first folds each window's input lines into one padded line, with plain contiguous vectors. The second
 slides along that line. A k × k window costs 2k steps, not k², and only the second pass needs shuffles.
@@ -7,7 +7,7 @@ slides along that line. A k × k window costs 2k steps, not k², and only the se
 from typing import NamedTuple
 
 from ..lang.jit import helper, inlined
-from ..lang.memory import lanes_of, load, load_first, lowest, prefetch, store, store_first
+from ..lang.memory import lanes_of, load, load_first, prefetch, splat, store, store_first
 from ..lang.target import vector_bytes
 from ..lang.values import Pointer
 from ..lang.vector import maximum, minimum, quotient
@@ -17,13 +17,14 @@ from .contenders import (
     against_any,
     against_later,
     contenders,
+    neutral,
     padding,
     put,
     take,
     take_alternate,
     take_strided,
 )
-from .geometry import Geometry, cell_steps, cells_along, unravel
+from .geometry import Geometry, cells_along, site_steps, unravel
 
 _BLOCK_CELLS = 2048
 _PREFETCH_CELLS = 512
@@ -51,18 +52,18 @@ def _fold_lines(
 ) -> None:
     """Folds `count` columns of a (layers, lines) box of input lines, whose first cell is `cell`."""
     layers, layer_step, lines, line_step = box
-    lanes, least = lanes_of(plane), lowest(plane)
+    lanes, least = lanes_of(plane), neutral(buffers)
     for column in range(0, count, lanes):
         # A last, partial vector overlaps the one before it. Only a line shorter than a vector is masked.
         column = maximum(minimum(column, count - lanes), 0)
-        best = padding(buffers)
+        best = contenders(buffers, splat(plane, least), 0)
         for layer in range(layers):
             for line in range(lines):
                 here = cell + column + layer * layer_step + line * line_step
                 prefetch(plane + (here + _PREFETCH_CELLS))
                 values = load(plane + here) if count >= lanes else load_first(plane + here, count, least)
                 field = contenders(buffers, values, here)
-                best = field if layer == 0 and line == 0 else against_later(best, field)
+                best = field if layer == 0 and line == 0 else against_later(buffers, best, field)
         put(buffers, at + column, best)
 
 
@@ -88,7 +89,7 @@ def _slide(buffers: Buffers, block: Blocking, taps: int, stride: int, dilation: 
             at = line * block.pitch + window * stride
             best = _take_windows(buffers, at, stride, count)
             for tap in range(1, taps):
-                best = against_any(best, _take_windows(buffers, at + tap * dilation, stride, count))
+                best = against_any(buffers, best, _take_windows(buffers, at + tap * dilation, stride, count))
             if count >= lanes:
                 store(out + (line * count + window), best[-1])
             else:
@@ -100,7 +101,7 @@ def _fold_block(
     x: Pointer, geometry: Geometry, buffers: Buffers, block: Blocking, first_line: int, first_window: int
 ) -> None:
     depth, height, width = geometry.depth, geometry.height, geometry.width
-    layer_step, line_step, _ = cell_steps(geometry)
+    layer_step, line_step, _ = site_steps(geometry)
     start = first_window * width.stride - width.before
     span = (block.windows - 1) * width.stride + (width.kernel - 1) * width.dilation + 1
     left = maximum(-start, 0)

@@ -1,16 +1,16 @@
-"""Finds the winners of small windows in one pass, with the window's shape compiled in and unrolled."""
+"""Finds the winners or the sums of small windows in one pass, with the window's shape compiled in and unrolled."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..lang.jit import Fixed, helper, inlined
-from ..lang.memory import int_scratch, lanes_of, load, lowest, prefetch, scratch, store, store_first
+from ..lang.memory import int_scratch, lanes_of, load, prefetch, scratch, store, store_first
 from ..lang.staging import primitive
 from ..lang.values import Pointer, Vector
 from ..lang.vector import count_up, lane_count, maximum, minimum, quotient, select, shuffle
-from .contenders import Buffers, against_later, greatest
+from .contenders import Buffers, Sums, against_later, combined, neutral
 from .geometry import Geometry
 
 MOST_CELLS, WIDEST, LONGEST_STRIDE = 27, 5, 4
@@ -44,25 +44,34 @@ def _window_order(stencil: Stencil, lanes: int, itemsize: int) -> list[int]:
     return sorted(range(lanes), key=lambda window: window * stride % lanes // part)
 
 
+def _without_repeats(rows: list[Vector], starts: Pointer) -> list[Vector]:
+    """Zeros for the lines that stand for padding, which are those that start no later than an earlier one."""
+    kept, latest = rows[:1], starts[0]
+    for row in range(1, len(rows)):
+        kept.append(select(starts[row] > latest, rows[row], 0))
+        latest = maximum(starts[row], latest)
+    return kept
+
+
 def _compete(buffers: Buffers, stencil: Stencil, lines: list[Pointer], starts: Pointer, column: Any, width: Any) -> Any:
     """`lines` point at the first window's first tap, in `column`. With a `width`, some taps may be padding."""
     stride, lanes, taps = stencil.stride.value, lanes_of(buffers[0]), range(stencil.taps.value)
-    rows, order = (
-        [load(line, _reach(stencil, lanes)) for line in lines],
-        _window_order(stencil, lanes, lines[0].dtype.itemsize),
-    )
+    rows = [load(line, _reach(stencil, lanes)) for line in lines]
+    order = _window_order(stencil, lanes, lines[0].dtype.itemsize)
+    if isinstance(buffers, Sums):
+        rows = _without_repeats(rows, starts)
     index_type = buffers[-1].dtype if len(buffers) > 1 else np.dtype(np.int32)
     columns = count_up(index_type, lane_count(rows[0])) + column
 
     def padded(values: Vector) -> Any:
-        return values if width is None else select((columns >= 0) & (columns < width), values, lowest(buffers[0]))
+        return values if width is None else select((columns >= 0) & (columns < width), values, neutral(buffers))
 
     def pick(values: Vector, tap: int) -> Vector:
         return shuffle(values, values, [window * stride + tap for window in order])
 
     if len(buffers) == 1:  # folding the lines first saves most of the shuffles
-        folded = padded(greatest(rows))
-        winners = greatest([pick(folded, tap) for tap in taps])
+        folded = padded(combined(buffers, rows))
+        winners = combined(buffers, [pick(folded, tap) for tap in taps])
     else:
         firsts = pick(count_up(index_type, lane_count(rows[0])), 0) + column
         # Padding on the left stands for the first real cell, which must win if every cell is as low.
@@ -72,7 +81,7 @@ def _compete(buffers: Buffers, stencil: Stencil, lines: list[Pointer], starts: P
             for row, values in enumerate(map(padded, rows))
             for tap in taps
         ]
-        winners = reduce(against_later, fields)[-1]
+        winners = reduce(partial(against_later, buffers), fields)[-1]
     return shuffle(winners, winners, [order.index(window) for window in range(lanes)])
 
 

@@ -1,170 +1,135 @@
-"""The dense path of max-pool."""
+"""The dense path of max-pool. Each function prepares the work on so many contiguous planes, and returns it."""
 
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from sparsenn_kernels.lang.jit import Fixed
-from sparsenn_kernels.lang.target import vector_bytes
 from sparsenn_kernels.pool import dense as kernels
-from sparsenn_kernels.pool import stencil
-from sparsenn_kernels.pool.geometry import Geometry, tabulate_line_starts
-from sparsenn_kernels.pool.separable import Blocking, choose_blocking
-from sparsenn_kernels.runtime.launch import PerThread
+from sparsenn_kernels.pool.geometry import Geometry
+from sparsenn_kernels.pool.indices import Indexed, Searched, add_at_indices
+from sparsenn_kernels.pool.interleaved import max_pool_interleaved_forward
+from sparsenn_kernels.pool.interleaved_backward import pool_interleaved_backward
 
-from ..._costs import Work
-from ..._runtime.thread_count import get_num_threads
-from ..._runtime.threads import kernel_threads, per_thread, run_kernel
-from ..._storage.blocks import run_in_blocks, should_stream
+from ..._runtime.threads import Launch, kernel_threads, per_thread
+from ..._storage.convert import copy_into
 from ..._storage.operands import DType
-from ..._storage.results import Result
-from ..._storage.sparse import INT32_MAX, Array, Operand
-from .geometry import Pooling
+from ..._storage.sparse import INT32_MAX, Array
+from ..drivers.blocks import can_stream, is_worth_streaming
+from .bands import bands_of
+from .methods import Run, Traversal, buffer_bytes, buffers_for, channel_lanes, like, method_argument, sum_type
 
-_LARGEST_TABLE = 1 << 16
 _STREAMED_PLANE_CELLS = range(512, 1 << 16)  # its two ends can't be streamed, and a copy must stay in cache
+_MOST_UNBROKEN_WORK = 2e7  # vector operations: Ctrl-C is seen only between launches
+_STEP_WINDOWS = 1 << 17
 
 
-def _as_runs(geometry: Geometry) -> kernels.Runs | None:
-    """Windows are runs if they span the inner axes wholly, and slide along the next with no gaps or padding."""
-    inner, axes = 1, [geometry.depth, geometry.height, geometry.width]
-    while (
-        len(axes) > 1
-        and axes[-1].windows == 1
-        and axes[-1].dilation == 1
-        and axes[-1].kernel - axes[-1].before >= axes[-1].size
-    ):
-        inner *= axes.pop().size
-    *outer, axis = axes
-    is_unpadded = axis.before == 0 and (axis.windows - 1) * axis.stride + axis.kernel <= axis.size
-    if is_unpadded and axis.dilation == 1 and all(other.size == other.windows == 1 for other in outer):
-        return kernels.Runs(axis.kernel * inner, axis.stride * inner)
-    return None
+class Search(NamedTuple):
+    """How the winners are found in `x`."""
+
+    traversal: Traversal
+    geometry: Geometry
+    dtype: DType  # in which values are compared
+
+    @property
+    def site_type(self) -> type:
+        """Sites as wide as the values share their comparison masks."""
+        return np.int32 if self.dtype.itemsize < 8 and self.geometry.cells < INT32_MAX // 2 else np.int64
+
+    def over(self, windows: range, planes: int, seconds: float, as_indices: bool) -> Run:
+        """`run(x, out)` writes the maxima of some whole sites' windows, or their indices, from the start of `out`."""
+        traversal, geometry, dtype = self
+        method = method_argument(traversal, geometry, dtype.itemsize, planes)
+        types = (dtype, self.site_type) if as_indices else (dtype,)
+        skipped, sites = windows.start // geometry.channels, len(windows) // geometry.channels
+        is_interleaved = traversal.name == "interleaved"
+        kernel = max_pool_interleaved_forward if is_interleaved else kernels.max_pool_dense_forward
+        launch, kinds = Launch(kernel, sites, seconds), tuple(map(like, types))
+        if not traversal.buffer_size:
+            return lambda x, out: launch((x, out, geometry, method, kinds, skipped))
+
+        def run(x: Array, out: Array) -> None:
+            threads = kernel_threads(seconds)
+            launch((x, out, geometry, method, buffers_for(traversal.buffer_size, types, threads), skipped), threads)
+
+        return run
 
 
-def _suits_stencil(geometry: Geometry) -> bool:
-    """Each shape of stencil compiles anew, so only the usual ones get one: small, and square where they pool."""
-    depth, height, width, *_ = geometry
-    rows = depth.kernel * height.kernel
-    return (
-        width.dilation == 1
-        and 2 <= width.kernel <= stencil.WIDEST
-        and width.stride <= min(width.kernel, stencil.LONGEST_STRIDE)
-        and {depth.kernel, height.kernel} <= {1, width.kernel}
-        and rows * width.kernel <= stencil.MOST_CELLS
-        and rows * depth.windows * height.windows <= _LARGEST_TABLE
-        and width.size < INT32_MAX // 2
-    )
+def _goes_by_bands(geometry: Geometry, search: Search | None) -> bool:
+    return geometry.channels > 1 if search is None else search.traversal.name == "interleaved"
 
 
-class _Search(NamedTuple):
-    """How one geometry's windows are searched, and the work for one plane."""
-
-    method: kernels.Runs | Blocking | None  # None for a stencil
-    work: Work
-    seconds: float
-
-
-@lru_cache(maxsize=256)
-def _search(geometry: Geometry, itemsize: int) -> _Search:
-    depth, height, width, *_ = geometry
-    lanes, runs = vector_bytes() // itemsize, _as_runs(geometry)
-    if runs and runs.length >= lanes:
-        vectors = geometry.windows * runs.length / lanes
-        return _Search(
-            runs, {"runs": geometry.windows, "run_vectors": vectors}, 4e-9 * geometry.windows + 1e-9 * vectors
-        )
-    lines, rows, across = depth.windows * height.windows, depth.kernel * height.kernel, -(-width.windows // lanes)
-    if _suits_stencil(geometry):
-        taps = lines * across * rows * width.kernel
-        return _Search(None, {"stencil_lines": lines, "stencil_taps": taps}, 4e-9 * lines + 0.7e-9 * taps)
-    steps = lines * (rows * -(-width.size // lanes) + across * width.kernel * (1 if width.stride <= 2 else lanes / 2))
-    return _Search(choose_blocking(geometry, itemsize), {"lines": lines, "steps": steps}, 12e-9 * lines + 1e-9 * steps)
+def _needs_steps(geometry: Geometry, search: Search | None, dtype: DType) -> bool:
+    """Whether a plane's sums are too long for their type, or too slow for one launch."""
+    if sum_type(dtype, geometry.overlap) != dtype:
+        return True
+    pieces = bands_of(geometry).per_plane if _goes_by_bands(geometry, search) else 1
+    return search is not None and sum(search.traversal.work.values()) / pieces > _MOST_UNBROKEN_WORK
 
 
-@lru_cache(maxsize=16)
-def _stencil_fields(geometry: Geometry) -> tuple[Fixed, Fixed, Fixed, Array]:
-    depth, height, width, *_ = geometry
-    table = np.empty((depth.windows * height.windows, depth.kernel * height.kernel), np.int64)
-    tabulate_line_starts(geometry, table)
-    return Fixed(table.shape[1]), Fixed(width.kernel), Fixed(width.stride), table
+def _in_steps(geometry: Geometry, search: Search | None, dtype: DType, planes: int, seconds: float) -> Run:
+    """The threads search a step of windows together, and then one adds their gradients in order."""
+    wide, step = sum_type(dtype, geometry.overlap), -(-_STEP_WINDOWS // geometry.channels) * geometry.channels
+    group = max(_STEP_WINDOWS // max(geometry.cells, geometry.windows), 1)
+
+    def add_up(dy: Array, source: Array, sums: Array) -> None:
+        sums.fill(0)
+        for first in range(0, dy.size, step):
+            windows = range(first, min(first + step, dy.size))
+            indices = source[first:] if search is None else np.empty(len(windows), np.int64)
+            if search is not None:
+                share = len(windows) / (planes * geometry.windows)
+                search.over(windows, len(dy), seconds * share, True)(source, indices)
+            add_at_indices(dy, indices, sums, geometry, windows.start, windows.stop)
+
+    def run(*arrays: Array) -> None:
+        for first in range(0, planes, group):
+            dy, source, dx = (array.reshape(planes, -1)[first : first + group] for array in arrays)
+            add_up(dy, source.reshape(-1), sums := dx if wide == dtype else np.empty(dx.shape, wide))
+            if sums is not dx:
+                copy_into(dx, sums)
+
+    return run
 
 
-def work(pooling: Pooling, dtype: DType) -> Work:
-    per_plane = _search(pooling.geometry, dtype.itemsize).work | {"windows": pooling.geometry.windows}
-    return {kind: amount * pooling.planes for kind, amount in per_plane.items()}
+def _by_bands(geometry: Geometry, search: Search | None, dtype: DType, planes: int, seconds: float) -> Run:
+    bands, lanes = bands_of(geometry), channel_lanes(geometry, dtype.itemsize)
+    launch = Launch(pool_interleaved_backward, planes * bands.per_plane, seconds)
+    if search is None:
+        return lambda dy, indices, dx: launch((dy, Indexed(indices), dx, geometry, bands, lanes))
+    sites = like(search.site_type)
+    return lambda dy, x, dx: launch((dy, Searched(x, sites), dx, geometry, bands, lanes))
 
 
-def _buffer_size(search: _Search) -> int:
-    return search.method.workspace if isinstance(search.method, Blocking) else 0
+def _by_planes(geometry: Geometry, search: Search | None, dtype: DType, planes: int, seconds: float) -> Run:
+    if search is None:
+        indexed = Launch(kernels.max_pool_indexed_backward, planes, seconds)
+        return lambda dy, indices, dx: indexed((dy, indices, dx, geometry))
+    launch, size = Launch(kernels.max_pool_dense_backward, planes, seconds), search.traversal.buffer_size
+    method = method_argument(search.traversal, geometry, search.dtype.itemsize, planes)
+    types = (search.dtype, search.site_type)
+    kinds, unstaged = tuple(map(like, types)), like(dtype)
+    is_large = geometry.cells in _STREAMED_PLANE_CELLS and is_worth_streaming(planes * geometry.cells * dtype.itemsize)
+
+    def run(dy: Array, x: Array, dx: Array) -> None:
+        threads, streams = kernel_threads(seconds), is_large and can_stream(dx)
+        buffers = buffers_for(size, types, threads) if size else kinds
+        staged = per_thread(geometry.cells, dtype, threads) if streams else unstaged
+        launch((dy, x, dx, geometry, method, buffers, staged, streams), threads)
+
+    return run
 
 
-def workspace(geometry: Geometry, dtype: DType) -> int:
-    return _buffer_size(_search(geometry, dtype.itemsize)) * (dtype.itemsize + 8) * get_num_threads()
+def backward(geometry: Geometry, search: Search | None, dtype: DType, planes: int, seconds: float) -> Run:
+    """`run(dy, x, dx)`, or with no `search`, `run(dy, indices, dx)`."""
+    if _needs_steps(geometry, search, dtype):
+        return _in_steps(geometry, search, dtype, planes, seconds)
+    return (_by_bands if _goes_by_bands(geometry, search) else _by_planes)(geometry, search, dtype, planes, seconds)
 
 
-def _cell_type(geometry: Geometry, dtype: DType) -> type:
-    """Cells as wide as the values share their comparison masks."""
-    return np.int32 if dtype.itemsize < 8 and geometry.cells < INT32_MAX // 2 else np.int64
-
-
-def _arguments(x: Array, geometry: Geometry, threads: int, *types: Any) -> tuple[Geometry, Any, tuple[PerThread, ...]]:
-    search = _search(geometry, x.itemsize)
-    buffers = tuple([per_thread(_buffer_size(search), dtype, threads) for dtype in types])
-    return geometry, search.method or stencil.Stencil(*_stencil_fields(geometry), x.size), buffers
-
-
-def find_winners(x: Array, out: Array, geometry: Geometry, as_cells: bool = False) -> None:
-    """The maxima of contiguous planes, or the cells that hold them."""
-    planes = x.size // geometry.cells
-    seconds = planes * _search(geometry, x.itemsize).seconds * (1 + as_cells)
-    threads, types = kernel_threads(seconds), (x.dtype, _cell_type(geometry, x.dtype)) if as_cells else (x.dtype,)
-    arguments = (x, out, *_arguments(x, geometry, threads, *types))
-    run_kernel(kernels.max_pool_dense_forward, arguments, planes * geometry.windows, seconds, threads)
-
-
-def forward(x: Operand, pooling: Pooling, result: Result, indices: Array | None) -> Any:
-    geometry = pooling.geometry
-
-    def compute(first: int, last: int, block: Array, y: Array) -> None:
-        find_winners(block, y, geometry)
-        if indices is not None:
-            find_winners(block, indices.reshape(-1)[first * geometry.windows :], geometry, as_cells=True)
-
-    seconds = pooling.planes * _search(geometry, result.compute.itemsize).seconds
-    return run_in_blocks(compute, pooling.planes, [x], result, seconds)
-
-
-def _backward_seconds(geometry: Geometry, dtype: DType) -> float:
-    """For one plane."""
-    return 2 * _search(geometry, dtype.itemsize).seconds + 0.7e-9 * geometry.windows
-
-
-def find_and_add(dy: Array, x: Array, dx: Array, geometry: Geometry) -> None:
-    """The gradient of contiguous planes."""
-    planes, dtype = x.size // geometry.cells, x.dtype
-    seconds, cell_type = planes * _backward_seconds(geometry, dtype), _cell_type(geometry, dtype)
-    threads, streams = kernel_threads(seconds), geometry.cells in _STREAMED_PLANE_CELLS and should_stream(dx)
-    winners = per_thread(kernels.WINNERS_AT_ONCE, cell_type, threads)
-    staged = per_thread(geometry.cells * streams, dtype, threads)
-    arguments = (dy, x, dx, *_arguments(x, geometry, threads, dtype, cell_type), winners, staged, streams)
-    run_kernel(kernels.max_pool_dense_backward, arguments, planes, seconds, threads)
-
-
-def backward(dy: Operand, x: Operand, pooling: Pooling, result: Result, indices: Array | None) -> Any:
-    geometry, planes = pooling.geometry, pooling.planes
-    plane_seconds = _backward_seconds(geometry, result.compute)
-
-    def search(first: int, last: int, dy_block: Array, x_block: Array, dx: Array) -> None:
-        find_and_add(dy_block, x_block, dx, geometry)
-
-    if indices is None:
-        return run_in_blocks(search, planes, [dy, x], result, planes * plane_seconds)
-    flat = indices.reshape(-1)
-
-    def add(first: int, last: int, dy_block: Array, dx: Array) -> None:
-        arguments = (dy_block, flat[first * geometry.windows :], dx, geometry)
-        run_kernel(kernels.max_pool_indexed_backward, arguments, last - first, (last - first) * plane_seconds)
-
-    return run_in_blocks(add, planes, [dy], result, planes * plane_seconds)
+def backward_bytes(geometry: Geometry, search: Search | None, dtype: DType, planes: int) -> int:
+    nbytes = 0 if search is None else buffer_bytes(search.traversal, search.dtype)
+    if not _needs_steps(geometry, search, dtype):
+        return nbytes
+    sums = min(max(geometry.cells, _STEP_WINDOWS), planes * geometry.cells)
+    indices = min(_STEP_WINDOWS + geometry.channels, planes * geometry.windows)
+    return nbytes + 8 * (indices + sums * (sum_type(dtype, geometry.overlap) != dtype))

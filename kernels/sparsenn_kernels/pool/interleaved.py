@@ -1,0 +1,89 @@
+"""Dense pooling with channels last: each lane of a vector is a channel, so no shuffle is needed.
+
+`lanes` is at most the number of channels, and a last, partial vector overlaps the one before it. Only real cells
+are visited, so with one lane these kernels also serve channels-first windows that are mostly padding.
+"""
+
+from typing import Any
+
+from ..lang.jit import Fixed, inlined
+from ..lang.memory import CACHE_LINE, cast, load_like, prefetch, store
+from ..lang.staging import primitive
+from ..lang.values import Pointer, as_vector
+from ..lang.vector import minimum
+from ..runtime.launch import range_kernel
+from .contenders import Buffers, Contenders, Sums, against_later, neutral
+from .divisors import Divisors, divisor_at
+from .geometry import Box, Geometry, box_of_sites, next_place, place_of, site_steps
+
+_PREFETCH_BYTES = 2048
+
+
+@primitive
+def width_of(lanes: Fixed) -> int:
+    count: int = lanes.value
+    return count
+
+
+@primitive
+def zeros(like: Pointer, lanes: Fixed) -> Any:
+    return as_vector(0, like.dtype, lanes.value)
+
+
+@primitive
+def load_channels(source: Pointer, lanes: Fixed) -> Any:
+    for line in range(0, lanes.value * source.dtype.itemsize, CACHE_LINE):
+        prefetch(source + (line + _PREFETCH_BYTES) // source.dtype.itemsize)
+    return load_like(zeros(source, lanes), source)
+
+
+@primitive
+def _at_site(kinds: Buffers, values: Any, site: int, lanes: Fixed) -> Contenders:
+    return tuple(as_vector(value, like.dtype, lanes.value) for value, like in zip((values, site), kinds, strict=False))
+
+
+@inlined
+def reduce_box(x: Pointer, geometry: Geometry, box: Box, kinds: Buffers, lanes: Fixed) -> Contenders:
+    """The winners or the sums of a vector of channels. `kinds` are buffers of which only the types matter."""
+    corner, layers, lines, columns = box
+    layer_step, line_step, column_step = site_steps(geometry)
+    best = _at_site(kinds, neutral(kinds), corner, lanes)
+    for layer in range(layers):
+        for line in range(lines):
+            for column in range(columns):
+                site = corner + layer * layer_step + line * line_step + column * column_step
+                values = load_channels(x + site * geometry.channels, lanes)
+                best = against_later(kinds, best, _at_site(kinds, values, site, lanes))
+    return best
+
+
+@range_kernel
+def max_pool_interleaved_forward(
+    x: Pointer, out: Pointer, geometry: Geometry, lanes: Fixed, kinds: Buffers, skipped: int, first: int, last: int
+) -> None:
+    """The maxima, or with two `kinds`, their sites. `out` and the range start after `skipped` sites of the result."""
+    channels, place = geometry.channels, place_of(geometry, skipped + first)
+    for site in range(first, last):
+        plane, d, h, w = place
+        box = box_of_sites(geometry, d, h, w)
+        for start in range(0, channels, width_of(lanes)):
+            channel = minimum(start, channels - width_of(lanes))
+            winners = reduce_box(x + (plane * geometry.cells + channel), geometry, box, kinds, lanes)
+            store(out + (site * channels + channel), winners[-1])
+        place = next_place(geometry, place)
+
+
+@range_kernel
+def avg_pool_interleaved_forward(
+    x: Pointer, y: Pointer, geometry: Geometry, like: Pointer, lanes: Fixed, divisors: Divisors, first: int, last: int
+) -> None:
+    """The range is of the result's sites. The sums have the type of `like`."""
+    channels, place = geometry.channels, place_of(geometry, first)
+    for site in range(first, last):
+        plane, d, h, w = place
+        box, divisor = box_of_sites(geometry, d, h, w), cast(like, divisor_at(geometry, divisors, d, h, w))
+        for start in range(0, channels, width_of(lanes)):
+            channel = minimum(start, channels - width_of(lanes))
+            (sums,) = reduce_box(x + (plane * geometry.cells + channel), geometry, box, Sums(like), lanes)
+            store(y + (site * channels + channel), sums / divisor)
+        place = next_place(geometry, place)
