@@ -5,32 +5,12 @@ import pytest
 import scipy.sparse as sp
 
 import sparsenn
+from attention_support import attention, backward, check, make
 from reference import attention as reference
-from sparsenn import scaled_dot_product_attention as attention
-from sparsenn import scaled_dot_product_attention_backward as backward
 from sparsenn._ops.seeds import advanced_seed
 from support import assert_close, assert_same, run
 
 pytestmark = pytest.mark.kernels
-
-
-def make(rng, dtype, batch=(2,), queries=70, keys=150, width=12):
-    """dy, query, key and value."""
-    return [rng.standard_normal((*batch, length, width)).astype(dtype) for length in (queries, queries, keys, keys)]
-
-
-def check(arrays, path, clean=None, **options):
-    dy, *inputs = arrays
-    wide_dy, *wide = (x.astype(float) for x in clean or arrays)
-    output, lse = run(attention, *inputs, **options, return_lse=True, path=path)
-    assert_close(output, reference.attention(*wide, **options))
-    assert lse.dtype == np.float64
-    assert_close(lse, reference.attention_lse(*wide, **options), dy.dtype)
-    for saved in ({}, {"output": output, "lse": lse}, {"lse": lse}):
-        gradients = run(backward, dy, *inputs, **options, **saved, path=path)
-        for gradient, expected in zip(gradients, reference.attention_backward(wide_dy, *wide, **options), strict=True):
-            assert_close(gradient, expected)
-
 
 MASK_FORMS = pytest.mark.parametrize(
     "form",
@@ -78,7 +58,12 @@ def test_finite_mask_values_never_exclude(value, path, dtype, rng):
     assert np.all(weights[0] == 1 / 150)
     output, lse = run(attention, q, k, v, mask, return_lse=True, path=path)
     assert_close(output, weights @ v)
-    assert_close(run(backward, dy, q, k, v, mask, output=output, lse=lse, path=path)[2], weights.T @ dy)
+    gradients = run(backward, dy, q, k, v, mask, need_dbias=True, output=output, lse=lse, path=path)
+    slopes = dy.astype(float) @ v.T
+    dscores = weights * (slopes - (weights * slopes).sum(1, keepdims=True))
+    expected = (dscores @ k / np.sqrt(12), dscores.T @ q / np.sqrt(12), weights.T @ dy, dscores)
+    for gradient, wanted in zip(gradients, expected, strict=True):
+        assert_close(gradient, wanted, dtype)
 
 
 def test_growing_scores_rescale_what_is_summed(path, dtype, rng):
@@ -113,6 +98,8 @@ def test_strided_and_broadcast_views(path, rng):
         {},
         {"is_causal": True, "query_offset": 149},
         {"is_causal": True, "query_offset": np.array([[100], [149]])},
+        {"window": (70, 3), "query_offset": np.array([[-2], [149]])},
+        {"is_causal": True, "query_offset": 10 * np.arange(12)},
         {"attn_mask": np.arange(150) < np.array([100, 150]).reshape(2, 1, 1, 1)},
         {"attn_mask": np.arange(150) < 10 * np.arange(1, 13).reshape(12, 1, 1)},
         {"attn_mask": sp.csr_array(np.arange(150)[None] % 3 == 0)},
@@ -212,6 +199,7 @@ def test_shapes_that_do_not_fit_raise(rng):
         ("attn_mask must broadcast", (q, k, v, np.ones((2, 6, 70, 150), bool)), {}),
         ("sparse attn_mask must have shape", (q, k, v, sp.eye_array(70, dtype=bool)), {}),
         ("query_offset must broadcast", (q, k, v), {"query_offset": [1, 2]}),
+        ("at most 32 leading axes", (q.reshape((1,) * 40 + q.shape), k[0], v[0]), {}),
         ("window must be at least 0", (q, k, v), {"window": (-1, 0)}),
     ]:
         with pytest.raises(ValueError, match=message):

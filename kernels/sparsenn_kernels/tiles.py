@@ -1,9 +1,9 @@
-"""Dense matrix tiles: products that accumulate in registers, and transposes."""
+"""Dense matrix tiles: transposes and packed copies."""
 
 from typing import Any
 
-from .lang.jit import helper, inlined
-from .lang.memory import cast, lanes_of, load, load_first, load_like, prefetch, splat, store, store_first
+from .lang.jit import helper
+from .lang.memory import cast, lanes_of, load, load_first, prefetch, splat, store
 from .lang.staging import primitive
 from .lang.values import Pointer, Vector
 from .lang.vector import lane_count, minimum, multiply_add, shuffle
@@ -17,96 +17,7 @@ def zero_tile(like: Pointer, rows: int, registers: int) -> Tile:
 
 
 @primitive
-def add_outer_product(tile: Tile, column: Pointer, stride: int, row: Vector) -> Tile:
-    return tuple(multiply_add(column[index * stride], row, sums) for index, sums in enumerate(tile))
-
-
-@primitive
-def store_tile(target: Pointer, stride: int, tile: Tile, accumulate: bool) -> None:
-    for index, sums in enumerate(tile):
-        row = target + index * stride
-        store(row, sums + load_like(sums, row) if accumulate else sums)
-
-
-@primitive
-def _add_first_columns(target: Pointer, stride: int, tile: Tile, count: int) -> None:
-    for index, sums in enumerate(tile):
-        row = target + index * stride
-        store_first(row, sums + load_first(row, count, 0, 2), count)
-
-
-@inlined
-def _multiply_rows(zeros: Tile, c: Any, a: Any, b: Any, row: int, depth: int, width: int, accumulate: bool) -> None:
-    (c_data, c_stride), (a_data, a_stride, a_step), (b_data, b_stride) = c, a, b
-    panel = lanes_of(b_data, 2)
-    for column in range(0, width, panel):
-        tile, left, right = zeros, a_data + row * a_stride, b_data + column
-        for _ in range(depth):
-            tile = add_outer_product(tile, left, a_stride, load(right, 2))
-            left, right = left + a_step, right + b_stride
-        target = c_data + (row * c_stride + column)
-        if not accumulate:
-            store_tile(target, c_stride, tile, False)
-        elif column + panel <= width:
-            store_tile(target, c_stride, tile, True)
-        else:
-            _add_first_columns(target, c_stride, tile, width - column)
-
-
-@helper
-def _multiply_narrow(
-    c: tuple[Pointer, int], a: tuple[Pointer, int, int], b: tuple[Pointer, int], rows: int, depth: int, accumulate: bool
-) -> int:
-    """`multiply` for one register of columns, eight rows at a time. Returns how many rows that covers.
-
-    Each element of `a` is used only once, so memory sets the pace: as much again is prefetched behind it.
-    """
-    (c_data, c_stride), (a_data, a_stride, a_step), (b_data, b_stride) = c, a, b
-    ahead = a_data + rows * depth
-    for row in range(0, rows - 7, 8):
-        tile, left, right = zero_tile(c_data, 8, 1), a_data + row * a_stride, b_data
-        for _ in range(depth):
-            prefetch(ahead)
-            tile = add_outer_product(tile, left, a_stride, load(right))
-            left, right, ahead = left + a_step, right + b_stride, ahead + 8
-        if accumulate:
-            store_tile(c_data + row * c_stride, c_stride, tile, True)
-        else:
-            store_tile(c_data + row * c_stride, c_stride, tile, False)
-    return rows & -8
-
-
-@helper
-def multiply(
-    c: tuple[Pointer, int],
-    a: tuple[Pointer, int, int],
-    b: tuple[Pointer, int],
-    rows: int,
-    depth: int,
-    width: int,
-    accumulate: bool,
-) -> None:
-    """c = a @ b, or c += a @ b, for (rows, depth) @ (depth, width). A matrix is (pointer, strides...).
-
-    `a` may have any layout. The rows of `b`, and of `c` unless it accumulates, are padded to two registers.
-    Six rows of two registers, with their operands, fill 16 registers.
-    """
-    row = _multiply_narrow(c, a, b, rows, depth, accumulate) if width == lanes_of(c[0]) else 0
-    while rows - row >= 6 and rows - row != 8:  # 4 + 4 keeps the multipliers busier than 6 + 2
-        _multiply_rows(zero_tile(c[0], 6, 2), c, a, b, row, depth, width, accumulate)
-        row += 6
-    while rows - row >= 4:
-        _multiply_rows(zero_tile(c[0], 4, 2), c, a, b, row, depth, width, accumulate)
-        row += 4
-    if rows - row >= 2:
-        _multiply_rows(zero_tile(c[0], 2, 2), c, a, b, row, depth, width, accumulate)
-        row += 2
-    if row < rows:
-        _multiply_rows(zero_tile(c[0], 1, 2), c, a, b, row, depth, width, accumulate)
-
-
-@primitive
-def _load_transposed(source: Pointer, stride: int) -> Tile:
+def load_transposed(source: Pointer, stride: int) -> Tile:
     """A square of one register per row. Each stage swaps the off-diagonal blocks of one size."""
     rows = [load(source + index * stride) for index in range(lanes_of(source))]
     lanes = lane_count(rows[0])
@@ -139,7 +50,7 @@ def transpose(
     for top in range(0, whole_rows, lanes):
         for left in range(0, whole_columns, lanes):
             row, column = minimum(top, rows - lanes), minimum(left, columns - lanes)
-            square = _load_transposed(data + (row * stride + column), stride)
+            square = load_transposed(data + (row * stride + column), stride)
             if accumulate:
                 _store_square(out + (column * out_stride + row), out_stride, square, factor, True)
             else:

@@ -13,10 +13,14 @@ from . import Op, edges, seeds
 
 
 def _draw_mask(draw, shape):
-    kind = draw(st.sampled_from(["none", "csr", "bool", "float32", "float64"]))
+    kind = draw(st.sampled_from(["none", "csr", "coo", "bool", "float32", "float64"]))
     rng, density = np.random.default_rng(draw(st.integers(0, 99))), draw(st.sampled_from([0.02, 0.5, 0.98]))
     if kind in ("none", "csr"):
         return None if kind == "none" else sp.csr_array(rng.random(shape[-2:]) < density)
+    if kind == "coo":
+        return sp.coo_array(
+            rng.random([size if draw(st.booleans()) else 1 for size in shape[:-2]] + [*shape[-2:]]) < density
+        )
     shape = [size if draw(st.integers(0, 2)) else 1 for size in shape[draw(st.integers(0, len(shape) - 1)) :]]
     allowed = rng.random(shape) < density
     return allowed if kind == "bool" else np.where(allowed, rng.standard_normal(shape), -np.inf).astype(kind)
@@ -52,7 +56,10 @@ def _draw_attention(draw):
         "window": draw(st.one_of(st.none(), st.tuples(reach, reach))),
         "query_offset": offset,
         "seed": draw(seeds),
+        "softcap": draw(st.sampled_from([None, None, 1.5])),
     }
+    if getattr(mask := options["attn_mask"], "format", None) == "csr" and draw(st.booleans()):
+        options["edge_bias"] = np.random.default_rng(0).standard_normal((*batch[draw(st.integers(0, 2)) :], mask.nnz))
     matrices = ((queries, width), (keys, width), (keys, value_width))
     return {
         name: (*own, *matrix) for name, own, matrix in zip(("query", "key", "value"), batches, matrices, strict=True)

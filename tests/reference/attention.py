@@ -20,6 +20,8 @@ def _attention(
     window=None,
     query_offset=0,
     seed=None,
+    softcap=None,
+    edge_bias=None,
 ):
     if enable_gqa:
         key, value = (np.repeat(x, query.shape[-3] // x.shape[-3], axis=-3) for x in (key, value))
@@ -27,6 +29,12 @@ def _attention(
     query, key, value = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (query, key, value))
     scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
     scores = query @ key.swapaxes(-1, -2) * scale
+    cap_slopes = 1.0
+    if softcap is not None:
+        scores, cap_slopes = softcap * np.tanh(scores / softcap), 1 - np.tanh(scores / softcap) ** 2
+    if edge_bias is not None:
+        edges, attn_mask = attn_mask.nonzero(), np.full((*edge_bias.shape[:-1], *attn_mask.shape), -np.inf)
+        attn_mask[(..., *edges)] = edge_bias
     ahead = np.arange(key.shape[-2]) - np.arange(query.shape[-2])[:, None] - np.asarray(query_offset)[..., None, None]
     allowed = np.ones(scores.shape, bool)
     left, right = window or (None, None)
@@ -42,11 +50,11 @@ def _attention(
         scores = scores if attn_mask.dtype == bool else scores + attn_mask
     scores = np.where(allowed, scores, -np.inf)
     factors = dropout(np.ones(scores.shape), dropout_p, seed=seed)
-    return query, key, value, scale, scores, factors
+    return query, key, value, scale, scores, factors, cap_slopes
 
 
 def attention(query, key, value, **options):
-    _, _, value, _, scores, factors = _attention(query, key, value, **options)
+    _, _, value, _, scores, factors, _ = _attention(query, key, value, **options)
     return softmax(scores) * factors @ value
 
 
@@ -62,9 +70,17 @@ def _summed_to(gradient, shape):
     return gradient
 
 
-def attention_backward(dy, query, key, value, **options):
-    q, k, v, scale, scores, factors = _attention(query, key, value, **options)
+def attention_backward(dy, query, key, value, need_dbias=False, **options):
+    q, k, v, scale, scores, factors, cap_slopes = _attention(query, key, value, **options)
     weights = softmax(scores)
-    dscores = softmax_gradient(dy @ v.swapaxes(-1, -2) * factors, weights) * scale
-    gradients = dscores @ k, dscores.swapaxes(-1, -2) @ q, (weights * factors).swapaxes(-1, -2) @ dy
-    return tuple(_summed_to(gradient, x.shape) for gradient, x in zip(gradients, (query, key, value), strict=True))
+    dbias = softmax_gradient(dy @ v.swapaxes(-1, -2) * factors, weights)
+    dscores = dbias * cap_slopes * scale
+    gradients, inputs = (
+        [dscores @ k, dscores.swapaxes(-1, -2) @ q, (weights * factors).swapaxes(-1, -2) @ dy],
+        [query, key, value],
+    )
+    if need_dbias and options.get("edge_bias") is not None:
+        gradients, inputs = [*gradients, dbias[(..., *options["attn_mask"].nonzero())]], [*inputs, options["edge_bias"]]
+    elif need_dbias:
+        gradients, inputs = [*gradients, dbias], [*inputs, options["attn_mask"]]
+    return tuple(_summed_to(gradient, x.shape) for gradient, x in zip(gradients, inputs, strict=True))

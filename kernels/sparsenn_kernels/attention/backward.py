@@ -1,128 +1,173 @@
-"""Dense attention backward: each tile's weights are recomputed, and feed all three gradients at once."""
+"""Dense attention backward: each tile's weights are recomputed, and feed all the gradients at once."""
+
+from typing import Any, NamedTuple
 
 from ..exp import exp
-from ..lang.jit import helper, merged
-from ..lang.memory import aligned, cast, int_scratch, lanes_of, load, scratch, store
+from ..lang.jit import inlined
+from ..lang.memory import int_scratch, lanes_of, load, scratch, store
+from ..lang.staging import primitive
 from ..lang.values import Pointer
-from ..lang.vector import minimum, quotient
-from ..runs import fill
-from ..runtime.kernel import kernel
+from ..lang.vector import maximum, minimum, select
+from ..routines import call
+from ..runs import dot
+from ..runtime.launch import range_kernel
 from ..softmax.formulas import reciprocal_or_zero
-from ..tiles import multiply, pack, transpose
-from .problem import BLOCK, Gradients, Problem, Softmaxed, row_of
-from .rows import add_row_gradients, mean_gradient
-from .tile import (
+from .gradients import Gradients, Schedule, Task, Unit, close_slab, open_slab, task_fields, unit_fields
+from .masks import Keys, keys_fields
+from .moves import fetch, fetched
+from .problem import (
+    BLOCK,
+    PATTERN,
+    SPAN,
     TILE,
     Block,
-    exclude,
-    find_keys,
-    is_finite,
-    is_handful,
-    load_columns,
-    nearby_rows,
-    numbered_block,
+    Problem,
+    Softmaxed,
+    block_fields,
+    keys_in_reach,
     padded,
-    score,
-    start_block,
-    tile_dropout_factors,
 )
+from .products import LEFT_KEYS_BY_QUERIES, RIGHT_KEYS_BY_QUERIES, Product
+from .tile import Space, add_product, bias_ahead, drop, fill_registers, load_block, nothing_ahead, space_fields
+
+BACKWARD_MATRICES = 5
 
 
-def backward_workspace(width: int, value_width: int) -> int:
-    return 3 * TILE + BLOCK * (4 * width + 2 * value_width + 128)
+class _Held(NamedTuple):
+    """The rest of the workspace. Rows are (BLOCK, a padded width), and columns (a width, BLOCK)."""
+
+    slopes: Pointer  # a tile: the gradients of the weights, and then of the scores
+    query_rows: Pointer
+    dq_columns: Pointer
+    dy_rows: Pointer
+    dy_columns: Pointer
+    value_rows: Pointer
+    # For each query: its weights are exp(score - shift) * inverse, and `mean` is their gradients' weighted mean.
+    shifts: Pointer
+    inverses: Pointer
+    means: Pointer
 
 
-@helper
-def _differentiate(
-    weights: Pointer, slopes: Pointer, factors: Pointer, has_dropout: bool, keys: int, lanes: int, stats: Pointer
+@primitive
+def _held_fields(problem: Problem, rest: Pointer) -> tuple[Any, ...]:
+    narrow, wide = (BLOCK * padded(rest, width) for width in (problem.width, problem.value_width))
+    parts = [rest]
+    for size in (TILE, narrow, narrow, wide, wide):
+        parts.append(parts[-1] + size)
+    return *parts, *[scratch(rest, BLOCK) for _ in range(3)]
+
+
+@primitive
+def _dbias_ahead(gradients: Gradients, start: int) -> tuple[Pointer, int, int]:
+    dbias = gradients.dbias
+    nbytes = select(dbias.row_stride != 0, (BLOCK + 1) * dbias.itemsize, 0)
+    return dbias.data + start * dbias.itemsize, dbias.row_stride * dbias.itemsize, nbytes
+
+
+@inlined
+def _load_statistics(problem: Problem, results: Softmaxed, block: Block, held: _Held) -> None:
+    row, value_width = block.head * problem.queries + block.first, problem.value_width
+    for query in range(block.size):
+        held.shifts[query] = results.shifts[row + query]
+        held.inverses[query] = reciprocal_or_zero(results.totals[row + query])
+        dy = held.dy_rows + query * padded(held.dy_rows, value_width)
+        held.means[query] = dot(dy, results.output + (row + query) * value_width, value_width)
+    for query in range(block.size, block.lanes):
+        held.shifts[query] = held.inverses[query] = held.means[query] = 0
+
+
+@inlined
+def _differentiate(problem: Problem, block: Block, keys: Keys, space: Space, held: _Held) -> Any:
+    """The weights' gradients become the modified scores'. Returns the weights as they were applied."""
+    weights = applied = space.scores
+    for lane in range(0, block.lanes, lanes_of(weights)):
+        shift, inverse = load(held.shifts + lane), load(held.inverses + lane)
+        for at in range(lane, keys.size * BLOCK, BLOCK):
+            store(weights + at, exp(load(weights + at) - shift) * inverse)
+    if problem.steps.drop:
+        applied = space.bias  # which the scores no longer need
+        drop(problem, block, keys, weights, applied)
+    for lane in range(0, block.lanes, lanes_of(weights)):
+        mean = load(held.means + lane)
+        for at in range(lane, keys.size * BLOCK, BLOCK):
+            store(held.slopes + at, load(applied + at) * load(held.slopes + at) - load(weights + at) * mean)
+    if keys.is_partial:  # a row of NaN must not reach the keys that it excludes
+        call(problem.steps.exclude, applied, keys.size, block.lanes, space.words, 0.0)
+        call(problem.steps.exclude, held.slopes, keys.size, block.lanes, space.words, 0.0)
+    return applied
+
+
+@inlined
+def _add_tile(
+    problem: Problem, gradients: Gradients, unit: Unit, block: Block, keys: Keys, space: Space, held: _Held
 ) -> None:
-    """Scores become the weights as applied, and the weights' gradients become the scores' gradients."""
-    for column in range(0, lanes, lanes_of(weights, 2)):
-        shift, inverse = load(stats + column, 2), load(stats + (BLOCK + column), 2)
-        mean = load(stats + (2 * BLOCK + column), 2)
-        for at in range(column, keys * BLOCK, BLOCK):
-            weight, slope = exp(load(weights + at, 2) - shift) * inverse, load(slopes + at, 2)
-            applied = weight
-            if has_dropout:
-                applied, slope = weight * load(factors + at, 2), slope * load(factors + at, 2)
-            store(weights + at, applied)
-            store(slopes + at, weight * (slope - mean))
+    """Adds a scored tile's terms to each gradient."""
+    steps, sums, dbias, slopes = problem.steps, gradients.sums, gradients.dbias, held.slopes
+    width, value_width = problem.width, problem.value_width
+    stride, value_stride = padded(slopes, width), padded(slopes, value_width)
+    dbias_start = unit.dbias_start + block.first * dbias.row_stride + keys.first
+
+    values, step = fetch(problem.value, block.head, keys.first, keys.size, value_width, held.value_rows)
+    product = Product(slopes, BLOCK, values, step, 1, held.dy_columns, BLOCK, keys.size, value_width, block.lanes)
+    call(steps.multiply, product, False, _dbias_ahead(gradients, dbias_start))
+    weights = _differentiate(problem, block, keys, space, held)
+    if dbias.add and problem.mask.kind == PATTERN:
+        call(dbias.add, dbias, unit.dbias_start, problem.mask, block, keys, space.cursors, slopes)
+    elif dbias.add:
+        call(steps.turn, space.bias_rows, BLOCK, slopes, BLOCK, keys.size, block.size)
+        call(dbias.add, dbias, dbias_start, block.size, keys.size, space.bias_rows)
+    if gradients.through_cap:
+        call(gradients.through_cap, slopes, keys.size, block.lanes, space.cap_slopes)
+
+    row, idle = unit.first_row + keys.first, nothing_ahead(slopes)
+    dv, dk = sums.dv + row * value_width, sums.dk + row * width
+    product = Product(
+        dv, value_width, weights, BLOCK, 1, held.dy_rows, value_stride, keys.size, block.size, value_width
+    )
+    add_product(problem, product, LEFT_KEYS_BY_QUERIES, keys, space.words, idle)
+    product = Product(dk, width, slopes, BLOCK, 1, held.query_rows, stride, keys.size, block.size, width)
+    add_product(problem, product, LEFT_KEYS_BY_QUERIES, keys, space.words, idle)
+    key_rows, step = fetched(problem.key, block.head, keys.first, width, space.key_rows)
+    product = Product(held.dq_columns, BLOCK, key_rows, 1, step, slopes, BLOCK, width, keys.size, block.lanes)
+    ahead = bias_ahead(problem, block, keys.first - keys.trimmed + BLOCK)
+    add_product(problem, product, RIGHT_KEYS_BY_QUERIES, keys, space.words, ahead)
 
 
-@merged
-def _add_by_rows(
-    problem: Problem, results: Softmaxed, gradients: Gradients, block: Block, first: int, stop: int
-) -> None:
-    for query in range(block.first, block.first + block.size):
-        add_row_gradients(problem, results, gradients, block.head, query, first, stop)
-
-
-@merged
-def _add_block_gradients(
-    problem: Problem, results: Softmaxed, gradients: Gradients, block: Block, work: Pointer
-) -> None:
-    width, value_width, head = problem.width, problem.value_width, block.head
-    weights, slopes, extra = work, work + TILE, work + 2 * TILE  # extra: the bias, then the dropout factors
-    q_columns = extra + TILE
-    dq_columns = q_columns + width * BLOCK
-    dy_columns = dq_columns + width * BLOCK
-    q_rows = (dy_columns + value_width * BLOCK, padded(work, width))
-    dy_rows = (q_rows[0] + q_rows[1] * BLOCK, padded(work, value_width))
-    spare = dy_rows[0] + dy_rows[1] * BLOCK
-    stats, words, cursors = scratch(work, 192), int_scratch(BLOCK), int_scratch(BLOCK)
-
-    load_columns(q_columns, problem.query, block, width, problem.scale)
-    load_columns(dy_columns, gradients.dy, block, value_width, 1.0)
-    pack(q_rows, (row_of(problem.query, head, block.first), problem.query.stride), block.size, width, problem.scale)
-    pack(dy_rows, (row_of(gradients.dy, head, block.first), gradients.dy.stride), block.size, value_width, 1.0)
-    fill(dq_columns, width * BLOCK, 0)
-    fill(stats, 3 * BLOCK, 0)
-    row = head * problem.queries + block.first
-    for index in range(block.size):
-        stats[index] = results.shifts[row + index]
-        stats[BLOCK + index] = reciprocal_or_zero(results.totals[row + index])
-        stats[2 * BLOCK + index] = mean_gradient(problem, results, gradients, head, block.first + index)
-    rows_are_finite = is_finite(q_rows, block.size, width) and is_finite(dy_rows, block.size, value_width)
-
-    start, stop = start_block(problem, block, cursors)
-    for first in range(start, stop, BLOCK):
-        keys = find_keys(problem, block, first, minimum(stop - first, BLOCK), words, cursors, extra)
-        if keys.size == 0:
-            continue
-        key_rows = nearby_rows(problem.key, head, keys, width, spare)
-        if keys.is_partial and not (rows_are_finite and is_finite(key_rows, keys.size, width)):
-            _add_by_rows(problem, results, gradients, block, keys.first, keys.first + keys.size)
-            continue
-        score(weights, key_rows, q_columns, width, block, keys, words, extra)
-        values = (row_of(problem.value, head, keys.first), problem.value.stride, 1)
-        multiply((slopes, BLOCK), values, (dy_columns, BLOCK), keys.size, value_width, block.lanes, False)
-        if problem.dropout.threshold:
-            tile_dropout_factors(problem, block, keys, extra)
-        _differentiate(weights, slopes, extra, problem.dropout.threshold != 0, keys.size, block.lanes, stats)
-        if keys.is_partial:  # a row of NaN must not reach the keys that it excludes
-            exclude(weights, block, keys.size, words, cast(work, 0))
-            exclude(slopes, block, keys.size, words, cast(work, 0))
-        dv, dk = (gradients.dv + keys.first * value_width, value_width), (gradients.dk + keys.first * width, width)
-        multiply(dv, (weights, BLOCK, 1), dy_rows, keys.size, block.size, value_width, True)
-        multiply(dk, (slopes, BLOCK, 1), q_rows, keys.size, block.size, width, True)
-        multiply(
-            (dq_columns, BLOCK), (key_rows[0], 1, key_rows[1]), (slopes, BLOCK), width, keys.size, block.lanes, True
-        )
-    transpose((gradients.dq + row * width, width), (dq_columns, BLOCK), width, block.size, problem.scale, True)
-
-
-@kernel
+@range_kernel
 def attention_dense_backward(
-    problem: Problem, results: Softmaxed, gradients: Gradients, heads: Pointer, work: Pointer, first: int, last: int
+    problem: Problem, results: Softmaxed, gradients: Gradients, schedule: Schedule, work: Pointer, first: int, last: int
 ) -> None:
-    """Blocks are numbered across the listed heads, which all share one key and one value matrix."""
-    per_head = quotient(problem.queries + BLOCK - 1, BLOCK)
+    """The range is of tasks."""
+    steps, width, stride = problem.steps, problem.width, padded(work, problem.width)
+    space = Space(*space_fields(problem, work))
+    held = _Held(*_held_fields(problem, space.rest))
+    every_key = int_scratch(BLOCK)
+    for key in range(BLOCK):
+        every_key[key] = key
     for number in range(first, last):
-        member = quotient(number, per_head)
-        block = numbered_block(problem, work, heads[member], number - member * per_head)
-        row = block.head * problem.queries + block.first
-        fill(gradients.dq + row * problem.width, block.size * problem.width, 0)
-        if is_handful(work, block):
-            _add_by_rows(problem, results, gradients, block, 0, problem.keys)
-        else:
-            _add_block_gradients(problem, results, gradients, block, aligned(work))
+        task = Task(*task_fields(problem, schedule, number))
+        for index in range(schedule.first_unit, task.stop_unit):
+            unit = Unit(*unit_fields(problem, gradients, schedule, task, index))
+            block = Block(*block_fields(problem, work, unit.head, unit.block))
+            open_slab(problem, gradients.sums, unit)
+            load_block(problem, problem.query, block, width, problem.scale, held.query_rows, space.query_columns)
+            load_block(problem, gradients.dy, block, problem.value_width, 1.0, held.dy_rows, held.dy_columns)
+            _load_statistics(problem, results, block, held)
+            dq = gradients.dq + (block.head * problem.queries + block.first) * width
+            start, stop = keys_in_reach(problem, block.head, block.first, block.size)
+            for span in range(start, maximum(stop, start + 1), SPAN):  # with no keys, once, to write the zeros
+                fill_registers(held.dq_columns, width * BLOCK, 0)
+                for tile in range(span, minimum(span + SPAN, stop), BLOCK):
+                    found = call(steps.score, problem, block, tile, minimum(stop - tile, BLOCK), tile > start, space)
+                    if found == 0:
+                        continue
+                    keys = Keys(*keys_fields(tile, found))
+                    _add_tile(problem, gradients, unit, block, keys, space, held)
+                    if gradients.count_additions:
+                        call(
+                            gradients.count_additions, gradients.sums, unit.first_row + keys.first, every_key, keys.size
+                        )
+                call(steps.turn, space.key_rows, stride, held.dq_columns, BLOCK, width, block.size)
+                is_first = span == start and problem.first_key == 0
+                call(gradients.store_rows, dq, block.size, width, is_first, space.key_rows, stride, problem.scale)
+            close_slab(problem, gradients, unit)

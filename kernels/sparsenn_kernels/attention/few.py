@@ -9,31 +9,32 @@ from typing import Any
 
 import numpy as np
 
-from ..exp import exp
-from ..lang.jit import inlined, merged
-from ..lang.memory import int_scratch, lanes_of, load, load_first, lowest, prefetch, splat, store
+from ..lang.jit import inlined
+from ..lang.loops import repeat
+from ..lang.memory import CACHE_LINE, lanes_of, load, load_first, lowest, scratch, store
 from ..lang.staging import primitive
 from ..lang.values import Pointer, Vector, as_vector
-from ..lang.vector import (
-    count_up,
-    lane_count,
-    low_bits,
-    max_of,
-    maximum,
-    minimum,
-    multiply_add,
-    quotient,
-    select,
-    sum_of,
-    sums_of,
-)
-from ..runs import copy, fill, rescale
+from ..lang.vector import count_up, lane_count, low_bits, maximum, minimum, multiply_add, quotient, select, sums_of
+from ..routines import call
 from ..runtime.launch import range_kernel
-from ..softmax.formulas import reciprocal_or_zero, shift_for
-from ..tiles import Tile, add_outer_product, pack, store_tile, zero_tile
-from .problem import BLOCK, Heads, Problem, Softmaxed, row_of
-from .rows import attend_row
-from .tile import TILE, Block, Keys, find_keys, is_finite, numbered_block, padded, start_block
+from ..tiles import Tile, zero_tile
+from .masks import Keys, keys_fields
+from .moves import fetch
+from .problem import (
+    BLOCK,
+    SPAN,
+    Block,
+    Heads,
+    Problem,
+    Softmaxed,
+    block_fields,
+    keys_in_reach,
+    padded,
+    row_of,
+)
+from .products import LEFT_QUERIES_BY_KEYS, Product, prefetch_far
+from .rows import exponentiate_row
+from .tile import Space, add_product, fill_registers, find, nothing_ahead, space_fields
 
 Rows = tuple[Pointer, ...]
 
@@ -73,121 +74,81 @@ def _set_lanes(like: Vector, word: Any) -> Any:
     return (as_vector(1, dtype, lanes) << count_up(dtype, lanes)) & word != 0
 
 
-@inlined
-def _fetch_step(heads: Heads, width: int, elements: int, rounds: int) -> int:
-    """Prefetches in a burst would stall, so they are spread over a loop that reads `elements` in each step
-    and goes over its data `rounds` times. Rows that lie apart aren't prefetched."""
-    step: int = quotient(elements + rounds - 1, rounds) if heads.stride == width else 0
-    return step
+@primitive
+def _prefetch_rows(heads: Heads, head: int, row: int, count: int, nbytes: int) -> None:
+    def prefetch_row(index: Vector) -> None:
+        start = heads.data + (heads.offsets[head] + (row + index) * heads.stride)
+        repeat(quotient(nbytes + (CACHE_LINE - 1), CACHE_LINE), lambda line: prefetch_far(start + line * CACHE_LINE))
+
+    repeat(count, prefetch_row)
 
 
 @inlined
-def _score(problem: Problem, block: Block, keys: Keys, scores: Pointer) -> None:
-    """Two queries meet four keys at a time. Meanwhile the tile's values are fetched."""
-    q, k = row_of(problem.query, block.head, 0), row_of(problem.key, block.head, keys.first)
-    ahead, lanes = row_of(problem.value, block.head, keys.first), lanes_of(scores)
-    whole = problem.width - problem.width % lanes
-    step = _fetch_step(problem.value, problem.value_width, 4 * lanes, (block.size + 1) >> 1)
+def _score(problem: Problem, block: Block, keys: Keys, space: Space) -> None:
+    """Two queries meet four keys at a time. Memory sets the pace, so meanwhile the next tile's rows are fetched."""
+    width, scores, head = problem.width, space.scores, block.head
+    stride, whole = padded(scores, width), width & -lanes_of(scores)
+    k, key_stride = fetch(problem.key, head, keys.first, keys.size, width, space.key_rows)
     for key in range(0, keys.size, 4):
-        key_rows = _rows(k, problem.key.stride, key, keys.size - 1, 4)
+        _prefetch_rows(problem.key, head, keys.first + keys.size + key, 4, width * problem.key.itemsize)
+        _prefetch_rows(problem.value, head, keys.first + key, 4, problem.value_width * problem.value.itemsize)
+        key_rows = _rows(k, key_stride, key, keys.size - 1, 4)
         for query in range(0, block.size, 2):
-            query_rows, sums = _rows(q, problem.query.stride, query, block.size - 1, 2), zero_tile(scores, 8, 1)
-            for at in range(0, whole, lanes):
-                prefetch(ahead)
-                prefetch(ahead + (step >> 1))
-                ahead += step
+            query_rows, sums = _rows(space.query_columns, stride, query, block.size - 1, 2), zero_tile(scores, 8, 1)
+            for at in range(0, whole, lanes_of(scores)):
                 sums = _add_products(sums, _load_all(query_rows, at), _load_all(key_rows, at))
-            if whole < problem.width:
-                left = problem.width - whole
-                sums = _add_products(sums, _load_tails(query_rows, whole, left), _load_tails(key_rows, whole, left))
+            if whole < width:
+                sums = _add_products(sums, _load_all(query_rows, whole), _load_tails(key_rows, whole, width - whole))
             _store_sums(scores + (query * BLOCK + key), sums)
-
-
-@inlined
-def _add_values(problem: Problem, block: Block, keys: Keys, weights: Pointer, values: Pointer, sums: Pointer) -> None:
-    """sums += weights @ values, four queries at a time. Meanwhile the next tile's keys are fetched."""
-    stride, panel = padded(sums, problem.value_width), lanes_of(sums, 2)
-    ahead = row_of(problem.key, block.head, keys.first + keys.size)
-    step = _fetch_step(problem.key, problem.width, panel, (block.size + 3) >> 2)
-    for column in range(0, stride, panel):
-        for query in range(0, block.size, 4):
-            tile = zero_tile(sums, 4, 2)
-            for key in range(keys.size):
-                prefetch(ahead)
-                ahead += step
-                row = load(values + (key * stride + column), 2)
-                tile = add_outer_product(tile, weights + (query * BLOCK + key), BLOCK, row)
-            store_tile(sums + (query * stride + column), stride, tile, True)
-
-
-@inlined
-def _exponentiate(
-    problem: Problem, keys: Keys, scores: Pointer, bias: Pointer, word: int, previous: Any
-) -> tuple[Any, Any]:
-    """Turns one query's products into weights under the new running maximum. Returns that, and their sum."""
-    peaks, total = splat(scores, previous, 2), splat(scores, 0, 2)
-    allowed = (word if keys.is_partial else -1) & low_bits(keys.size)
-    for at in range(0, keys.size, lanes_of(scores, 2)):
-        values = load(scores + at, 2) * problem.scale
-        if keys.is_biased:
-            values += load(bias + (keys.trimmed + at), 2)
-        values = select(_set_lanes(values, allowed >> at), values, lowest(scores))
-        store(scores + at, values)
-        peaks = maximum(values, peaks)
-    peak = max_of(peaks)
-    for at in range(0, keys.size, lanes_of(scores, 2)):
-        weights = exp(load(scores + at, 2) - shift_for(peak))
-        store(scores + at, weights)
-        total += weights
-    return peak, sum_of(total)
-
-
-@merged
-def _attend_head(problem: Problem, results: Softmaxed, block: Block, work: Pointer) -> bool:
-    """Returns False if a non-finite value lies where some query must ignore it."""
-    value_width, row = problem.value_width, block.head * problem.queries
-    stride, peaks, totals = padded(work, value_width), results.shifts + row, results.totals + row
-    scores, bias, spare = work, work + TILE, work + 2 * TILE
-    sums, rows = spare + BLOCK * stride, (block.size + 3) & -4  # the unnormalised output, (rows, stride)
-    words, cursors = int_scratch(BLOCK), int_scratch(BLOCK)
-    fill(sums, rows * stride, 0)
-    fill(scores, rows * BLOCK, 0)
-    fill(peaks, block.size, lowest(work))
-    fill(totals, block.size, 0)
-
-    start, stop = start_block(problem, block, cursors)
-    for first in range(start, stop, BLOCK):
-        keys = find_keys(problem, block, first, minimum(stop - first, BLOCK), words, cursors, bias)
-        if keys.size == 0:
-            continue
-        _score(problem, block, keys, scores)
-        for query in range(block.size):
-            at = query * BLOCK
-            peak, total = _exponentiate(problem, keys, scores + at, bias + at, words[query], peaks[query])
-            if totals[query] != 0 and peak != peaks[query]:
-                correction = exp(peaks[query] - shift_for(peak))
-                totals[query] *= correction
-                rescale(sums + query * stride, stride, correction)
-            peaks[query], totals[query] = peak, totals[query] + total
-        value_rows = row_of(problem.value, block.head, keys.first)
-        if not problem.value.stride == value_width == stride:
-            pack((spare, stride), (value_rows, problem.value.stride), keys.size, value_width, 1.0)
-            value_rows = spare
-        if keys.is_partial and not is_finite((value_rows, stride), keys.size, value_width):
-            return False
-        _add_values(problem, block, keys, scores, value_rows, sums)
-
+    if keys.is_biased or problem.softcap:
+        bias = space.bias_rows + keys.trimmed
+        call(
+            problem.steps.modify, scores, block.size, keys.size, problem.softcap, space.cap_slopes, keys.is_biased, bias
+        )
     for query in range(block.size):
-        rescale(sums + query * stride, stride, reciprocal_or_zero(totals[query]))
-        copy(results.output + (row + query) * value_width, sums + query * stride, value_width)
-        peaks[query] = shift_for(peaks[query])
-    return True
+        allowed = (space.words[query] if keys.is_partial else -1) & low_bits(keys.size)
+        for at in range(0, keys.size, lanes_of(scores)):
+            values = load(scores + (query * BLOCK + at))
+            store(scores + (query * BLOCK + at), select(_set_lanes(values, allowed >> at), values, lowest(scores)))
 
 
 @range_kernel
 def attention_few_forward(problem: Problem, results: Softmaxed, work: Pointer, first: int, last: int) -> None:
     """The range is of heads. `work` is as large as `attention_dense_forward`'s."""
+    steps, queries, width, value_width = problem.steps, problem.queries, problem.width, problem.value_width
+    space, stride = Space(*space_fields(problem, work)), padded(work, value_width)
+    sums = space.rest  # the unnormalised output, (queries, stride)
+    value_rows = sums + BLOCK * stride
+    peaks, totals = scratch(work, BLOCK), scratch(work, BLOCK)
     for head in range(first, last):
-        if not _attend_head(problem, results, numbered_block(problem, work, head, 0), work):
-            for query in range(problem.queries):
-                attend_row(problem, results, head, query)
+        block, q = Block(*block_fields(problem, work, head, 0)), row_of(problem.query, head, 0, work)
+        call(
+            problem.query.pack,
+            space.query_columns,
+            padded(work, width),
+            q,
+            problem.query.stride,
+            queries,
+            width,
+            problem.scale,
+        )
+        start, stop = keys_in_reach(problem, head, 0, queries)
+        for span in range(start, maximum(stop, start + 1), SPAN):  # with no keys, once, to write the zeros
+            fill_registers(sums, queries * stride, 0)
+            fill_registers(peaks, BLOCK, lowest(work))
+            fill_registers(totals, BLOCK, 0)
+            for tile in range(span, minimum(span + SPAN, stop), BLOCK):
+                keys = Keys(
+                    *keys_fields(tile, find(problem, block, tile, minimum(stop - tile, BLOCK), tile > start, space))
+                )
+                if keys.size == 0:
+                    continue
+                _score(problem, block, keys, space)
+                for query in range(queries):
+                    scores = space.scores + query * BLOCK
+                    exponentiate_row(scores, keys.size, peaks + query, totals + query, sums + query * stride, stride)
+                values, step = fetch(problem.value, head, keys.first, keys.size, value_width, value_rows, True)
+                product = Product(sums, stride, space.scores, BLOCK, 1, values, step, queries, keys.size, stride)
+                add_product(problem, product, LEFT_QUERIES_BY_KEYS, keys, space.words, nothing_ahead(work))
+            is_first = span == start and problem.first_key == 0
+            call(steps.merge, results, head * queries, queries, value_width, is_first, sums, stride, peaks, totals)

@@ -1,106 +1,87 @@
-"""Which keys a query may see, and the bias on their scores."""
+"""Which of a tile's keys each query of a block may see."""
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..lang.jit import helper, inlined
-from ..lang.memory import highest, lanes_of, load_first, load_like, splat, store
+import numpy as np
+
+from ..lang.memory import lanes_of, load, load_like, splat, store
 from ..lang.staging import primitive
-from ..lang.values import Pointer, Vector
-from ..lang.vector import low_bits, maximum, minimum, select, to_bits, trailing_zeros, without_lowest_bit
-from ..runs import lower_bound, unequal_bits
-from .problem import BIAS32, BIAS64, BLOCK, FLAGS, PATTERN, Mask, Problem
-
-LIST_KEYS = 256
-LIST_CAPACITY = LIST_KEYS + 2 * BLOCK
+from ..lang.values import INT64, Pointer, Vector, as_vector
+from ..lang.vector import leading_zeros, low_bits, minimum, select, trailing_zeros
+from ..routines import call, routine
+from .problem import BLOCK, DENSE, NO_MASK, PATTERN, Block, Floats, Mask, Words, band_of
+from .readers import position_of
 
 
-@inlined
-def band_of(problem: Problem, head: int, query: int) -> tuple[int, int]:
-    band = problem.mask.band
-    return maximum(query + band[2 * head], 0), minimum(query + band[2 * head + 1], problem.keys)
+class Keys(NamedTuple):
+    """The keys of a tile, less those at either end that no query of the block may see."""
 
-
-@inlined
-def has_bias(mask: Mask) -> bool:
-    return mask.kind == BIAS32 or mask.kind == BIAS64
+    first: int
+    size: int
+    trimmed: int  # how many were left off the front
+    is_partial: int
+    is_biased: int
 
 
 @primitive
-def _as_bias(like: Pointer, values: Any) -> Any:
-    """Mask values, with -inf as 0. A finite float64 must stay finite in float32."""
-    values = select(values == -math.inf, 0, values)
-    if values.dtype.itemsize <= like.dtype.itemsize:
-        return values
-    return select(values == math.inf, values, minimum(highest(like), maximum(0 - highest(like), values)))
+def _packed(*fields: Any) -> Any:
+    """The last four fields of `Keys` as the bytes of one word, which a routine can return."""
+    return sum(as_vector(field, INT64, None) << 8 * place for place, field in enumerate(fields))
 
 
-@inlined
-def _read_bias(source: Pointer, stride: int, count: int, bias: Pointer) -> tuple[int, bool]:
-    lanes, word, nonzero = lanes_of(source), 0, 0
-    for at in range(0, count, lanes):
-        values: Vector = splat(source, source[0])
-        if stride:
-            values = load_like(values, source + at) if at + lanes <= count else load_first(source + at, count - at)
-        word |= to_bits(values != -math.inf) << at
-        values = _as_bias(bias, values)
-        nonzero |= to_bits(values != 0)
-        store(bias + at, values)
-    return word, nonzero != 0
+@primitive
+def keys_fields(first: int, found: int) -> tuple[int, int, int, int, int]:
+    """Of the tile at `first`, from what `find_keys` returned. A whole tile's is its size."""
+    size, trimmed, is_partial, is_biased = ((found >> 8 * place) & 255 for place in range(4))
+    return first + trimmed, size, trimmed, is_partial, is_biased
 
 
-@inlined
-def read_dense_mask(mask: Mask, head: int, query: int, first: int, count: int, bias: Pointer) -> tuple[int, bool]:
-    """Of at most BLOCK keys: a word whose bit i allows key first + i, and whether any has a nonzero bias.
-
-    A float mask also fills `bias`. Bits from `count` on mean nothing.
-    """
-    if mask.kind != FLAGS and not has_bias(mask):
-        return -1, False
-    at = mask.offsets[head] + query * mask.row_stride + first * mask.column_stride
-    if mask.kind == BIAS32:
-        return _read_bias(mask.bias32 + at, mask.column_stride, count, bias)
-    if mask.kind == BIAS64:
-        return _read_bias(mask.bias64 + at, mask.column_stride, count, bias)
-    if mask.column_stride:
-        return unequal_bits(mask.flags + at, count, 0), False
-    return -1 if mask.flags[at] else 0, False
-
-
-@inlined
-def first_entry(mask: Mask, query: int, key: int) -> int:
-    """The first entry of a pattern's row at or after a key."""
-    start: int = mask.indptr[query]
-    return start if key <= 0 else lower_bound(mask.indices, start, mask.indptr[query + 1], key)
-
-
-@helper
-def list_keys(
-    mask: Mask, head: int, query: int, first: int, stop: int, keys: Pointer, bias: Pointer
-) -> tuple[int, int]:
-    """Lists about LIST_KEYS allowed keys of [first, stop), with their bias. Returns (count, where to go on)."""
-    count = 0
+@routine
+def find_keys(
+    mask: Mask, block: Block, first: int, count: int, follows: int, cursors: Words, words: Words, bias: Floats
+) -> Any:
+    """For a partial tile, bit j of `words[i]` allows its jth key to query i. `bias` is filled as queries × keys."""
+    low, high = band_of(mask, block.head, block.first)
+    low, high = low - first, high - first  # the first query's keys, within the tile
+    is_biased = 0
     if mask.kind == PATTERN:
-        entry, end = first_entry(mask, query, first), mask.indptr[query + 1]
-        if entry < end and mask.indices[end - 1] >= stop:
-            end = first_entry(mask, query, stop)
-        count = minimum(end - entry, LIST_KEYS)
-        for index in range(count):
-            keys[index] = mask.indices[entry + index]
-        return count, stop if entry + count == end else keys[count - 1] + 1
-    while first < stop and count < LIST_KEYS:
-        size, start = minimum(stop - first, BLOCK), count
-        word = read_dense_mask(mask, head, query, first, size, bias + start)[0] & low_bits(size)
-        if word == -1:
-            for index in range(BLOCK):
-                keys[start + index] = first + index
-            count, word = count + BLOCK, 0
-        while word:
-            index = trailing_zeros(word)
-            keys[count] = first + index
-            if has_bias(mask):
-                bias[count] = bias[start + index]
-            count += 1
-            word = without_lowest_bit(word)
-        first += size
-    return count, first
+        is_biased = call(mask.read, mask, block, first, count, follows, cursors, words, bias)
+    elif mask.kind == DENSE:
+        position = position_of(mask, block.head, block.first, first)
+        is_biased = call(mask.read, mask, position, mask.row_stride, block.size, count, words, bias)
+    elif low + (block.size - 1) * mask.band_slope <= 0 and high >= count:
+        return count
+
+    by_any, by_all = 0, -1
+    for query in range(block.size):
+        moved = query * mask.band_slope
+        word = low_bits(count) & low_bits(high + moved) & ~low_bits(low + moved)
+        if mask.kind != NO_MASK:
+            word &= words[query]
+        words[query] = word
+        by_any, by_all = by_any | word, by_all & word
+    if by_any == 0:
+        return 0
+    trimmed, stop = trailing_zeros(by_any), 64 - leading_zeros(by_any)
+    for query in range(block.lanes):
+        words[query] = words[query] >> trimmed if query < block.size else 0
+    return _packed(stop - trimmed, trimmed, by_all != low_bits(stop) & ~low_bits(trimmed), is_biased)
+
+
+@primitive
+def _lane_words(like: Vector, words: Pointer, skipped: int) -> Vector:
+    """Each lane's word from bit `skipped` on, in lanes as wide as `like`'s."""
+    return as_vector(load_like(like, words) >> skipped, np.dtype(f"i{like.dtype.itemsize}"), None)
+
+
+@routine
+def exclude(tile: Floats, keys: int, lanes: int, words: Words, value: float) -> None:
+    """Overwrites the pairs that `words` doesn't allow, in a tile of keys × queries."""
+    filler = splat(tile, value)
+    for column in range(0, lanes, lanes_of(tile)):
+        for start in range(0, keys, 32):
+            bits = _lane_words(filler, words + column, start)
+            for key in range(start, minimum(start + 32, keys)):
+                at = tile + (key * BLOCK + column)
+                store(at, select((bits & 1) != 0, load(at), filler))
+                bits = bits >> 1

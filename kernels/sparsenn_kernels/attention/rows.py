@@ -1,138 +1,153 @@
-"""Attention for one query at a time, over a list of its keys. No excluded key is ever read.
+"""Attention for one query at a time, over a list of its keys: the sparse path.
 
-This is the sparse path. The dense path uses it too, for a handful of queries and around non-finite values.
+The dense path uses it too, for a handful of queries. All inputs are in the compute type.
 """
 
-from typing import Any
-
 from ..exp import exp
-from ..lang.jit import helper, inlined
-from ..lang.memory import cast, int_scratch, lanes_of, load, lowest, scratch, splat, store
+from ..lang.jit import inlined
+from ..lang.memory import lanes_of, load, lowest, scratch, splat, store
 from ..lang.values import Pointer
-from ..lang.vector import first_lanes, max_of, maximum, minimum, quotient, select, sum_of, unpredictable
-from ..picked_rows import add_to_rows, add_weighted_rows, dot_rows
-from ..random_bits import counter_at, is_kept, key_of
-from ..runs import dot, fill, rescale
-from ..runtime.kernel import kernel
+from ..lang.vector import max_of, maximum, quotient, sum_of
+from ..random_bits import counter_at
+from ..routines import call
+from ..runs import dot
 from ..runtime.launch import range_kernel
 from ..softmax.formulas import reciprocal_or_zero, shift_for
-from .masks import LIST_CAPACITY, band_of, has_bias, list_keys
-from .problem import Gradients, Problem, Softmaxed, row_of
+from .gradients import Gradients, Schedule, Task, Unit, close_slab, open_slab, task_fields, unit_fields
+from .lists import LIST_CAPACITY, Listed, add_to_listed, add_weighted, dot_listed, listed_fields, table_of
+from .problem import (
+    PATTERN,
+    SPAN,
+    Block,
+    Problem,
+    Softmaxed,
+    block_fields,
+    bytes_of,
+    itemsize_of,
+    keys_in_reach,
+    padded,
+    row_of,
+)
+from .tile import fill_registers
 
 
-@helper
-def dropout_factors(problem: Problem, row: int, keys: Pointer, count: int, out: Pointer, step: int) -> None:
-    """0 or the dropout scale for each listed key of a row of weights, `step` elements apart."""
-    dropout = problem.dropout
-    keyed, key = dropout.origin, key_of(dropout.origin)
-    for index in range(count):
-        counter = counter_at(dropout.origin, row, problem.keys, keys[index])
-        if (counter ^ keyed) >> 32:
-            keyed, key = counter, key_of(counter)
-        out[index * step] = unpredictable(is_kept(counter, key, dropout.threshold), cast(out, dropout.scale), 0)
+def row_workspace(width: int, value_width: int) -> int:
+    return max(width, value_width) + 16
 
 
 @inlined
-def _score(problem: Problem, head: int, query: int, keys: Pointer, bias: Pointer, count: int, scores: Pointer) -> Any:
-    """Writes the listed keys' scores, padded to whole vectors with -inf. Returns the greatest."""
-    table = (row_of(problem.key, head, 0), problem.key.stride)
-    dot_rows(scores, row_of(problem.query, head, query), table, keys, count, problem.width)
-    peaks = splat(scores, lowest(scores))
+def exponentiate_row(scores: Pointer, count: int, peak: Pointer, total: Pointer, sums: Pointer, stride: int) -> None:
+    """Scores become weights under the new running maximum, and the total and the sums follow it."""
+    peaks = splat(scores, peak[0])
     for at in range(0, count, lanes_of(scores)):
-        values = load(scores + at) * problem.scale
-        if has_bias(problem.mask):
-            values += load(bias + at)
-        values = select(first_lanes(values, count - at), values, lowest(scores))
-        store(scores + at, values)
-        peaks = maximum(values, peaks)
-    return max_of(peaks)
-
-
-@helper
-def attend_row(problem: Problem, results: Softmaxed, head: int, query: int) -> None:
-    like, row = results.output, head * problem.queries + query
-    keys, weights = int_scratch(LIST_CAPACITY), scratch(like, LIST_CAPACITY)
-    extra = scratch(like, LIST_CAPACITY)  # the bias, and later the dropout factors
-    out, values = like + row * problem.value_width, (row_of(problem.value, head, 0), problem.value.stride)
-    fill(out, problem.value_width, 0)
-    peak, total = lowest(like), cast(like, 0)
-    first, stop = band_of(problem, head, query)
-    while first < stop:
-        count, first = list_keys(problem.mask, head, query, first, stop, keys, extra)
-        if count == 0:
-            continue
-        previous, peak = peak, maximum(_score(problem, head, query, keys, extra, count, weights), peak)
-        shift, sums = shift_for(peak), splat(like, 0)
-        if total != 0 and peak != previous:
-            total *= exp(previous - shift)
-            rescale(out, problem.value_width, exp(previous - shift))
-        if problem.dropout.threshold:
-            dropout_factors(problem, row, keys, count, extra, 1)
-        for at in range(0, count, lanes_of(like)):
-            exponentials = exp(load(weights + at) - shift)
-            sums += exponentials
-            store(weights + at, exponentials * load(extra + at) if problem.dropout.threshold else exponentials)
-        total += sum_of(sums)
-        add_weighted_rows(out, weights, values, keys, count, problem.value_width)
-    rescale(out, problem.value_width, reciprocal_or_zero(total))
-    results.shifts[row], results.totals[row] = shift_for(peak), total
-
-
-@inlined
-def mean_gradient(problem: Problem, results: Softmaxed, gradients: Gradients, head: int, query: int) -> Any:
-    """The weighted mean of the weights' gradients, which equals dy @ output."""
-    output = results.output + (head * problem.queries + query) * problem.value_width
-    return dot(row_of(gradients.dy, head, query), output, problem.value_width)
-
-
-@helper
-def add_row_gradients(
-    problem: Problem, results: Softmaxed, gradients: Gradients, head: int, query: int, first: int, stop: int
-) -> None:
-    """Adds what one query and its allowed keys in [first, stop) contribute to each gradient."""
-    like, row = results.output, head * problem.queries + query
-    keys, weights = int_scratch(LIST_CAPACITY), scratch(like, LIST_CAPACITY)
-    slopes, extra = scratch(like, LIST_CAPACITY), scratch(like, LIST_CAPACITY)
-    q, dy = row_of(problem.query, head, query), row_of(gradients.dy, head, query)
-    key_table = (row_of(problem.key, head, 0), problem.key.stride)
-    value_table = (row_of(problem.value, head, 0), problem.value.stride)
-    shift, inverse = results.shifts[row], reciprocal_or_zero(results.totals[row])
-    mean = mean_gradient(problem, results, gradients, head, query)
-    band_first, band_stop = band_of(problem, head, query)
-    first, stop = maximum(first, band_first), minimum(stop, band_stop)
-    while first < stop:
-        count, first = list_keys(problem.mask, head, query, first, stop, keys, extra)
-        if count == 0:
-            continue
-        _score(problem, head, query, keys, extra, count, weights)
-        dot_rows(slopes, dy, value_table, keys, count, problem.value_width)
-        if problem.dropout.threshold:
-            dropout_factors(problem, row, keys, count, extra, 1)
-        for at in range(0, count, lanes_of(like)):
-            weight = exp(load(weights + at) - shift) * inverse
-            kept = load(extra + at) if problem.dropout.threshold else splat(like, 1)
-            store(slopes + at, weight * (load(slopes + at) * kept - mean) * problem.scale)
-            store(weights + at, weight * kept)
-        add_weighted_rows(gradients.dq + row * problem.width, slopes, key_table, keys, count, problem.width)
-        add_to_rows((gradients.dk, problem.width), keys, slopes, q, count, problem.width)
-        add_to_rows((gradients.dv, problem.value_width), keys, weights, dy, count, problem.value_width)
+        peaks = maximum(load(scores + at), peaks)
+    previous, peak[0] = peak[0], max_of(peaks)
+    shift, added = shift_for(peak[0]), splat(scores, 0)
+    if total[0] != 0 and peak[0] != previous:
+        correction = exp(previous - shift)
+        total[0] *= correction
+        for at in range(0, stride, lanes_of(sums)):
+            store(sums + at, load(sums + at) * correction)
+    for at in range(0, count, lanes_of(scores)):
+        weights = exp(load(scores + at) - shift)
+        store(scores + at, weights)
+        added += weights
+    total[0] += sum_of(added)
 
 
 @range_kernel
-def attention_csr_forward(problem: Problem, results: Softmaxed, first_row: int, last_row: int) -> None:
+def attention_csr_forward(problem: Problem, results: Softmaxed, sums: Pointer, first_row: int, last_row: int) -> None:
     """Rows are numbered across heads."""
+    steps, value_width, stride = problem.steps, problem.value_width, padded(sums, problem.value_width)
+    listed, peak, total = Listed(*listed_fields(sums)), scratch(sums, 1), scratch(sums, 1)
     for row in range(first_row, last_row):
         head = quotient(row, problem.queries)
-        attend_row(problem, results, head, row - head * problem.queries)
+        query, is_first = row - head * problem.queries, problem.first_key == 0
+        first, stop = keys_in_reach(problem, head, query, 1)
+        while is_first or first < stop:  # a span of allowed keys at a time
+            fill_registers(sums, stride, 0)
+            peak[0], total[0], summed = lowest(sums), 0, 0
+            while first < stop and summed < SPAN:
+                count = call(steps.score, problem, head, query, first, stop, listed)
+                first, summed = listed.next_key[0], summed + count
+                if count == 0:
+                    continue
+                exponentiate_row(listed.scores, count, peak, total, sums, stride)
+                if steps.drop:
+                    counter = counter_at(problem.dropout.origin, row, problem.keys, 0)
+                    call(steps.drop, problem.dropout, counter, listed.keys, count, listed.scores, listed.scores)
+                add_weighted(sums, value_width, listed.scores, table_of(problem.value, head), listed.keys, count)
+            call(steps.merge, results, row, 1, value_width, is_first, sums, stride, peak, total)
+            is_first = False
 
 
-@kernel
-def attention_csr_backward(
-    problem: Problem, results: Softmaxed, gradients: Gradients, heads: Pointer, first_row: int, last_row: int
+@inlined
+def _add_list(
+    problem: Problem,
+    results: Softmaxed,
+    gradients: Gradients,
+    unit: Unit,
+    query: int,
+    listed: Listed,
+    count: int,
+    dq: Pointer,
 ) -> None:
-    """Rows are numbered across the listed heads, which all share one key and one value matrix."""
-    for row in range(first_row, last_row):
-        member = quotient(row, problem.queries)
-        head, query = heads[member], row - member * problem.queries
-        fill(gradients.dq + (head * problem.queries + query) * problem.width, problem.width, 0)
-        add_row_gradients(problem, results, gradients, head, query, 0, problem.keys)
+    """Adds the terms of a scored list to each gradient. Those of `dq` still lack the scale."""
+    width, value_width, head, dbias = problem.width, problem.value_width, unit.head, gradients.dbias
+    row, keys, slopes = head * problem.queries + query, listed.keys, scratch(dq, LIST_CAPACITY)
+    dk, dv = gradients.sums.dk + unit.first_row * width, gradients.sums.dv + unit.first_row * value_width
+    dy = row_of(gradients.dy, head, query, dq)
+    following = (bytes_of(dv), value_width * itemsize_of(dv))
+    dot_listed(slopes, dy, value_width, 1.0, table_of(problem.value, head), following, keys, count)
+
+    shift, inverse = results.shifts[row], reciprocal_or_zero(results.totals[row])
+    weights = applied = listed.scores
+    for at in range(0, count, lanes_of(dq)):
+        store(weights + at, exp(load(weights + at) - shift) * inverse)
+    if problem.steps.drop:
+        applied = listed.bias  # which the scores no longer need
+        counter = counter_at(problem.dropout.origin, row, problem.keys, 0)
+        call(problem.steps.drop, problem.dropout, counter, keys, count, weights, applied)
+    mean = dot(dy, results.output + row * value_width, value_width)  # of the weights' gradients, weighted
+    for at in range(0, count, lanes_of(dq)):
+        store(slopes + at, load(applied + at) * load(slopes + at) - load(weights + at) * mean)
+    if dbias.add:
+        places = listed.entries if problem.mask.kind == PATTERN else keys
+        call(dbias.add, dbias, unit.dbias_start + query * dbias.row_stride, places, count, slopes)
+    if gradients.through_cap:
+        call(gradients.through_cap, slopes, 1, count, listed.cap_slopes)
+
+    add_weighted(dq, width, slopes, table_of(problem.key, head), keys, count)
+    add_to_listed(dk, width, slopes, problem.scale, row_of(problem.query, head, query, dq), keys, count)
+    add_to_listed(dv, value_width, applied, 1.0, dy, keys, count)
+    if gradients.count_additions:
+        call(gradients.count_additions, gradients.sums, unit.first_row, keys, count)
+
+
+@range_kernel
+def attention_csr_backward(
+    problem: Problem, results: Softmaxed, gradients: Gradients, schedule: Schedule, sums: Pointer, first: int, last: int
+) -> None:
+    """The range is of tasks."""
+    steps, width, stride = problem.steps, problem.width, padded(sums, problem.width)
+    listed = Listed(*listed_fields(sums))
+    for number in range(first, last):
+        task = Task(*task_fields(problem, schedule, number))
+        for index in range(schedule.first_unit, task.stop_unit):
+            unit = Unit(*unit_fields(problem, gradients, schedule, task, index))
+            block = Block(*block_fields(problem, sums, unit.head, unit.block))
+            open_slab(problem, gradients.sums, unit)
+            for query in range(block.first, block.first + block.size):
+                dq, is_first = gradients.dq + (unit.head * problem.queries + query) * width, problem.first_key == 0
+                key, stop = keys_in_reach(problem, unit.head, query, 1)
+                while is_first or key < stop:  # a span of allowed keys at a time
+                    fill_registers(sums, stride, 0)
+                    summed = 0
+                    while key < stop and summed < SPAN:
+                        count = call(steps.score, problem, unit.head, query, key, stop, listed)
+                        key, summed = listed.next_key[0], summed + count
+                        if count:
+                            _add_list(problem, results, gradients, unit, query, listed, count, sums)
+                    call(gradients.store_rows, dq, 1, width, is_first, sums, stride, problem.scale)
+                    is_first = False
+            close_slab(problem, gradients, unit)

@@ -2,32 +2,42 @@
 
 from ..lang.memory import int_scratch, scratch
 from ..lang.values import Pointer
-from ..lang.vector import count_bits, low_bits, minimum, quotient
+from ..lang.vector import count_bits, low_bits, maximum, minimum, quotient
+from ..routines import call
 from ..runtime.kernel import kernel
-from .problem import BLOCK, Problem
-from .tile import TILE, find_keys, numbered_block, start_block
+from .masks import Keys, keys_fields
+from .problem import BLOCK, TILE, Block, Mask, band_of, padded
+
+_MOST_TILES = 1024  # of one block; beyond that, each that is read stands for several
 
 
 @kernel
-def survey_blocks(problem: Problem, numbers: Pointer, count: int) -> tuple[int, int, int, int, int]:
+def survey_blocks(
+    mask: Mask, find_keys: int, like: Pointer, queries: int, keys: int, numbers: Pointer, count: int
+) -> tuple[int, float, float, float, float]:
     """Over the listed blocks: queries, then pairs in the band, allowed, in tiles, and in partial tiles."""
-    like, per_head = problem.query.data, quotient(problem.queries + BLOCK - 1, BLOCK)
+    per_head = quotient(queries + BLOCK - 1, BLOCK)
     words, cursors, bias = int_scratch(BLOCK), int_scratch(BLOCK), scratch(like, TILE)
-    queries = banded = allowed = tiled = partial = 0
+    rows, banded, allowed, tiled, partial = 0, 0.0, 0.0, 0.0, 0.0
     for sample in range(count):
         head = quotient(numbers[sample], per_head)
-        block = numbered_block(problem, like, head, numbers[sample] - head * per_head)
-        queries += block.size
-        start, stop = start_block(problem, block, cursors)
-        for first in range(start, stop, BLOCK):
-            size = minimum(stop - first, BLOCK)
-            keys = find_keys(problem, block, first, size, words, cursors, bias)
-            banded += block.size * size
-            tiled += block.lanes * keys.size
-            if keys.is_partial:
-                partial += block.lanes * keys.size
-                for index in range(block.size):
-                    allowed += count_bits(words[index] & low_bits(keys.size))
-            else:
-                allowed += block.size * keys.size
-    return queries, banded, allowed, tiled, partial
+        query = (numbers[sample] - head * per_head) * BLOCK
+        size = minimum(queries - query, BLOCK)
+        block, rows = Block(head, query, size, padded(like, size)), rows + size
+        start, stop = maximum(band_of(mask, head, query)[0], 0), minimum(band_of(mask, head, query + size - 1)[1], keys)
+        weight = quotient(maximum(stop - start, 0), _MOST_TILES * BLOCK) + 1
+        for first in range(start, stop, weight * BLOCK):
+            length, follows = minimum(stop - first, BLOCK), weight == 1 and first > start
+            found = Keys(
+                *keys_fields(first, call(find_keys, mask, block, first, length, follows, cursors, words, bias))
+            )
+            pairs = size * found.size
+            if found.is_partial:
+                partial += weight * block.lanes * found.size
+                pairs = 0
+                for index in range(size):
+                    pairs += count_bits(words[index] & low_bits(found.size))
+            banded += weight * size * length
+            tiled += weight * block.lanes * found.size
+            allowed += weight * pairs
+    return rows, banded, allowed, tiled, partial

@@ -1,119 +1,146 @@
-"""Runs attention backward.
-
-All the queries that use one key and value add to the same gradients, so one task does them in order. Where
-that leaves too few tasks, each is cut into parts with gradients of their own. The cuts depend only on the
-problem, never on the thread count, so neither does the result.
-"""
+"""Runs attention backward, and sums the gradients of whatever was shared among heads or copied for tasks."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from sparsenn_kernels.attention.backward import attention_dense_backward, backward_workspace
-from sparsenn_kernels.attention.problem import Gradients, Softmaxed
+from sparsenn_kernels.attention import gradients as kernels
+from sparsenn_kernels.attention import modifier, sums
+from sparsenn_kernels.attention.backward import BACKWARD_MATRICES, attention_dense_backward
+from sparsenn_kernels.attention.gradients import BiasGradient, Gradients
+from sparsenn_kernels.attention.problem import BLOCK, Mask, Problem, Softmaxed
 from sparsenn_kernels.attention.rows import attention_csr_backward
 
 from ..._runtime.thread_count import get_num_threads
-from ..._runtime.threads import for_ranges, serially
-from ..._storage.convert import copy_into
-from ..._storage.operands import DType
+from ..._runtime.threads import Launch, kernel_threads, per_thread, run_kernel
+from ..._storage.convert import SECONDS_PER_BYTE, to_dense
+from ..._storage.forms import Form
+from ..._storage.operands import DType, float_type
 from ..._storage.sparse import Array, Operand, Shape
 from .call import Call
-from .heads import as_heads, copy_bytes, head_numbers
+from .forward import workspace_cells
+from .heads import BYTE, Matrices, head_numbers, kept_if_small
+from .masks import NO_BYTES
+from .pairs import Pairs
+from .problems import Kernel, Sweeps
+from .schedule import BiasShape, Cuts
 
-_BACKWARD_PER_FORWARD = 2.5
-_WANTED_TASKS = 16
-_SECONDS_PER_EXTRA_CELL = 1e-9  # to allocate, clear and add
-
-
-def _parts(call: Call, path: str) -> int:
-    """Enough for `_WANTED_TASKS`, as far as the extra gradients add little to the time."""
-    layout, groups = call.layout, len(call.layout.groups[1]) - 1
-    if not 0 < groups < _WANTED_TASKS:
-        return 1
-    extra_seconds = 10e-6 + layout.keys * (layout.width + layout.value_width) * _SECONDS_PER_EXTRA_CELL
-    affordable = _BACKWARD_PER_FORWARD * call.seconds(path) / groups / extra_seconds
-    wanted = max(min(-(-_WANTED_TASKS // groups), affordable / (8 if groups < 8 else 30)), 1)
-    return 1 << int(min(wanted, call.blocks_per_head * layout.heads // groups or 1)).bit_length() - 1
+Differentiate = Callable[[Problem, Softmaxed, Operand], tuple[Array, ...]]
+_LONGEST_ROUND_SECONDS = 0.02  # of one task
 
 
-def total_bytes(call: Call, path: str, dy: Operand) -> float:
-    layout, groups = call.layout, len(call.layout.groups[1]) - 1
-    cells = call.rows * (layout.width + layout.value_width)
-    cells += groups * _parts(call, path) * layout.keys * (layout.width + layout.value_width)
-    cells += backward_workspace(layout.width, layout.value_width) * get_num_threads() * (path == "dense")
-    is_final = (
-        call.dtype == call.compute and layout.batches[0] == layout.batch and layout.batches[1] == layout.batches[2]
-    )
-    cells += 0 if is_final else sum([x.size for x in call.inputs])
-    return cells * call.compute.itemsize + copy_bytes(dy, call.compute)
+def _summed(matrices: Array, batch: Shape, own: Shape, shape: Shape, dtype: DType) -> Array:
+    """From (copies, matrices of `batch`, cells), the gradient of an array that has the matrices of `own`."""
+    (copies, count, cells), owners = matrices.shape, math.prod(own)
+    if copies * count > owners:
+        by_owner = np.argsort(head_numbers(batch, own), kind="stable").reshape(owners, 1, -1)
+        picks = by_owner + count * np.arange(copies).reshape(-1, 1)
+        total, chunks = np.empty((owners, cells), matrices.dtype), -(-cells // sums.CHUNK)
+        arguments = (total, matrices, picks, picks[0].size, cells)
+        run_kernel(sums.sum_matrices, arguments, owners * chunks, 2 * matrices.nbytes * SECONDS_PER_BYTE)
+        matrices = total
+    return to_dense(matrices.reshape(shape), dtype)
 
 
-def _gathered(matrices: Array, owners: Array, shape: Shape, dtype: DType) -> Array:
-    """The gradient of an input of `shape`, given matrices that each belong to one of its heads."""
-    count = math.prod(shape[:-2])
-    if len(owners) != count or (owners != np.arange(count)).any():
-        summed = np.zeros((count, *shape[-2:]), matrices.dtype)
-        for owner, matrix in zip(owners.tolist(), matrices, strict=True):
-            summed[owner] += matrix
-        matrices = summed
-    if matrices.dtype != dtype:
-        copy_into(narrowed := np.empty(shape, dtype), matrices.reshape(shape))
-        return narrowed
-    return matrices.reshape(shape)
+class Backward:
+    """One way to find the gradients."""
 
+    def __init__(self, call: Call, kernel: Kernel, pairs: Pairs, dy: Form, need_dbias: bool) -> None:
+        self._call, self._kernel, self._dy = call, kernel, Matrices(dy, call.compute, converts=kernel != "rows")
+        self._results = [(x.shape, call.dtype) for x in call.forms[:3]]
+        self._bias = None
+        if need_dbias:
+            assert call.bias is not None
+            self._results.append(
+                (call.bias.shape, call.dtype if call.bias.dtype.kind in "biu" else float_type(call.bias))
+            )
+            # A bias that is the same for all of a query's keys changes no weight, so its gradient is 0.
+            is_flat = call.forms.edge_bias is None and call.bias.shape[-1:] in ((), (1,))
+            self._bias = None if is_flat or not call.bias.size else BiasShape(call)
+        self._cuts = Cuts(call, kernel, pairs, self._bias) if call.rows else None
 
-def differentiate(call: Call, path: str, dy: Operand, results: Softmaxed) -> tuple[Array, Array, Array]:
-    layout, problem, dtype = call.layout, call.problem_for(path), call.compute
-    (order, starts), parts = layout.groups, _parts(call, path)
-    groups, bounds = len(starts) - 1, starts.tolist()
-    upstream = as_heads(dy, layout.batch, dtype)
-    dq = np.empty((layout.heads, layout.queries, layout.width), dtype)
-    dk, dv = (
-        [np.empty((groups, layout.keys, width), dtype) for _ in range(parts)]
-        for width in (layout.width, layout.value_width)
-    )
-    units_per_head = call.blocks_per_head if path == "dense" else layout.queries
-    seconds = _BACKWARD_PER_FORWARD * call.seconds(path)
+    @property
+    def nbytes(self) -> float:
+        call, cuts, layout = self._call, self._cuts, self._call.layout
+        results = [math.prod(shape) * dtype.itemsize for shape, dtype in self._results]
+        if cuts is None:
+            return sum(results)
+        itemsize, key_rows = call.compute.itemsize, cuts.slab_copies * cuts.slabs * layout.keys
+        raw = [
+            call.rows * layout.width * itemsize,
+            key_rows * layout.width * itemsize,
+            key_rows * layout.value_width * itemsize,
+        ]
+        if len(results) > 3:
+            raw.append(0 if self._bias is None else cuts.bias_copies * self._bias.cells * self._bias.dtype.itemsize)
+        # What is neither summed nor narrowed is itself the result. A narrowed sum exists in both types.
+        total = sum(held if held == final else held + 3 * final for held, final in zip(raw, results, strict=True))
+        aside = raw[1] + raw[2] + key_rows if cuts.has_long_sums else 0
+        workspace = workspace_cells(call, self._kernel, BACKWARD_MATRICES) * itemsize * get_num_threads()
+        return total + aside + workspace + self._dy.copy_bytes
 
-    def run_part(group: int, part: int, work: Array) -> None:
-        members, gradients = (
-            order[bounds[group] : bounds[group + 1]],
-            Gradients(upstream, dq, dk[part][group], dv[part][group]),
+    def _key_sums(self, cuts: Cuts) -> sums.KeySums:
+        layout, compute = self._call.layout, self._call.compute
+        shapes = [(cuts.slab_copies, cuts.slabs, layout.keys * width) for width in (layout.width, layout.value_width)]
+        dk, dv = (np.empty(shape, compute) for shape in shapes)
+        dk_aside, dv_aside = (np.empty(shape if cuts.has_long_sums else 0, compute) for shape in shapes)
+        counts = np.zeros(cuts.slab_copies * cuts.slabs * layout.keys, BYTE) if cuts.has_long_sums else NO_BYTES
+        return sums.KeySums(dk, dv, dk_aside, dv_aside, counts, layout.width, layout.value_width)
+
+    def _bias_gradient(self, cuts: Cuts, mask: Mask) -> tuple[Array | None, BiasGradient]:
+        call, bias = self._call, self._bias
+        if bias is None:
+            return None, BiasGradient(NO_BYTES, head_numbers(call.layout.batch, ()), 0, 0, 0)
+        types = {"compute": call.compute, "stored": bias.dtype}
+        if self._kernel == "rows":
+            add = kernels.add_bias_list.address(**types)
+        elif call.has_pattern:
+            add = kernels.add_edge_tile.address(**types, index=np.dtype(f"i{mask.itemsize}"))
+        else:
+            add = kernels.add_bias_rows.address(**types)
+        dbias = np.zeros((cuts.bias_copies, 1, bias.cells), bias.dtype)
+        offsets = head_numbers(call.layout.batch, bias.batch) * bias.matrix_cells
+        return dbias, BiasGradient(dbias.view(BYTE), offsets, bias.row_stride, dbias.itemsize, add)
+
+    def prepare(self, seconds: float) -> Differentiate:
+        call, cuts, layout, compute = self._call, self._cuts, self._call.layout, self._call.compute
+        if cuts is None:
+            return lambda *_: tuple(np.zeros(shape, dtype) for shape, dtype in self._results)
+        read_dy, make_schedule = (
+            self._dy.reader(layout.batch, self._kernel != "rows"),
+            kept_if_small(layout.heads, cuts.schedule),
         )
-        gradients.dk.fill(0)
-        gradients.dv.fill(0)
-        first, last = (len(members) * units_per_head * edge // parts for edge in (part, part + 1))
-
-        def run_units(start: int, stop: int) -> None:
-            if path == "dense":
-                attention_dense_backward(problem, results, gradients, members, work, first + start, first + stop)
-            else:
-                attention_csr_backward(problem, results, gradients, members, first + start, first + stop)
-
-        with serially():
-            for_ranges(run_units, last - first, seconds / groups / parts)
-
-    def run_tasks(first: int, last: int) -> None:
-        work = np.empty(backward_workspace(layout.width, layout.value_width) if path == "dense" else 0, dtype)
-        for task in range(first, last):  # under the causal rule the last parts are the longest, so they go first
-            run_part(task % groups, parts - 1 - task // groups, work)
-
-    def add_parts(first: int, last: int) -> None:
-        for total, *others in (dk, dv):
-            for other in others:
-                with np.errstate(all="ignore"):
-                    total[first:last] += other[first:last]
-
-    for_ranges(run_tasks, groups * parts, seconds)
-    if parts > 1:
-        for_ranges(add_parts, groups, (parts - 1) * (dk[0].size + dv[0].size) * 0.3e-9)
-    leaders = order[starts[:-1]]
-    query, key, value = (head_numbers(layout.batch, batch) for batch in layout.batches)
-    q, k, v = call.inputs
-    with np.errstate(all="ignore"):
-        return (
-            _gathered(dq, query, q.shape, call.dtype),
-            _gathered(dk[0], key[leaders], k.shape, call.dtype),
-            _gathered(dv[0], value[leaders], v.shape, call.dtype),
+        routines = (
+            sums.store_rows.address(compute=compute),
+            modifier.through_cap.address(compute=compute) if call.softcap else 0,
+            sums.count_additions.address(compute=compute) if cuts.has_long_sums else 0,
+            sums.move_back.address(compute=compute) if cuts.has_long_sums else 0,
         )
+        sweeps, cells = Sweeps(call, self._kernel, BLOCK), workspace_cells(call, self._kernel, BACKWARD_MATRICES)
+        task_seconds = seconds / sweeps.count / cuts.tasks
+        rounds = range(0, cuts.units, math.ceil(cuts.units / math.ceil(task_seconds / _LONGEST_ROUND_SECONDS + 1e-9)))
+        kernel = attention_csr_backward if self._kernel == "rows" else attention_dense_backward
+        launch = Launch(kernel, cuts.tasks, seconds / sweeps.count / len(rounds))
+
+        def differentiate(problem: Problem, results: Softmaxed, dy: Operand) -> tuple[Array, ...]:
+            dq, key_sums = np.empty((1, layout.heads, layout.queries * layout.width), compute), self._key_sums(cuts)
+            dbias, bias_gradient = self._bias_gradient(cuts, problem.mask)
+            gradients, schedule = Gradients(read_dy(dy), dq, key_sums, bias_gradient, *routines), make_schedule()
+            threads = kernel_threads(seconds)
+            work = per_thread(cells, compute, threads)
+            for part in sweeps.of(problem):
+                for first in rounds:
+                    units = schedule._replace(first_unit=first, stop_unit=first + rounds.step)
+                    launch((part, results, gradients, units, work), threads)
+
+            held = [(dq, layout.batch), (key_sums.dk, cuts.slab_shape), (key_sums.dv, cuts.slab_shape)]
+            found = [
+                _summed(matrices, batch, own, *result)
+                for (matrices, batch), own, result in zip(held, layout.batches, self._results, strict=False)
+            ]
+            for shape, dtype in self._results[3:]:
+                found.append(np.zeros(shape, dtype) if dbias is None else _summed(dbias, (), (), shape, dtype))
+            return tuple(found)
+
+        return differentiate

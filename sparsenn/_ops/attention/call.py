@@ -1,139 +1,136 @@
-"""One attention call: its checked arguments, and how much of the score matrix it visits."""
+"""What a plan knows of an attention call."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsenn_kernels.attention.problem import BLOCK, Problem
-from sparsenn_kernels.attention.survey import survey_blocks
-from sparsenn_kernels.attention.tile import LANES_PER_HANDFUL_QUERY
-from sparsenn_kernels.lang.target import vector_bytes
+from sparsenn_kernels.attention.problem import BLOCK, Mask
+from sparsenn_kernels.random_bits import Dropout
 
 from ..._arguments import flag, real
-from ..._lazy import lazy
-from ..._runtime.memory import require_memory
-from ..._storage.convert import to_csr
-from ..._storage.operands import DType, compute_type, float_type, operand
-from ..._storage.sparse import Operand, Sparse
-from ..seeds import dropout_settings
-from . import heads, masks
+from ..._storage.forms import Form
+from ..._storage.operands import compute_type, float_type
+from ..._storage.sparse import Array, Operand, Sparse
+from . import masks
+from .band import Band
+from .heads import Layout
 
-_GOLDEN = (math.sqrt(5) - 1) / 2
-_MOST_SURVEYED = 16
-_SMALLEST_LISTED_MASK = 1 << 18
+_TABLE_BYTES_PER_HEAD = 96
 
 
 class Options(NamedTuple):
-    """The arguments that forward and backward share, unchecked."""
+    """Those that forward and backward share, unchecked."""
 
-    attn_mask: Any
-    dropout_p: Any
+    has_dropout: bool
     is_causal: Any
     scale: Any
     enable_gqa: Any
     window: Any
-    query_offset: Any
-    seed: Any
+    softcap: Any
 
 
-class Pairs(NamedTuple):
-    """Estimated numbers of (query, key) pairs, over all heads."""
+class Forms(NamedTuple):
+    query: Form
+    key: Form
+    value: Form
+    mask: Form | None
+    edge_bias: Form | None
+    offsets: Form | None
 
-    banded: float
-    allowed: float
-    tiled: float
-    partial: float
+
+class Given(NamedTuple):
+    """What a running call holds besides its query, key and value, in the order that the planner passes it."""
+
+    mask: Operand | None
+    edge_bias: Operand | None
+    offsets: Any  # `query_offset`, if it is an array
+    offset: int  # otherwise
+    dropout: Dropout
+    converted: list[Any]  # the mask and the edge bias as kernels read them, so that a survey and the run share them
+
+    @property
+    def query_offset(self) -> int | Array:
+        return self.offset if self.offsets is None else self.offsets
+
+    def readable(self) -> list[Any]:
+        if not self.converted and self.mask is not None:
+            edge_bias = None if self.edge_bias is None else masks.readable(self.edge_bias, is_edges=True)
+            self.converted.extend((masks.readable(self.mask), edge_bias))
+        return self.converted
 
 
-def is_by_rows(queries: int, dtype: DType) -> bool:
-    """Whether the dense path, too, takes a row at a time."""
-    return LANES_PER_HANDFUL_QUERY * queries <= 2 * vector_bytes() // dtype.itemsize
+def _checked_scale(scale: Any, width: int) -> float:
+    scale = 1 / math.sqrt(width or 1) if scale is None else real("scale", scale)
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, got {scale}")
+    return float(scale)
+
+
+def _checked_softcap(softcap: Any, compute: Any) -> float:
+    if softcap is None:
+        return 0.0
+    cap, limits = real("softcap", softcap), np.finfo(compute)
+    if not float(limits.smallest_normal) <= cap <= float(limits.max):
+        raise ValueError(f"softcap must be positive and finite in {compute}, or None for no cap, got {cap}")
+    return cap
 
 
 class Call:
-    def __init__(self, query: Any, key: Any, value: Any, options: Options, dy: Operand | None = None) -> None:
-        self.inputs = q, k, v = operand("query", query), operand("key", key), operand("value", value)
-        self.layout = layout = heads.Layout(q.shape, k.shape, v.shape, flag("enable_gqa", options.enable_gqa))
-        self.dtype = float_type(q, k, v, dy)
+    """`band_slope` is 0 where the queries are really the heads of one group, which all stand at one position."""
+
+    def __init__(self, forms: Forms, options: Options, dy: Form | None = None, band_slope: int = 1) -> None:
+        query, key, value, mask, edge_bias, offsets = self.forms = forms
+        self.layout = layout = Layout(query.shape, key.shape, value.shape, flag("enable_gqa", options.enable_gqa))
+        self.options, self.band_slope, self.dtype = options, band_slope, float_type(query, key, value, dy)
         self.compute = compute_type(self.dtype)
-        self.is_by_rows = is_by_rows(layout.queries, self.compute)
-        self.mask = masks.checked_mask(options.attn_mask, layout)
+        if mask is not None:
+            masks.check_mask(mask, layout)
+        if edge_bias is not None:
+            masks.check_edge_bias_shape(edge_bias.shape, layout)
+        if offsets is not None:
+            masks.check_offsets(offsets, layout)
+        self.band = Band.of(options.window, flag("is_causal", options.is_causal))
+        self.scale = _checked_scale(options.scale, layout.width)
+        self.softcap = _checked_softcap(options.softcap, self.compute)
+
+        self.bias = edge_bias or (mask if mask is not None and mask.dtype.kind != "b" else None)
+        self.has_pattern = mask is not None and mask.is_sparse
+        self.is_restricted = mask is not None or not self.band.is_open
         self.rows, self.blocks_per_head = layout.heads * layout.queries, -(-layout.queries // BLOCK)
-        self.dropout = dropout_settings("dropout_p", options.dropout_p, True, options.seed, 0, dy is not None)
-        self.scale = 1 / math.sqrt(layout.width or 1) if options.scale is None else real("scale", options.scale)
-        if not math.isfinite(self.scale):
-            raise ValueError(f"scale must be finite, got {self.scale}")
-        # The tables and per-row statistics come before any route, and so do copies if the mask is surveyed.
-        self.base_bytes = 64 * layout.heads + 32 * self.rows + masks.copy_bytes(self.mask)
-        self.base_bytes += sum([heads.copy_bytes(x, self.compute) for x in self.inputs])
-        require_memory(f"preparing for a result of shape {layout.output_shape}", self.base_bytes)
-        is_causal = flag("is_causal", options.is_causal)
-        self._band = masks.checked_band(layout, is_causal, options.window, options.query_offset)
-        self._is_banded = is_causal or options.window is not None
-        self.is_restricted = self.mask is not None or options.window is not None
+        self.widths = layout.width + layout.value_width
+        self.base_bytes = _TABLE_BYTES_PER_HEAD * layout.heads + 32 * self.rows  # those rows' statistics and `lse`
+        self.base_bytes += masks.copy_bytes(mask) + masks.copy_bytes(edge_bias, is_edges=True)
 
-    @lazy
-    def problem(self) -> Problem:
-        layout = self.layout
-        query, key, value = (heads.as_heads(x, layout.batch, self.compute) for x in self.inputs)
-        mask = masks.kernel_mask(self.mask, self._band, layout)
-        return Problem(
-            query,
-            key,
-            value,
-            mask,
-            self.dropout,
-            layout.queries,
-            layout.keys,
-            layout.width,
-            layout.value_width,
-            self.scale,
+    def grouped(self) -> "Call | None":
+        """In decoding, the heads that share a key and a value can be the queries of one head, which reads them once."""
+        layout, (query, _, _, mask, _, offsets) = self.layout, self.forms
+        own, key, value = (batch[-1:] for batch in layout.batches)
+        if layout.queries != 1 or not layout.heads or not key or key != value or own <= key:
+            return None
+        is_mask_shared = mask is None or (not mask.is_sparse and mask.shape[-3:-2] in ((), (1,)))
+        if query.is_sparse or not is_mask_shared or (offsets is not None and offsets.shape[-1:] not in ((), (1,))):
+            return None
+        group, (*leading, head_stride, _, column_stride) = own[0] // key[0], query.strides
+        query = query._replace(
+            shape=(*query.shape[:-3], key[0], group, layout.width),
+            strides=(*leading, group * head_stride, head_stride, column_stride),
         )
+        return Call(self.forms._replace(query=query), self.options, band_slope=0)
 
-    @property
-    def lists_mask_once(self) -> bool:
-        """Whether the sparse path should turn a dense mask that many heads share into CSR, no larger than it."""
-        mask, layout, plane = self.mask, self.layout, (self.layout.queries, self.layout.keys)
-        if not isinstance(mask, np.ndarray) or mask.dtype.kind != "b" or layout.heads < 3 or self._is_banded:
-            return False
-        is_shared = mask.shape[-2:] == plane and mask.size == math.prod(plane) >= _SMALLEST_LISTED_MASK
-        return is_shared and 10 * self.pairs.allowed < self.pairs.banded
+    def mask_maker(self, by_rows: bool) -> Callable[[Given], Mask]:
+        layout, band, slope = self.layout, self.band, self.band_slope
+        usual_band = masks.band_only(band.table(0, layout), slope)
 
-    @lazy
-    def _listed_problem(self) -> Problem:
-        assert self.mask is not None
-        listed = Sparse(to_csr(self.mask, self.mask.dtype), self.mask.shape[-2:])
-        return self.problem._replace(mask=masks.kernel_mask(listed, self._band, self.layout))
+        def make(given: Given) -> Mask:
+            is_usual = given.offsets is None and given.offset == 0
+            base = usual_band if is_usual else masks.band_only(band.table(given.query_offset, layout), slope)
+            if given.mask is None:
+                return base
+            mask, edge_bias = given.readable()
+            if isinstance(mask, Sparse):
+                return masks.with_pattern(base, mask, edge_bias, layout.batch, self.compute, by_rows)
+            return masks.with_dense(base, mask, layout.batch, self.compute)
 
-    def problem_for(self, path: str) -> Problem:
-        return self._listed_problem if path == "sparse" and self.lists_mask_once else self.problem
-
-    @lazy
-    def pairs(self) -> Pairs:
-        layout, blocks = self.layout, self.layout.heads * self.blocks_per_head
-        if not self.is_restricted or not blocks:
-            count = self.rows * layout.keys * (0.5 if self._is_banded else 1)
-            return Pairs(count, count, count, 0)
-        # Whole blocks of queries, stepped by the golden ratio so that they fall in no pattern of heads or rows.
-        count = min(blocks // 64 + 1 + (blocks >= 8), _MOST_SURVEYED)
-        if isinstance(self.mask, Sparse):  # a block costs a pass over its tiles, however few the entries
-            count = min(count, 1 + self.mask.entries * layout.heads // (10 * layout.keys + 1))
-        numbers = np.array([int((0.5 + sample * _GOLDEN) % 1 * blocks) for sample in range(count)], np.int64)
-        queries, *found = survey_blocks(self.problem, numbers, count)
-        estimate = Pairs(*[pairs * self.rows / queries for pairs in found])
-        if isinstance(self.mask, Sparse) and not self._is_banded:
-            entries = self.mask.entries * layout.heads
-            return estimate._replace(allowed=entries, tiled=max(estimate.tiled, entries))
-        return estimate
-
-    def seconds(self, path: str) -> float:
-        """Roughly what one thread takes for the forward pass: enough to cut the work into pieces."""
-        widths = (self.layout.width + self.layout.value_width) * self.compute.itemsize / 4
-        if path == "dense" and not self.is_by_rows:
-            return (
-                self.pairs.tiled * (0.4e-9 + 0.02e-9 * widths)
-                + self.pairs.banded * 0.02e-9
-                + self.rows * 0.3e-9 * widths
-            )
-        return self.pairs.allowed * (3e-9 + 0.08e-9 * widths) + self.pairs.banded * 0.02e-9 + self.rows * 60e-9
+        return make

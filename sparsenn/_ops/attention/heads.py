@@ -1,77 +1,106 @@
 """Broadcasting and grouped heads, as tables with one entry per head. No array is expanded for either."""
 
 import math
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import TypeVar
 
 import numpy as np
 
+from sparsenn_kernels.attention.moves import pack_rows
 from sparsenn_kernels.attention.problem import Heads
 
-from ..._lazy import lazy
 from ..._storage.convert import to_dense
-from ..._storage.operands import DType
-from ..._storage.sparse import Array, Operand, Shape, Sparse
+from ..._storage.forms import Form
+from ..._storage.operands import FLOAT32, FLOAT64, DType
+from ..._storage.sparse import Array, Operand, Shape
 
-_MOST_CACHED_HEADS = 4096
+Kept = TypeVar("Kept")
+BYTE = np.dtype(np.uint8)
+_MOST_KEPT_HEADS = 1024
 
 
 def _offsets(batch: Shape, own: Shape, strides: Shape) -> Array:
-    """For each head of `batch`, the offset of the matrix that it uses in an array of batch shape `own`."""
-    table = np.zeros(batch, np.int64)
-    for axis in range(-len(own), 0):
-        if own[axis] > 1 and batch[axis]:  # fewer heads than the batch's means that neighbours share one
-            steps = np.arange(batch[axis]) // (batch[axis] // own[axis]) * strides[axis]
-            table += steps.reshape(-1, *[1] * (-1 - axis))
+    table = np.zeros(1, np.int64)
+    for axis in range(-len(batch), 0):
+        steps = np.zeros(batch[axis], np.int64)
+        if -axis <= len(own) and own[axis] > 1 and batch[axis]:
+            sharing = batch[axis] // own[axis]  # with fewer heads than the batch has, neighbours share one
+            steps = np.arange(batch[axis]) // sharing * strides[axis]
+        table = np.add.outer(table, steps).reshape(-1)
     table.flags.writeable = False
-    return table.reshape(-1)
+    return table
 
 
 _cached_offsets = lru_cache(maxsize=128)(_offsets)
 
 
 def offsets(batch: Shape, own: Shape, strides: Shape) -> Array:
-    return (_cached_offsets if math.prod(batch) <= _MOST_CACHED_HEADS else _offsets)(batch, own, strides)
+    """For each head of `batch`, the offset of the matrix that it uses in an array of batch shape `own`."""
+    return (_cached_offsets if math.prod(batch) <= _MOST_KEPT_HEADS else _offsets)(batch, own, strides)
+
+
+def contiguous_strides(shape: Shape, itemsize: int = 1) -> Shape:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def head_numbers(batch: Shape, own: Shape) -> Array:
-    return offsets(batch, own, tuple(math.prod(own[axis + 1 :]) for axis in range(len(own))))
+    return offsets(batch, own, contiguous_strides(own))
 
 
-def unbroadcast(array: Array) -> Array:
-    """The array with each axis that only repeats cut to length 1."""
-    return (
-        array[tuple([slice(0, 1) if stride == 0 else slice(None) for stride in array.strides])]
-        if 0 in array.strides
-        else array
-    )
+def kept_if_small(heads: int, make_tables: Callable[[], Kept]) -> Callable[[], Kept]:
+    """A plan may hold only small tables. Large ones are made for each call."""
+    return cache(make_tables) if heads <= _MOST_KEPT_HEADS else make_tables
 
 
-def is_readable(x: Operand, dtype: DType) -> bool:
-    return (
-        not isinstance(x, Sparse)
-        and x.dtype == dtype
-        and x.flags.aligned
-        and (x.shape[-1] <= 1 or x.strides[-1] == x.itemsize)
-    )
+def distinct_shape(shape: Shape, strides: Shape) -> Shape:
+    """The shape with each axis that only repeats cut to length 1."""
+    return tuple([min(size, 1) if stride == 0 else size for size, stride in zip(shape, strides, strict=True)])
 
 
-def _distinct(x: Array) -> Array:
-    return x[tuple([slice(0, 1) if stride == 0 else slice(None) for stride in x.strides[:-1]])]
+def corner(array: Array, shape: Shape) -> Array:
+    return array if shape == array.shape else array[tuple(map(slice, shape))]
 
 
-def copy_bytes(x: Operand, dtype: DType) -> int:
-    if is_readable(x, dtype):
-        return 0
-    return (x if isinstance(x, Sparse) else _distinct(x)).size * dtype.itemsize
+def has_contiguous_rows(x: Form | Array) -> bool:
+    """Whether kernels can step through a dense array, whatever its other strides and its alignment."""
+    itemsize = x.dtype.itemsize
+    return (x.shape[-1] <= 1 or x.strides[-1] == itemsize) and not any(stride % itemsize for stride in x.strides)
 
 
-def as_heads(x: Operand, batch: Shape, dtype: DType) -> Heads:
-    """Any strides are read in place, as long as each row is contiguous."""
-    array = x if isinstance(x, np.ndarray) and is_readable(x, dtype) else None
-    if array is None:
-        array = np.broadcast_to(to_dense(x if isinstance(x, Sparse) else _distinct(x), dtype), x.shape)
-    strides = tuple([stride // dtype.itemsize for stride in array.strides])
-    return Heads(array, offsets(batch, array.shape[:-2], strides[:-2]), strides[-2])
+class Matrices:
+    """How kernels get at query, key, value or dy. With `converts`, they convert other floats a tile at a time."""
+
+    def __init__(self, x: Form, compute: DType, converts: bool) -> None:
+        is_loadable = x.dtype == compute or (converts and x.dtype in (FLOAT32, FLOAT64, np.float16))
+        self._is_copied = x.is_sparse or not is_loadable or not has_contiguous_rows(x)
+        self._compute, self._shape, self._strides, self._dtype = compute, x.shape, x.strides, x.dtype
+        if self._is_copied:
+            if not x.is_sparse:
+                self._shape = (*distinct_shape(x.shape, x.strides)[:-1], x.shape[-1])
+            strides = contiguous_strides(self._shape, compute.itemsize)
+            self._strides = tuple(stride * (size > 1) for stride, size in zip(strides, self._shape, strict=True))
+            self._dtype = compute
+        self.copy_bytes = math.prod(self._shape) * compute.itemsize if self._is_copied else 0
+
+    def reader(self, batch: Shape, is_packed: bool) -> Callable[[Operand], Heads]:
+        table = kept_if_small(math.prod(batch), lambda: offsets(batch, self._shape[:-2], self._strides[:-2]))
+        pack = (
+            pack_rows.address(
+                compute=self._compute, stored=np.dtype(np.uint16) if self._dtype == np.float16 else self._dtype
+            )
+            if is_packed
+            else 0
+        )
+        stride, itemsize = self._strides[-2], self._dtype.itemsize
+
+        def in_place(x: Operand) -> Heads:
+            return Heads(x.view(BYTE), table(), stride, pack, itemsize)  # type: ignore[union-attr]
+
+        def copied(x: Operand) -> Heads:
+            return in_place(to_dense(corner(x, self._shape) if isinstance(x, np.ndarray) else x, self._dtype))
+
+        return copied if self._is_copied else in_place
 
 
 class Layout:
@@ -104,13 +133,5 @@ class Layout:
         except ValueError:
             hint = "" if grouped else "; for fewer key and value heads than query heads, pass enable_gqa=True"
             raise ValueError(f"the leading axes of query, key and value must broadcast, {shapes}{hint}") from None
-
-    @lazy
-    def groups(self) -> tuple[Array, Array]:
-        """The heads in an order that brings together those sharing a key and a value, and where groups start."""
-        _, key, value = self.batches
-        if math.prod(key) == self.heads or math.prod(value) == self.heads:
-            return np.arange(self.heads), np.arange(self.heads + 1)
-        pairs = head_numbers(self.batch, key) * math.prod(value) + head_numbers(self.batch, value)
-        order = np.argsort(pairs, kind="stable")
-        return order, np.append(np.unique(pairs[order], return_index=True)[1], self.heads)
+        except RuntimeError:
+            raise ValueError(f"at most 32 leading axes can broadcast, {shapes}; merge some with reshape") from None

@@ -1,42 +1,26 @@
-"""Checks the mask, the causal rule, the window and the offset, and puts them in the kernels' terms."""
+"""Checks the mask, the edge bias and the offsets, and puts the first two in the kernels' terms."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import numpy as np
 
-from sparsenn_kernels.attention.problem import BIAS32, BIAS64, FLAGS, NO_MASK, PATTERN, Mask
+from sparsenn_kernels.attention import readers
+from sparsenn_kernels.attention.lists import list_pattern
+from sparsenn_kernels.attention.problem import DENSE, NO_MASK, PATTERN, Mask
 
-from ..._arguments import integer
 from ..._storage.convert import to_dense, without_zeros
+from ..._storage.forms import Form
 from ..._storage.operands import FLOAT32, FLOAT64, DType, operand
-from ..._storage.sparse import Array, Operand, Shape, Sparse, index_type
-from .heads import Layout, is_readable, offsets, unbroadcast
+from ..._storage.sparse import Array, Operand, Shape, Sparse, refold
+from .heads import BYTE, Layout, corner, distinct_shape, has_contiguous_rows, head_numbers, offsets
 
-_NOTHING = Mask(
-    kind=NO_MASK,
-    flags=np.empty(0, bool),
-    bias32=np.empty(0, np.float32),
-    bias64=np.empty(0, np.float64),
-    offsets=np.empty(0, np.int64),
-    row_stride=0,
-    column_stride=0,
-    indptr=np.empty(0, np.int64),
-    indices=np.empty(0, np.int32),
-    band=None,
-)
+NO_BYTES, NO_WORDS = np.empty(0, BYTE), np.empty(0, np.int64)
+_BYTES_PER_REFOLDED_ENTRY = 32
 
 
 def _broadcasts(shape: Shape, to: Shape) -> bool:
     return len(shape) <= len(to) and all(size in (1, full) for size, full in zip(shape[::-1], to[::-1], strict=False))
-
-
-def check_mask_shape(shape: Shape, is_sparse: bool, layout: Layout) -> None:
-    plane = (layout.queries, layout.keys)
-    if is_sparse and shape != plane:
-        raise ValueError(f"a sparse attn_mask must have shape (L, S), which is {plane}, got {shape}")
-    if not _broadcasts(shape, (*layout.batch, *plane)):
-        raise ValueError(f"attn_mask must broadcast to (..., L, S), which is {(*layout.batch, *plane)}, got {shape}")
 
 
 def check_offset_shape(shape: Shape, layout: Layout) -> None:
@@ -44,82 +28,138 @@ def check_offset_shape(shape: Shape, layout: Layout) -> None:
         raise ValueError(f"query_offset must broadcast to query.shape[:-2], {layout.batches[0]}, got {shape}")
 
 
-def checked_mask(value: Any, layout: Layout) -> Operand | None:
-    if value is None:
-        return None
-    mask = operand("attn_mask", value)
-    if mask.dtype.kind != "b" and (isinstance(mask, Sparse) or mask.dtype.kind != "f"):
+def check_offsets(offsets: Form, layout: Layout) -> None:
+    if offsets.is_sparse or offsets.dtype.kind not in "iu":
+        found = f"a {'sparse' if offsets.is_sparse else 'dense'} {offsets.dtype} array"
+        raise TypeError(f"query_offset must be an integer or a dense integer array, got {found}")
+    check_offset_shape(offsets.shape, layout)
+
+
+def check_mask_shape(shape: Shape, is_sparse: bool, layout: Layout) -> None:
+    plane = (layout.queries, layout.keys)
+    if is_sparse and shape[-2:] != plane:
+        raise ValueError(
+            f"a sparse attn_mask must have shape (L, S) or (..., L, S), where that is {plane}, got {shape}"
+        )
+    if not _broadcasts(shape, (*layout.batch, *plane)):
+        raise ValueError(f"attn_mask must broadcast to (..., L, S), which is {(*layout.batch, *plane)}, got {shape}")
+
+
+def check_mask(mask: Form, layout: Layout) -> None:
+    if mask.dtype.kind != "b" and (mask.is_sparse or mask.dtype.kind in "iu"):
         raise TypeError(
-            f"attn_mask is ambiguous as a {'sparse' if isinstance(mask, Sparse) else 'dense'} {mask.dtype} array: "
+            f"attn_mask is ambiguous as a {'sparse' if mask.is_sparse else 'dense'} {mask.dtype} array: "
             "pass attn_mask.astype(bool) to attend where it is nonzero, or a dense float array to add to the scores"
         )
-    check_mask_shape(mask.shape, isinstance(mask, Sparse), layout)
-    if isinstance(mask, Sparse):
-        return mask
-    return unbroadcast(mask.reshape((1,) * (2 - mask.ndim) + mask.shape) if mask.ndim < 2 else mask)
+    check_mask_shape(mask.shape, mask.is_sparse, layout)
 
 
-def _reach(window: Any, is_causal: bool) -> tuple[int | None, int | None]:
-    left = right = None
-    if window is not None:
-        is_sequence = isinstance(window, Sequence) or (isinstance(window, np.ndarray) and window.ndim == 1)
-        if not is_sequence or len(window) != 2:
-            raise ValueError(f"window must be a pair (left, right), each an integer or None, got {window!r}")
-        left, right = (None if side is None else integer("window", side, 0) for side in window)
-    return left, 0 if is_causal else right
+def check_edge_bias_shape(shape: Shape, layout: Layout) -> None:
+    if not _broadcasts(shape[:-1], layout.batch):
+        raise ValueError(
+            f"edge_bias must be (..., nnz), with leading axes that broadcast to {layout.batch}, got {shape}"
+        )
 
 
-def checked_band(layout: Layout, is_causal: bool, window: Any, query_offset: Any) -> Array:
-    """(heads, 2): where query 0's keys start and stop. Clipping to [-L, S] changes nothing and can't overflow."""
-    (left, right), low, high = _reach(window, is_causal), -layout.queries, layout.keys
-    band = np.empty((*layout.batch, 2), np.int64)
-    position: Any = query_offset
-    if type(position) is not int:
-        position = operand("query_offset", position)
-        if isinstance(position, Sparse) or position.dtype.kind not in "iu":
-            raise TypeError(f"query_offset must be an integer or a dense integer array, got {query_offset!r}")
-        check_offset_shape(position.shape, layout)
-        position = position.astype(object)  # Python's integers, which are exact at any size
-    for side, (reach, unbounded) in enumerate([(left and -left, low), (None if right is None else right + 1, high)]):
-        if reach is None:
-            band[..., side] = unbounded
-        elif isinstance(edge := position + reach, int):
-            band[..., side] = min(max(edge, low), high)
-        else:
-            band[..., side] = np.clip(edge, low, high)
-    return band
-
-
-def _kernel_type(mask: Array) -> DType:
-    return mask.dtype if mask.dtype.kind == "b" else FLOAT64 if mask.itemsize == 8 else FLOAT32
-
-
-def copy_bytes(mask: Operand | None) -> int:
-    if isinstance(mask, Sparse):
-        return 0 if mask.csr.indices.dtype == index_type(mask.csr.columns) else 4 * mask.entries
-    return 0 if mask is None or is_readable(mask, _kernel_type(mask)) else mask.size * _kernel_type(mask).itemsize
-
-
-def kernel_mask(mask: Operand | None, band: Array, layout: Layout) -> Mask:
-    if mask is None:
-        return Mask(*_NOTHING[:-1], band)
-    if isinstance(mask, Sparse):
-        pattern = without_zeros(mask.csr)  # a stored False excludes
-        indices = pattern.indices.astype(index_type(pattern.columns), copy=False)
-        return _NOTHING._replace(kind=PATTERN, indptr=pattern.indptr, indices=indices, band=band)
-    if not is_readable(mask, _kernel_type(mask)):
-        mask = to_dense(mask, _kernel_type(mask))
-    strides = tuple(
-        [0 if size == 1 else stride // mask.itemsize for size, stride in zip(mask.shape, mask.strides, strict=True)]
+def checked_edges(attn_mask: Any, edge_bias: Any) -> tuple[Operand, Operand]:
+    """The entries of the mask must be just the edges, in an order that the caller can see."""
+    mask, bias = None if attn_mask is None else operand("attn_mask", attn_mask), operand("edge_bias", edge_bias)
+    if not isinstance(mask, Sparse) or mask.ndim != 2:
+        found = "None" if mask is None else f"a {'sparse' if isinstance(mask, Sparse) else 'dense'} {mask.shape} array"
+        raise ValueError(f"edge_bias needs a 2-D sparse attn_mask, got {found}; a dense bias goes in attn_mask itself")
+    csr = mask.csr
+    is_canonical = (
+        getattr(attn_mask, "format", None) == "csr"
+        and attn_mask.indptr[-1] == mask.entries
+        and np.array_equal(attn_mask.indices[: mask.entries], csr.indices)
     )
-    common = _NOTHING._replace(
-        offsets=offsets(layout.batch, mask.shape[:-2], strides[:-2]),
-        row_stride=strides[-2],
-        column_stride=strides[-1],
-        band=band,
+    if not is_canonical or not csr.data.all():
+        raise ValueError(
+            "with edge_bias, attn_mask must be canonical CSR with no stored False, so that its entries have one order; "
+            "convert it with .tocsr(), call .sum_duplicates() and .eliminate_zeros(), and order edge_bias to match"
+        )
+    if isinstance(bias, Sparse):
+        raise TypeError("edge_bias must be dense, got a sparse array; pass its values, in the order of attn_mask's")
+    if bias.shape[-1:] != (mask.entries,):
+        raise ValueError(f"edge_bias must be (..., {mask.entries}), a value per entry of attn_mask, got {bias.shape}")
+    return mask, bias
+
+
+def _kernel_type(dtype: DType) -> DType:
+    return dtype if dtype.kind == "b" else FLOAT64 if dtype.itemsize == 8 else FLOAT32
+
+
+def _distinct(values: Form | Array, is_edges: bool) -> Shape:
+    shape = distinct_shape(values.shape, values.strides)
+    return (*shape[:-1], values.shape[-1]) if is_edges else shape
+
+
+def copy_bytes(values: Form | None, is_edges: bool = False) -> int:
+    """What `readable` takes."""
+    if values is None or not values.ndim:
+        return 0
+    if values.is_sparse:  # stored False entries are dropped, and leading axes become rows
+        return 8 * math.prod(values.shape[:-1]) + values.entries * (
+            9 if values.ndim == 2 else _BYTES_PER_REFOLDED_ENTRY
+        )
+    shape, dtype = (
+        _distinct(values, is_edges),
+        FLOAT32 if is_edges and values.dtype == bool else _kernel_type(values.dtype),
     )
-    if mask.dtype.kind == "b":
-        return common._replace(kind=FLAGS, flags=mask)
-    return (
-        common._replace(kind=BIAS32, bias32=mask) if mask.itemsize == 4 else common._replace(kind=BIAS64, bias64=mask)
+    is_readable = values.dtype == dtype and has_contiguous_rows(values._replace(shape=shape))
+    return 0 if is_readable else math.prod(shape) * dtype.itemsize
+
+
+def readable(values: Operand, is_edges: bool = False) -> Any:
+    """A mask or an edge bias as kernels can read it. A broadcast one is never expanded."""
+    if isinstance(values, Sparse):
+        pattern = without_zeros(values.csr)  # a stored False excludes
+        return Sparse(refold(pattern, math.prod(values.shape[:-1]), values.shape[-1]), values.shape)
+    values = np.atleast_2d(values)
+    values = corner(values, _distinct(values, is_edges))
+    dtype = FLOAT32 if is_edges and values.dtype == bool else _kernel_type(values.dtype)
+    return values if values.dtype == dtype and has_contiguous_rows(values) else to_dense(values, dtype)
+
+
+def _element_strides(values: Array) -> Shape:
+    return tuple(
+        [stride // values.itemsize * (size > 1) for size, stride in zip(values.shape, values.strides, strict=True)]
+    )
+
+
+def band_only(bands: Array, slope: int) -> Mask:
+    unused = (0, 0, NO_BYTES, head_numbers((), ()), 0, 0, 0, NO_WORDS, NO_BYTES, NO_WORDS)
+    return Mask(NO_MASK, *unused, bands, 2 * (len(bands) > 1), slope)
+
+
+def with_dense(band: Mask, mask: Array, batch: Shape, compute: DType) -> Mask:
+    *leading, row_stride, column_stride = _element_strides(mask)
+    has_bias = mask.dtype.kind != "b"
+    return band._replace(
+        kind=DENSE,
+        read=(readers.read_bias if has_bias else readers.read_flags).address(compute=compute, stored=mask.dtype),
+        has_bias=has_bias,
+        values=mask.view(BYTE),
+        offsets=offsets(batch, mask.shape[:-2], tuple(leading)),
+        row_stride=row_stride,
+        column_stride=column_stride,
+        itemsize=mask.itemsize,
+    )
+
+
+def with_pattern(
+    band: Mask, mask: Sparse, edge_bias: Array | None, batch: Shape, compute: DType, by_rows: bool
+) -> Mask:
+    csr, bias = mask.csr, np.empty((1, 0), compute) if edge_bias is None else edge_bias
+    read = list_pattern if by_rows else readers.read_pattern
+    return band._replace(
+        kind=PATTERN,
+        read=read.address(compute=compute, stored=bias.dtype, index=csr.indices.dtype),
+        has_bias=edge_bias is not None,
+        values=bias.view(BYTE),
+        offsets=offsets(batch, bias.shape[:-1], _element_strides(bias)[:-1]),
+        indptr=csr.indptr,
+        indices=csr.indices.view(BYTE),
+        first_rows=head_numbers(batch, mask.shape[:-2]) * mask.shape[-2],
+        itemsize=csr.indices.itemsize,
     )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..._planning.spec import Arguments, Extra, Gradient, OpSpec, Samples, Trial, declare
+from ..._planning.splits import Heads
 from ..._storage.operands import FLOAT32, FLOAT64, DType
 from ..._storage.sparse import Shape
 from ..sampling import Dice, both_directions, generated, normal
@@ -46,8 +47,15 @@ def _trials(spec: OpSpec, dice: Dice) -> Iterator[Trial]:
 declare(
     forward=scaled_dot_product_attention,
     backward=scaled_dot_product_attention_backward,
-    arrays=("query", "key", "value", "attn_mask", "query_offset"),
-    gradients=(Gradient("query"), Gradient("key"), Gradient("value")),
+    arrays=("query", "key", "value", "attn_mask", "edge_bias", "query_offset"),
+    gradients=(
+        Gradient("query"),
+        Gradient("key"),
+        Gradient("value"),
+        Gradient("attn_mask", "need_dbias"),  # the fourth result is that of whichever is the bias
+        Gradient("edge_bias", "need_dbias"),
+    ),
+    split=Heads(),
     shape=_shape,
     samples=Samples((1, 2, 1024, 64), "N,heads,L,E", lambda shape: (shape[2], shape[2]), _arguments, _trials),
     output_as="output",

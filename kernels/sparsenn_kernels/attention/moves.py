@@ -1,0 +1,86 @@
+"""Brings rows into a thread's workspace, in the compute type, and turns them into columns."""
+
+from typing import Any
+
+from ..lang.floats import load_first_like, widened
+from ..lang.loops import when
+from ..lang.memory import lanes_of, load_like, splat, store
+from ..lang.staging import primitive
+from ..lang.values import Pointer, Vector, as_vector, emit
+from ..lang.vector import select
+from ..routines import call, routine
+from ..tiles import load_transposed
+from .problem import Floats, Heads, Stored, bytes_of, padded, retyped, row_of
+
+
+@primitive
+def _load_as(like: Vector, source: Pointer) -> Vector:
+    return as_vector(widened(load_like(like, source)), like.dtype, None)
+
+
+@primitive
+def _load_first_as(like: Vector, source: Pointer, count: int) -> Vector:
+    return as_vector(widened(load_first_like(like, source, count)), like.dtype, None)
+
+
+@routine
+def pack_rows(
+    target: Floats, stride: int, source: Stored, source_bytes: int, rows: int, width: int, scale: float
+) -> None:
+    """target = scale * source, with zeros from `width` to `stride`, which is whole registers."""
+    factor, lanes = splat(target, scale), lanes_of(target)
+    whole = width & -lanes
+    for row in range(rows):
+        data, out = retyped(bytes_of(source) + row * source_bytes, source), target + row * stride
+        for at in range(0, whole, lanes):
+            store(out + at, _load_as(factor, data + at) * factor)
+        for at in range(whole, stride, lanes):
+            store(out + at, _load_first_as(factor, data + at, width - at) * factor)
+
+
+@primitive
+def _turn_square(target: Pointer, target_stride: int, source: Pointer, stride: int) -> None:
+    for index, values in enumerate(load_transposed(source, stride)):
+        store(target + index * target_stride, values)
+
+
+@routine
+def turn(target: Floats, target_stride: int, source: Floats, stride: int, rows: int, columns: int) -> None:
+    """target = source.T, in squares of one register. Both have room for whole squares."""
+    for top in range(0, rows, lanes_of(source)):
+        for left in range(0, columns, lanes_of(source)):
+            _turn_square(target + (left * target_stride + top), target_stride, source + (top * stride + left), stride)
+
+
+def _is_in_place(heads: Heads, like: Pointer, width: int) -> Any:
+    """Rows far apart would share a few cache sets, so only those that are already packed are read in place."""
+    return (heads.itemsize == like.dtype.itemsize) & (heads.stride == width * like.dtype.itemsize)
+
+
+def _location(is_in_place: Any, rows: Pointer, width: int, spare: Pointer, stride: int) -> tuple[Pointer, int]:
+    start = Pointer(emit.builder.select(is_in_place.ir, rows.ir, spare.ir), spare.dtype)
+    return start, select(is_in_place, width, stride)
+
+
+@primitive
+def fetch(
+    heads: Heads, head: int, first: int, count: int, width: int, spare: Pointer, needs_padding: bool = False
+) -> tuple[Pointer, int]:
+    """Some rows as (pointer, stride). If they must be copied, it is to `spare`, padded to whole registers."""
+    rows, stride, is_in_place = (
+        row_of(heads, head, first, spare),
+        padded(spare, width),
+        _is_in_place(heads, spare, width),
+    )
+    if needs_padding:
+        is_in_place &= stride == width
+    with when(~is_in_place):
+        call(heads.pack, spare, stride, rows, heads.stride, count, width, 1.0)
+    return _location(is_in_place, rows, width, spare, stride)
+
+
+@primitive
+def fetched(heads: Heads, head: int, first: int, width: int, spare: Pointer) -> tuple[Pointer, int]:
+    """What an earlier `fetch` returned."""
+    rows = row_of(heads, head, first, spare)
+    return _location(_is_in_place(heads, spare, width), rows, width, spare, padded(spare, width))

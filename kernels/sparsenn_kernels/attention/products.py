@@ -1,0 +1,163 @@
+"""Products of small matrices, accumulated in registers."""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from ..lang.loops import State, fold, repeat, when
+from ..lang.memory import CACHE_LINE, lanes_of, load, load_first, splat, store, store_first
+from ..lang.staging import primitive
+from ..lang.values import I32, INT64, Pointer, Vector, as_vector, call_intrinsic, emit
+from ..lang.vector import minimum, multiply_add, quotient, select, to_bits
+from ..routines import routine
+from ..runs import load_upto
+from ..targets import tuning
+from .problem import Bytes, Floats, Words, bytes_of
+
+# Which operand is the tile of (query, key) pairs, and how it is held. The other operand's rows are data.
+RIGHT_KEYS_BY_QUERIES, LEFT_KEYS_BY_QUERIES, LEFT_QUERIES_BY_KEYS = range(3)
+_SHORT, _NARROW = 4, 8  # rows of a register tile: for those left over, and for panels that aren't the widest
+
+
+class Product(NamedTuple):
+    """out (rows, columns) from left (rows, depth) and right (depth, columns), whose rows fill whole registers."""
+
+    out: Floats
+    out_stride: int
+    left: Floats
+    left_stride: int
+    left_step: int  # along the depth
+    right: Floats
+    right_stride: int
+    rows: int
+    depth: int
+    columns: int
+
+
+class Ahead(NamedTuple):
+    """Rows that will be needed next: one for each step of the depth. A burst of prefetches would stall."""
+
+    data: Bytes
+    stride: int
+    nbytes: int  # of each row
+
+
+@primitive
+def prefetch_far(source: Pointer) -> None:
+    """Asks for a line in the second-level cache, which can wait for more lines at once than the first."""
+    call_intrinsic("llvm.prefetch.p0", ir.VoidType(), [source.address, I32(0), I32(2), I32(1)])
+
+
+def _sum_tile(product: Product, rows: list[Any], column: Any, registers: int, ahead: Ahead, number: Any) -> State:
+    """The `number`th tile of a product fetches that line of each row ahead."""
+    lefts = [product.left + row * product.left_stride for row in rows]
+    is_fetching = number * CACHE_LINE < ahead.nbytes
+    idle = bytes_of(product.right)
+    fetched = (ahead.data + number * CACHE_LINE).address
+    start = idle.moved_to(emit.builder.select(is_fetching.ir, fetched, idle.address))
+    stride = select(is_fetching, ahead.stride, 0)
+
+    def add_outer_product(level: Vector, sums: State) -> State:
+        prefetch_far(start + level * stride)
+        right = load(product.right + (level * product.right_stride + column), registers)
+        at = level * product.left_step
+        return [multiply_add(left[at], right, total) for left, total in zip(lefts, sums, strict=True)]
+
+    return fold(product.depth, [splat(product.out, 0, registers)] * len(rows), add_outer_product)
+
+
+def _store_tile(targets: list[Pointer], sums: State, accumulates: Any, registers: int, count: Any = None) -> None:
+    """All rows are loaded before any is stored, since the last row may stand in the tile several times."""
+
+    def add_old(_: Vector, sums: State) -> State:
+        olds = [load(row, registers) if count is None else load_first(row, count) for row in targets]
+        return [total + old for total, old in zip(sums, olds, strict=True)]
+
+    for row, total in zip(targets, fold(accumulates != 0, sums, add_old), strict=True):
+        if count is None:
+            store(row, total)
+        else:
+            store_first(row, total, count)
+
+
+def _row_runs(rows: Any, registers: int) -> list[tuple[int, Any, Any]]:
+    """(height, first row, number of tiles) for each height of tile that a panel is cut into."""
+    height = tuning().tile_rows if registers == tuning().tile_registers else _NARROW
+    if height in (_SHORT, _NARROW):
+        return [(height, 0, quotient(rows + (height - 1), height))]
+    tall = quotient(rows + (height - _SHORT - 1), height)
+    spare = rows - tall * height
+    tall -= (tall > 0) & (spare > 0) & (spare + height <= 2 * _SHORT)  # 4 + 4 rows waste less than 6 + 4
+    return [(height, 0, tall), (_SHORT, tall * height, quotient(rows - tall * height + (_SHORT - 1), _SHORT))]
+
+
+def _multiply_panel(product: Product, accumulates: Any, ahead: Ahead, column: Any, registers: int) -> None:
+    """A panel of the right operand stays in the first-level cache while the left one passes."""
+    runs = _row_runs(product.rows, registers)
+    earlier_tiles = quotient(column, lanes_of(product.out, registers)) * runs[0][2]
+    for height, first, count in runs:
+
+        def multiply_tile(index: Vector, height: int = height, first: Any = first) -> None:
+            top = index * height + first
+            rows = [minimum(top + step, product.rows - 1) for step in range(height)]
+            sums = _sum_tile(product, rows, column, registers, ahead, earlier_tiles + quotient(top, runs[0][0]))
+            targets, left = (
+                [product.out + (row * product.out_stride + column) for row in rows],
+                product.columns - column,
+            )
+            with when(registers > 1 or left >= lanes_of(product.out)):
+                _store_tile(targets, sums, accumulates, registers)
+            if registers == 1:
+                with when(left < lanes_of(product.out)):
+                    _store_tile(targets, sums, accumulates, 1, left)
+
+        repeat(count, multiply_tile)
+
+
+@primitive
+def _multiply(product: Product, accumulates: int, ahead: Ahead) -> None:
+    """Panels are as wide as the columns allow."""
+    done = as_vector(0, INT64, None)
+    for registers in sorted({tuning().tile_registers, 2, 1}, reverse=True):
+        lanes = lanes_of(product.out, registers)
+        panels = quotient(product.columns - done + (lanes - 1 if registers == 1 else 0), lanes)
+
+        def multiply_panel(index: Vector, first: Any = done, lanes: int = lanes, registers: int = registers) -> None:
+            _multiply_panel(product, accumulates, ahead, first + index * lanes, registers)
+
+        repeat(panels, multiply_panel)
+        done += panels * lanes
+
+
+@routine
+def multiply(product: Product, accumulates: int, ahead: Ahead) -> None:
+    """out = left @ right, or out += that. An element's rounding doesn't depend on where it stands."""
+    _multiply(product, accumulates, ahead)
+
+
+@routine
+def add_if_not_finite(product: Product, words: Words, form: int) -> int:
+    """`multiply` can't skip an excluded pair, only weigh it by 0, which is wrong for inf and NaN.
+
+    If the data holds any, this adds the product over the pairs that `words` allows, and returns 1.
+    """
+    data, stride, width = product.right, product.right_stride, product.columns
+    if form == RIGHT_KEYS_BY_QUERIES:
+        data, stride, width = product.left, product.left_step, product.rows
+    zeros = splat(data, 0)
+    for level in range(product.depth):
+        for at in range(0, width, lanes_of(data)):
+            zeros += load_upto(data + (level * stride + at), width - at) * 0
+    if to_bits(zeros != 0) == 0:
+        return 0
+
+    for row in range(product.rows):
+        out = product.out + row * product.out_stride
+        for level in range(product.depth):
+            factor = product.left[row * product.left_stride + level * product.left_step]
+            right, key = product.right + level * product.right_stride, row if form == LEFT_KEYS_BY_QUERIES else level
+            for column in range(product.columns):
+                query = column if form == RIGHT_KEYS_BY_QUERIES else level if form == LEFT_KEYS_BY_QUERIES else row
+                if (words[query] >> key) & 1:
+                    out[column] += factor * right[column]
+    return 1
