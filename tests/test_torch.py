@@ -13,7 +13,7 @@ from table import OPS
 
 torch = pytest.importorskip("torch")
 F, ours = torch.nn.functional, pytest.importorskip("sparsenn.torch")
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse ... tensor support is in beta")
 attend = ours.scaled_dot_product_attention
 
 
@@ -82,7 +82,7 @@ def test_ops_and_adapter_match_pytorch(op, path, data):
             assert_close(gradient, wanted)
 
 
-@pytest.mark.parametrize("name", ours.__all__)
+@pytest.mark.parametrize("name", [name for name in ours.__all__ if hasattr(F, name)])
 def test_signatures_are_pytorchs(name):
     theirs = torch.overrides.get_testing_overrides()[getattr(F, name)]
     if name in ("relu", "dropout", "softmax"):
@@ -179,7 +179,7 @@ def test_a_second_derivative_raises_even_when_dy_is_constant():
         (gradient.sum() + x.sum()).backward()
 
 
-@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo])
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc, torch.sparse_coo])
 @pytest.mark.parametrize(
     ("function", "stays_sparse"),
     [
@@ -209,6 +209,168 @@ def test_sparse_masks(layout):
     torch.testing.assert_close(
         attend(q, k, v, MASK.to_sparse(layout=layout)), F.scaled_dot_product_attention(q, k, v, MASK)
     )
+
+
+def assert_like_pytorch(function, *leaves):
+    """`function(F, *leaves)` has the same value and gradients with either `F`."""
+    y, expected = function(ours, *leaves), function(F, *leaves)
+    torch.testing.assert_close(y, expected)
+    if wanted := [x for x in leaves if x.requires_grad]:
+        dy = torch.randn_like(expected)
+        torch.testing.assert_close(torch.autograd.grad(y, wanted, dy), torch.autograd.grad(expected, wanted, dy))
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc])
+def test_a_weight_in_any_sparse_layout(layout):
+    full = leaf(4, 6).detach() * torch.tensor([[1, 0], [1, 1]]).repeat_interleave(2, 0).repeat_interleave(3, 1)
+    weight = full.to_sparse(layout=layout, blocksize=None if layout == torch.sparse_csc else (2, 3)).requires_grad_()
+    x = leaf(5, 6)
+    y = ours.linear(x, weight)
+    torch.testing.assert_close(y, x @ full.T)
+    dx, dweight = torch.autograd.grad(y.sum(), (x, weight))
+    torch.testing.assert_close(dx, full.sum(0).expand(5, 6))
+    assert dweight.layout == layout
+    torch.testing.assert_close(dweight.to_dense(), x.sum(0) * (full != 0))
+    torch.testing.assert_close(ours.relu(weight.detach()).to_dense(), full.relu())
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(3, 5), (5,)],
+        [(2, 3, 5), (5,)],
+        [(5,), (5,)],
+        *[[(3, 5), (4, 5), bias] for bias in [(), (1,), (1, 4), (3, 1), (3, 4)]],
+    ],
+)
+def test_linear_takes_every_shape_that_pytorch_does(shapes):
+    assert_like_pytorch(lambda F, *xs: F.linear(*xs), *[leaf(*shape) if shape else leaf(()) for shape in shapes])
+
+
+def test_a_bias_may_not_enlarge_the_result():
+    with pytest.raises(ValueError, match="bias must broadcast"):
+        ours.linear(leaf(1, 5), leaf(4, 5), leaf(3, 4))
+
+
+@pytest.mark.parametrize("number", [torch.tensor, np.array, lambda value: np.array(value)[()]])
+def test_settings_may_be_tensors_and_numpy_scalars(number):
+    x = leaf(2, 4, 6)
+    torch.testing.assert_close(attend(x, x, x, scale=number(0.5)), attend(x, x, x, scale=0.5))
+    assert torch.equal(ours.dropout(x, number(0.25), seed=number(3)), ours.dropout(x, 0.25, seed=3))
+    assert torch.equal(ours.max_pool2d(x, (number(2), number(3)), number(2)), ours.max_pool2d(x, (2, 3), 2))
+    assert torch.equal(ours.softmax(x, number(1)), ours.softmax(x, 1))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda F, w: F.relu(w), lambda F, w: F.softmax(w, 1), lambda F, w: F.linear(w, w)]
+)
+def test_a_sparse_upstream_gradient(function):
+    weight, rows = leaf(6, 4), torch.tensor([1, 4, 1])
+    found = torch.autograd.grad(F.embedding(rows, function(ours, weight), sparse=True).square().sum(), weight)
+    torch.testing.assert_close(found, torch.autograd.grad(function(F, weight)[rows].square().sum(), weight))
+
+
+def test_an_input_that_backward_does_not_read_may_be_overwritten():
+    def residual(F, x, frozen):
+        h = x * 2
+        h += F.linear(h, frozen)
+        return h
+
+    def updated(F, x, weight):
+        weight = weight * 2
+        y = F.linear(x, weight)
+        weight.zero_()
+        return y
+
+    assert_like_pytorch(residual, leaf(3, 4), leaf(4, 4).detach())
+    assert_like_pytorch(updated, leaf(3, 4).detach(), leaf(4, 4))
+
+
+def test_attentions_output_may_be_overwritten():
+    assert_like_pytorch(lambda F, x: F.scaled_dot_product_attention(x, x, x).mul_(3).add_(x), leaf(2, 5, 4))
+
+
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+@pytest.mark.parametrize("kind", ["causal_upper_left", "causal_lower_right"])
+@pytest.mark.parametrize(("queries", "keys"), [(3, 3), (2, 5), (5, 2)])
+def test_causal_mask_objects(kind, queries, keys):
+    from torch.nn.attention import bias
+
+    mask = getattr(bias, kind)(queries, keys)
+    q, k, v = leaf(2, queries, 4), leaf(2, keys, 4), leaf(2, keys, 4)
+    assert_like_pytorch(lambda F, *qkv: F.scaled_dot_product_attention(*qkv, mask), q, k, v)
+    allowed = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries if "right" in kind else 0)
+    torch.testing.assert_close(attend(q, k, v, mask, window=(1, 1)), attend(q, k, v, allowed, window=(1, 1)))
+    torch.testing.assert_close(torch.vmap(lambda *qkv: attend(*qkv, mask))(q, k, v), attend(q, k, v, allowed))
+    with pytest.raises(ValueError, match="is_causal must be False"):
+        attend(q, k, v, mask, is_causal=True)
+
+
+def test_a_float_mask_gets_its_gradient():
+    assert_like_pytorch(lambda F, q, mask: F.scaled_dot_product_attention(q, q, q, mask), leaf(2, 3, 4), leaf(1, 3))
+
+
+def test_sparse_softmax_is_pytorchs():
+    x = (leaf(4, 6).detach() * (torch.rand(4, 6) < 0.5)).to_sparse().requires_grad_()
+    y, expected, dy = ours.sparse_softmax(x, 1), torch.sparse.softmax(x, 1), (x.detach() ** 2).coalesce()
+    torch.testing.assert_close(y, expected.coalesce())
+    torch.testing.assert_close(*[torch.autograd.grad(out, x, dy)[0].to_dense() for out in (y, expected)])
+
+
+@pytest.fixture
+def _small_limit():
+    sparsenn.set_memory_limit(2**22)
+    yield
+    sparsenn.set_memory_limit(None)
+
+
+@pytest.mark.usefixtures("_small_limit")
+def test_gradients_and_conversions_count_against_the_memory_limit():
+    graph = torch.eye(700).to_sparse_csr().requires_grad_()  # its dense gradient fits, but not as a CSR tensor
+    with pytest.raises(MemoryError, match="490000 entries"):
+        ours.linear(graph, torch.ones(2, 700)).sum().backward()
+    with pytest.raises(MemoryError, match="copy of a bfloat16 tensor"):
+        ours.max_pool1d(torch.ones(2, 2**20, dtype=torch.bfloat16), 2**10)
+    q, mask = torch.ones(2000, 2), torch.zeros(1, 2000, dtype=torch.bfloat16).expand(2000, 2000)
+    torch.testing.assert_close(attend(q, q, q, mask), q)  # a broadcast mask isn't expanded
+
+
+@pytest.mark.parametrize("function", [ours.relu, lambda x, **kw: ours.dropout(x, seed=1, **kw)])
+def test_memory_format(function):
+    x = leaf(2, 3, 4, 5).detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+    assert function(x).is_contiguous()
+    y = function(x, memory_format=torch.preserve_format)
+    expected = function(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+    torch.testing.assert_close(y, expected, check_stride=True)
+    torch.testing.assert_close(*[torch.autograd.grad(out, x, x.detach()) for out in (y, expected)], check_stride=True)
+    with pytest.raises(ValueError, match="memory_format must be"):
+        function(x, memory_format=torch.channels_last)
+
+
+def test_other_names_are_pytorchs():
+    assert (ours.embedding, ours.pad, ours.mse_loss) == (F.embedding, F.pad, F.mse_loss)
+    assert ours.relu is not F.relu
+    with pytest.raises(AttributeError, match="neither"):
+        ours.no_such_function  # noqa: B018
+
+
+def test_kernels_run_on_pytorchs_threads_and_follow_their_number():
+    code = """
+        import threading, torch, sparsenn.torch
+        from sparsenn._planning.trace import listening
+        def threads():
+            seen = []
+            with listening(lambda *_: seen.append(sparsenn.get_num_threads())):
+                assert sparsenn.torch.relu(torch.ones(10**7)).sum() == 10**7
+            return seen[0]
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            print(threads())
+        print(threading.active_count() == 1 or not sparsenn.torch._threads.team().parallel)
+        sparsenn.set_num_threads(2)
+        print(threads())
+    """
+    assert python(code, env={"SPARSENN_NUM_THREADS": None}).split() == ["1", "3", "True", "2"]
 
 
 def test_tensors_pass_without_copies():
@@ -250,8 +412,8 @@ def test_what_is_unsupported_raises():
     q = leaf(3, 4)
     with pytest.raises(ValueError, match="CPU only"):
         ours.relu(torch.empty(3, device="meta"))
-    with pytest.raises(ValueError, match="attn_mask requires a gradient"):
-        attend(q, q, q, leaf(3, 3))
+    with pytest.raises(TypeError, match="no gradient for a setting"):
+        attend(q, q, q, scale=leaf(()))
     with pytest.raises(TypeError, match="must be a tensor"):
         ours.relu(np.ones(3))
     with pytest.raises(ValueError, match="malformed"):

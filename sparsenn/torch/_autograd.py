@@ -1,18 +1,14 @@
-"""Connects the calls to autograd."""
+"""Connects eager calls to autograd."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _calls, _compiled
-from ._calls import ATTENTION, Call
-from ._tensors import check, to_gradient
-
-
-def seed_for(p: Any, seed: int | None) -> Tensor | None:
-    """Drawn from PyTorch's generator, so that `manual_seed` and checkpointing govern the mask."""
-    return torch.randint(2**63 - 1, (), dtype=torch.int64, device="cpu") if seed is None and p != 0 else None
+from . import _calls, _context, _operators
+from ._calls import Call, Like
+from ._tensors import Storage
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -29,13 +25,37 @@ class _NoSecondDerivative(torch.autograd.Function):
         raise RuntimeError(f"sparsenn.torch.{ctx.op} has no second derivative; use PyTorch's own function here")
 
 
-class _Op(torch.autograd.Function):
+def _version_witness(tensor: Tensor) -> Tensor:
+    """Counts the changes to a tensor, without keeping its memory alive."""
+    witness = tensor.detach()
+    witness.data = tensor.new_empty(0)
+    return witness
+
+
+def _gradients(ctx: Any, dy: Tensor, saved: dict[str, Tensor], wanted: tuple[bool, ...]) -> list[Tensor]:
+    if type(dy) in _context.PLAIN and not (_context.is_unusual() or _context.is_compiling() or _context.is_batched(dy)):
+        return _calls.backward(ctx.call, dy, saved, ctx.likes, wanted)
+    if obstacle := "for a batch of upstream gradients" if _context.is_batched(dy) else _context.obstacle([dy]):
+        raise RuntimeError(f"sparsenn.torch.{ctx.call.op} has no backward pass {obstacle}; use PyTorch's own function")
+    is_dense = dy.layout == torch.strided and all(like.storage.layout == torch.strided for like in ctx.likes)
+    if is_dense and _context.is_recorded() and not _context.is_in_forward_mode():
+        with torch.no_grad():
+            return _operators.backward(_operators.encode(ctx.call), [], dy, saved, ctx.likes, wanted)
+    _context.refuse_tracer(ctx.call.op)
+    return _calls.backward(ctx.call, dy, saved, ctx.likes, wanted)
+
+
+class Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs = _calls.forward(call, list(tensors))
-        saved = call.to_save(list(tensors), outputs)
-        ctx.call, ctx.names = call, list(saved)
-        ctx.kinds = [(tensor.shape, tensor.dtype, tensor.layout) for tensor in tensors]
+        outputs = _calls.forward(call, tensors, for_backward=True)
+        saved = _calls.to_save(call, tensors, outputs, ctx.needs_input_grad[1:])
+        ctx.witness, kept = None, call.spec.output_as
+        if kept and _calls.defaults_of(call.spec.backward)[kept] is not inspect.Parameter.empty:
+            # The backward op can do without this output, so the caller may overwrite it.
+            saved[kept], ctx.witness = outputs[0].data, _version_witness(outputs[0])
+        ctx.call, ctx.names = call, tuple(saved)
+        ctx.likes = [Like(tuple(tensor.shape), Storage.of(tensor)) for tensor in tensors]
         ctx.save_for_backward(*saved.values())
         ctx.mark_non_differentiable(*outputs[1:])
         ctx.set_materialize_grads(False)
@@ -43,32 +63,14 @@ class _Op(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, *unused: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[1:])
-        gradients: list[Tensor | None] = [None] * len(wanted)
-        arrays = [] if dy is None else _calls.backward(ctx.call, dy, dict(zip(ctx.names, saved, strict=True)), wanted)
-        for index, array in enumerate(arrays[: len(wanted)]):
-            if wanted[index]:
-                gradients[index] = to_gradient(array, *ctx.kinds[index])
-                if torch.is_grad_enabled():
-                    gradients[index] = _NoSecondDerivative.apply(ctx.call.op, gradients[index], dy, *saved)  # type: ignore[no-untyped-call]
-        return None, *gradients
-
-
-# Sparse tensors break the graph, and the compiler must not then trace into the ops.
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run_eagerly(call: Call, tensors: list[Tensor]) -> Any:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return _Op.apply(call, *tensors)  # type: ignore[no-untyped-call]
-    return _calls.forward(call, tensors)
-
-
-def apply(op: str, arguments: dict[str, Tensor | None], /, **options: Any) -> Any:
-    """Runs an op on named tensors, of which the differentiable ones come first."""
-    optional = ("bias", "attn_mask", "seed")
-    given = {name: tensor for name, tensor in arguments.items() if tensor is not None or name not in optional}
-    for name, tensor in given.items():
-        check(op, "input" if name == "x" else name, tensor)
-    call, tensors = Call(op, tuple(given), options), [tensor for tensor in given.values() if tensor is not None]
-    is_in_graph = torch.compiler.is_compiling() and all(tensor.layout == torch.strided for tensor in tensors)
-    outputs = (_compiled.run if is_in_graph else _run_eagerly)(call, tensors)
-    return outputs[0] if len(outputs) == 1 or op == ATTENTION else tuple(outputs)
+        saved, wanted = dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.needs_input_grad[1:]
+        if dy is None:
+            return (None,) * (1 + len(wanted))
+        if ctx.witness is not None and ctx.witness._version:
+            del saved[ctx.call.spec.output_as]
+        gradients = _gradients(ctx, dy, saved, wanted)
+        if torch.is_grad_enabled():
+            sources = (dy, *saved.values())
+            gradients = [_NoSecondDerivative.apply(ctx.call.op, gradient, *sources) for gradient in gradients]  # type: ignore[no-untyped-call]
+        found = iter(gradients)
+        return None, *[next(found) if is_wanted else None for is_wanted in wanted]

@@ -1,14 +1,36 @@
-"""Tensors as arrays and back, sharing memory wherever the type allows."""
+"""Tensors as arrays and back, sharing memory wherever the type allows. Every copy counts against the memory limit."""
 
 import functools
-from typing import Any
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
 
-_LAYOUTS = (torch.strided, torch.sparse_csr, torch.sparse_coo)
+from .._runtime.memory import require_memory
+from .._storage.operands import operand
+
+_STRIDED = torch.strided
+_BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
+_IN_BLOCKS = (torch.sparse_bsr, torch.sparse_bsc)
+_LAYOUTS = (_STRIDED, torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, *_IN_BLOCKS)
+_INDEX_BYTES = 8
+
+
+class Storage(NamedTuple):
+    """How a tensor holds its values. A result or a gradient is given the storage of an input."""
+
+    dtype: torch.dtype
+    layout: torch.layout = _STRIDED
+    block: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Storage":
+        block = tuple(tensor.detach().values().shape[1:]) if tensor.layout in _IN_BLOCKS else ()
+        return Storage(tensor.dtype, tensor.layout, block)
 
 
 def check(op: str, name: str, value: object) -> None:
@@ -17,58 +39,118 @@ def check(op: str, name: str, value: object) -> None:
     if not value.is_cpu:
         raise ValueError(f"{op}: {name} is on {value.device}, and sparsenn runs on the CPU only; pass {name}.cpu()")
     if value.layout not in _LAYOUTS or value.is_nested or value.is_quantized:
-        raise TypeError(
-            f"{op}: {name} must be a plain dense, CSR or COO tensor, got layout {value.layout}; convert it first"
-        )
-    if value.layout != torch.strided and value.sparse_dim() != value.dim():
+        kind = "a nested tensor" if value.is_nested else f"{value.dtype} in layout {value.layout}"
+        raise TypeError(f"{op}: {name} must be a plain dense or sparse tensor, got {kind}; convert it first")
+    if value.layout != _STRIDED and value.sparse_dim() != value.dim():
         raise TypeError(
             f"{op}: {name} of shape {tuple(value.shape)} has batch or dense axes; make it a fully sparse COO tensor"
         )
 
 
-def _values(tensor: Tensor) -> Any:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
-
-
-def to_array(tensor: Tensor) -> Any:
-    if tensor.layout == torch.strided:
-        return _values(tensor)
-    tensor, shape = tensor.detach(), tuple(tensor.shape)
-    # The buffers are attached after construction, so that SciPy neither copies nor trusts them.
-    if tensor.layout == torch.sparse_csr:
-        array = scipy.sparse.csr_array(shape)
-        array.data, array.indices, array.indptr = map(
-            _values, (tensor.values(), tensor.col_indices(), tensor.crow_indices())
-        )
-    else:
-        array = scipy.sparse.coo_array(shape)
-        array.data, array.coords = _values(tensor._values()), tuple(tensor._indices().numpy())
-    return array
-
-
-def to_tensor(array: Any, dtype: torch.dtype, layout: torch.layout | None = None) -> Tensor:
-    """A result in `layout`, or if none is given, dense or COO as the array is dense or sparse."""
-    if not scipy.sparse.issparse(array):
-        tensor = torch.from_numpy(array).to(dtype)
-        return tensor if layout in (None, torch.strided) else tensor.to_sparse(layout=layout)
-    if layout == torch.strided:
-        return torch.from_numpy(array.toarray()).to(dtype)
-    values = torch.from_numpy(array.data).to(dtype)
-    if layout == torch.sparse_csr:
-        indptr, indices = (torch.from_numpy(part).long() for part in (array.indptr, array.indices))
-        return torch.sparse_csr_tensor(indptr, indices, values, array.shape, check_invariants=False)
-    coords = torch.from_numpy(np.array(array.tocoo().coords, np.int64))
-    return torch.sparse_coo_tensor(coords, values, array.shape, is_coalesced=True, check_invariants=False)
-
-
-def result_type(tensors: list[Tensor], keeps_integers: bool) -> torch.dtype:
-    floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+def result_type(tensors: Iterable[Tensor], keeps_integers: bool) -> torch.dtype:
+    dtypes = [tensor.dtype for tensor in tensors]
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
     if not floats:
-        return tensors[0].dtype if keeps_integers else torch.float32
+        return dtypes[0] if keeps_integers else torch.float32
     return functools.reduce(torch.promote_types, floats)
 
 
-def to_gradient(array: Any, shape: torch.Size, dtype: torch.dtype, layout: torch.layout) -> Tensor:
-    """In the form that autograd wants for an input of this kind. Only a bias can have been broadcast."""
-    gradient = to_tensor(array, dtype, layout)
-    return gradient if gradient.shape == shape else gradient.sum_to_size(shape)
+def _values(tensor: Tensor) -> Any:
+    if tensor.dtype is not torch.bfloat16:
+        return tensor.numpy(force=True)
+    unbroadcast = tensor.detach()[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    require_memory(f"a float32 copy of a bfloat16 tensor of shape {tuple(tensor.shape)}", 4 * unbroadcast.numel())
+    return unbroadcast.float().expand(tensor.shape).numpy()
+
+
+def _compressed(tensor: Tensor) -> Any:
+    """The buffers are attached after construction, so that SciPy neither copies nor trusts them."""
+    shape, values = tuple(tensor.shape), _values(tensor.values())
+    if tensor.layout in _BY_ROWS:
+        indptr, indices = tensor.crow_indices(), tensor.col_indices()
+    else:
+        indptr, indices = tensor.ccol_indices(), tensor.row_indices()
+    if tensor.layout in _IN_BLOCKS:
+        array = scipy.sparse.bsr_array(shape, blocksize=values.shape[1:])
+    else:
+        array = (scipy.sparse.csr_array if tensor.layout in _BY_ROWS else scipy.sparse.csc_array)(shape)
+    array.data, array.indices, array.indptr = values, indices.numpy(), indptr.numpy()
+    return array
+
+
+def to_array(tensor: Tensor) -> Any:
+    if tensor.layout is _STRIDED:
+        return _values(tensor)
+    tensor = tensor.detach()
+    if tensor.layout == torch.sparse_bsc:  # which SciPy lacks. Its transpose is BSR, whose gate checks it.
+        return _as_coo(_compressed(tensor.t())).T
+    if tensor.layout != torch.sparse_coo:
+        return _compressed(tensor)
+    if tensor.sparse_dim() != tensor.dim():  # only a gradient gets here, such as a sparse embedding's
+        require_memory(f"a dense gradient of shape {tuple(tensor.shape)}", tensor.numel() * tensor.element_size())
+        return _values(tensor.to_dense())
+    array = scipy.sparse.coo_array(tuple(tensor.shape))
+    array.data, array.coords = _values(tensor._values()), tuple(tensor._indices().numpy())
+    return array
+
+
+def _as_coo(blocks: Any) -> Any:
+    _require_entries(blocks.shape, blocks.data.size, blocks.data.itemsize)
+    operand("a BSC tensor", blocks)
+    return blocks.tocoo()
+
+
+def _require_entries(shape: tuple[int, ...], entries: int, itemsize: int, held: int = 0) -> None:
+    """Changing a sparse format holds the entries twice over, with their coordinates and an order to put them in."""
+    each = 2 * (itemsize + _INDEX_BYTES * len(shape)) + _INDEX_BYTES
+    require_memory(f"a sparse tensor of shape {shape} with {entries} entries", held + entries * each)
+
+
+def _cast(array: Any, dtype: torch.dtype) -> Tensor:
+    tensor = torch.from_numpy(array)
+    if tensor.dtype is dtype:
+        return tensor
+    require_memory(f"a result of shape {array.shape} as {dtype}", array.nbytes + array.size * dtype.itemsize)
+    return tensor.to(dtype)
+
+
+def _to_compressed(array: Any, storage: Storage) -> Tensor:
+    if storage.layout == torch.sparse_bsc:
+        return _to_compressed(array.T, Storage(storage.dtype, torch.sparse_bsr, storage.block[::-1])).t().detach()
+    if storage.layout == torch.sparse_bsr:
+        array = array.tobsr(storage.block)
+        array.sort_indices()
+    else:
+        array = array.tocsr() if storage.layout == torch.sparse_csr else array.tocsc()
+    indptr, indices = (torch.from_numpy(part).long() for part in (array.indptr, array.indices))
+    values = _cast(array.data, storage.dtype)
+    return torch.sparse_compressed_tensor(
+        indptr, indices, values, array.shape, layout=storage.layout, check_invariants=False
+    )
+
+
+def to_tensor(array: Any, storage: Storage) -> Tensor:
+    """A result of one of the ops, which is a dense array or a canonical sparse one."""
+    is_dense = not scipy.sparse.issparse(array)
+    if storage.layout is _STRIDED:
+        if not is_dense:
+            require_memory(f"a dense gradient of shape {array.shape}", math.prod(array.shape) * array.dtype.itemsize)
+        return _cast(array if is_dense else array.toarray(), storage.dtype)
+    if is_dense:
+        _require_entries(array.shape, int(np.count_nonzero(array)), array.itemsize, held=array.nbytes)
+        array = scipy.sparse.coo_array(array.astype(np.float32) if array.dtype == np.float16 else array)
+    elif storage.layout == torch.sparse_csr:
+        widened = _INDEX_BYTES * (array.nnz + array.shape[0])
+        require_memory(f"a CSR tensor of shape {array.shape}", array.data.nbytes + array.indices.nbytes + widened)
+    else:
+        _require_entries(array.shape, array.nnz, array.dtype.itemsize)
+    if storage.layout != torch.sparse_coo:
+        return _to_compressed(array, storage)
+    coords = torch.from_numpy(np.array(array.tocoo().coords, np.int64))
+    values = _cast(array.data, storage.dtype)
+    return torch.sparse_coo_tensor(coords, values, array.shape, is_coalesced=True, check_invariants=False)
+
+
+def stand_in(shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """Zeros that take no memory, for an operand of which a backward op reads only the shape and type."""
+    return np.broadcast_to(_values(torch.zeros((), dtype=dtype, device="cpu")), shape)

@@ -1,0 +1,87 @@
+"""What PyTorch is doing around a call. All that the adapter reads of PyTorch's private state is read here."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch import config as compiler_config
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+PLAIN = (Tensor, torch.nn.Parameter)
+SYMBOLIC = (FakeTensor, FunctionalTensor)  # what tracers hold in place of data
+
+is_compiling: Callable[[], bool] = torch.compiler.is_compiling
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+_has_func_transform = torch._C._are_functorch_transforms_active
+
+
+def is_unusual() -> bool:
+    """Whether anything but autograd may be following the calls. If not, a plain tensor is just its data."""
+    return is_in_torch_dispatch_mode() or _has_func_transform() or forward_ad._current_level >= 0 or is_jit_tracing()
+
+
+def is_recorded() -> bool:
+    """Whether a compiler, a tracer or another dispatch mode must see the call as an operator."""
+    return is_compiling() or is_in_torch_dispatch_mode()
+
+
+def is_in_forward_mode() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+def has_memory_budget() -> bool:
+    return bool(compiler_config.activation_memory_budget < 1)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """As the upstream gradients are under `is_grads_batched=True`, which isn't a `torch.func` transform."""
+    return bool(torch._C._functorch.is_legacy_batchedtensor(tensor))
+
+
+def _is_dual(tensor: Tensor) -> bool:
+    return is_compiling() or (tensor.layout == torch.strided and forward_ad.unpack_dual(tensor).tangent is not None)  # type: ignore[no-untyped-call]
+
+
+def _has_own_rules(kind: Any) -> bool:
+    """Whether a class changes what PyTorch's functions do, so that its memory isn't the whole story."""
+    if kind in PLAIN or kind in SYMBOLIC or not hasattr(kind, "__torch_function__"):
+        return False
+    if not issubclass(kind, Tensor) or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return True
+    return next(base for base in kind.__mro__ if "__torch_function__" in vars(base)) not in PLAIN
+
+
+def obstacle(values: list[Any]) -> str | None:
+    """What, if anything, only PyTorch's own function can serve."""
+    for value in values:
+        if _has_own_rules(type(value)):
+            return f"with a {type(value).__name__}"
+    if _has_func_transform():
+        return "under a torch.func transform"
+    if is_in_forward_mode() and any(_is_dual(value) for value in values if isinstance(value, Tensor)):
+        return "under forward-mode differentiation"
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+        return "in an ONNX export"
+    return "under torch.jit.trace" if torch.jit.is_tracing() else None  # type: ignore[attr-defined,no-untyped-call]
+
+
+def result_class(tensors: list[Tensor]) -> type[Tensor] | None:
+    for tensor in tensors:
+        if type(tensor) is not Tensor and not isinstance(tensor, (torch.nn.Parameter, *SYMBOLIC)):
+            return type(tensor)
+    return None
+
+
+def refuse_tracer(op: str) -> None:
+    """Before a call that no operator can stand for, whose result a tracer would take for a constant."""
+    if not torch.compiler.is_dynamo_compiling() and (is_compiling() or get_proxy_mode() is not None):
+        raise RuntimeError(
+            f"sparsenn.torch.{op} can't be traced or exported with a sparse tensor, nor within forward-mode "
+            "differentiation; pass dense tensors, or use torch.compile"
+        )
