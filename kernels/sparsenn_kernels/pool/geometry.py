@@ -14,6 +14,8 @@ from ..lang.vector import maximum, minimum, quotient, select
 from ..windows import Slide
 
 Box = tuple[int, int, int, int]  # a window's first site or cell, and how many it holds along each axis
+Steps = tuple[int, ...]  # between a window's neighbouring sites or cells, along each axis
+Walk = tuple[int, int, int]  # a site or cell in a window, and the lines and columns left from there
 Place = tuple[int, int, int, int]  # a plane, and a window along each axis
 
 
@@ -102,16 +104,36 @@ def window_box(geometry: Geometry, window: int) -> Box:
 
 
 @primitive
-def site_steps(geometry: Geometry) -> tuple[int, int, int]:
-    """The distance between a window's neighbouring sites along each axis."""
+def site_steps(geometry: Geometry) -> Steps:
     # A dilation beyond the axis is never applied, and could overflow.
     layers, lines, columns = (minimum(slide.dilation, slide.size) for slide in geometry[:3])
     return layers * geometry.height.size * geometry.width.size, lines * geometry.width.size, columns
 
 
 @primitive
-def cell_steps(geometry: Geometry) -> tuple[int, ...]:
+def cell_steps(geometry: Geometry) -> Steps:
     return tuple(step * geometry.channels for step in site_steps(geometry))
+
+
+@primitive
+def start_walk(box: Box, steps: Steps) -> tuple[Walk, int]:
+    """A walk in row-major order, which goes on while its position is below the end that comes with it.
+
+    LLVM would unroll three counted loops, which costs more than it saves in windows of usual sizes.
+    """
+    last = sum(((count - 1) * step for count, step in zip(box[1:], steps, strict=True)), box[0])
+    return (box[0], box[2], box[3]), last + 1
+
+
+@inlined
+def walk_on(walk: Walk, box: Box, steps: Steps) -> Walk:
+    position, lines_left, columns_left = walk
+    if columns_left > 1:
+        return position + steps[2], lines_left, columns_left - 1
+    line_start = position - (box[3] - 1) * steps[2]
+    if lines_left > 1:
+        return line_start + steps[1], lines_left - 1, box[3]
+    return line_start - (box[2] - 1) * steps[1] + steps[0], box[2], box[3]
 
 
 @inlined

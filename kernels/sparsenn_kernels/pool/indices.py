@@ -21,6 +21,8 @@ from .geometry import (
     place_of,
     site_and_channel,
     site_steps,
+    start_walk,
+    walk_on,
     window_box,
 )
 
@@ -93,15 +95,13 @@ def add_at_indices(dy: Pointer, indices: Pointer, sums: Pointer, geometry: Geome
 
 
 def _winner_searched(source: Searched, geometry: Geometry, plane: int, window: int) -> int:
-    values, (layer_step, line_step, column_step) = source.x + plane * geometry.cells, cell_steps(geometry)
-    corner, layers, lines, columns = window_box(geometry, window)
-    winner, best = corner, values[corner]
-    for layer in range(layers):
-        for line in range(lines):
-            for column in range(columns):
-                cell = corner + layer * layer_step + line * line_step + column * column_step
-                wins = beats(values[cell], best)
-                winner, best = unpredictable(wins, cell, winner), unpredictable(wins, values[cell], best)
+    values, box, steps = source.x + plane * geometry.cells, window_box(geometry, window), cell_steps(geometry)
+    (walk, end), winner, best = start_walk(box, steps), box[0], values[box[0]]
+    while walk[0] < end:
+        value = values[walk[0]]
+        wins = beats(value, best)
+        winner, best = unpredictable(wins, walk[0], winner), unpredictable(wins, value, best)
+        walk = walk_on(walk, box, steps)
     return winner
 
 

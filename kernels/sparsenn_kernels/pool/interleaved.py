@@ -14,7 +14,7 @@ from ..lang.vector import minimum
 from ..runtime.launch import range_kernel
 from .contenders import Buffers, Contenders, Sums, against_later, neutral
 from .divisors import Divisors, divisor_at
-from .geometry import Box, Geometry, box_of_sites, next_place, place_of, site_steps
+from .geometry import Box, Geometry, box_of_sites, next_place, place_of, site_steps, start_walk, walk_on
 
 _PREFETCH_BYTES = 2048
 
@@ -45,15 +45,12 @@ def _at_site(kinds: Buffers, values: Any, site: int, lanes: Fixed) -> Contenders
 @inlined
 def reduce_box(x: Pointer, geometry: Geometry, box: Box, kinds: Buffers, lanes: Fixed) -> Contenders:
     """The winners or the sums of a vector of channels. `kinds` are buffers of which only the types matter."""
-    corner, layers, lines, columns = box
-    layer_step, line_step, column_step = site_steps(geometry)
-    best = _at_site(kinds, neutral(kinds), corner, lanes)
-    for layer in range(layers):
-        for line in range(lines):
-            for column in range(columns):
-                site = corner + layer * layer_step + line * line_step + column * column_step
-                values = load_channels(x + site * geometry.channels, lanes)
-                best = against_later(kinds, best, _at_site(kinds, values, site, lanes))
+    best, steps = _at_site(kinds, neutral(kinds), box[0], lanes), site_steps(geometry)
+    walk, end = start_walk(box, steps)
+    while walk[0] < end:
+        values = load_channels(x + walk[0] * geometry.channels, lanes)
+        best = against_later(kinds, best, _at_site(kinds, values, walk[0], lanes))
+        walk = walk_on(walk, box, steps)
     return best
 
 

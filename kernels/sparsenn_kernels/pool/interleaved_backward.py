@@ -15,7 +15,7 @@ from ..runs import fill
 from ..runtime.launch import range_kernel
 from ..windows import Slide
 from .divisors import Divisors, divisor_at
-from .geometry import Box, Geometry, Place, box_of_sites, next_place, place_of, site_steps, unravel, windows_over
+from .geometry import Box, Geometry, Place, box_of_sites, next_place, place_of, site_steps, start_walk, unravel, walk_on, windows_over
 from .indices import Indexed, Searched
 from .interleaved import load_channels, reduce_box, width_of, zeros
 
@@ -62,21 +62,13 @@ def _share_of(shares: Shares, site: int) -> Any:
 
 @inlined
 def _hand_out(shares: Shares, dx: Pointer, geometry: Geometry, box: Box, low: int, high: int, is_tiling: bool) -> None:
-    corner, layers, lines, columns = box
-    layer_step, line_step, column_step = site_steps(geometry)
-    for layer in range(layers):
-        for line in range(lines):
-            for column in range(columns):
-                site = corner + layer * layer_step + line * line_step + column * column_step
-                if low <= site < high:
-                    target, share = dx + site * geometry.channels, _share_of(shares, site)
-                    store(target, share if is_tiling else share + load_like(share, target))
-
-
-@primitive
-def _end_of(geometry: Geometry, box: Box) -> Any:
-    """One past a window's last site."""
-    return sum(((count - 1) * step for count, step in zip(box[1:], site_steps(geometry), strict=True)), box[0] + 1)
+    steps = site_steps(geometry)
+    walk, end = start_walk(box, steps)
+    while walk[0] < minimum(end, high):
+        if walk[0] >= low:
+            target, share = dx + walk[0] * geometry.channels, _share_of(shares, walk[0])
+            store(target, share if is_tiling else share + load_like(share, target))
+        walk = walk_on(walk, box, steps)
 
 
 @range_kernel
@@ -94,7 +86,7 @@ def pool_interleaved_backward(
         place, cleared = place_of(geometry, first_site), high if bands.is_tiling else low
         for site in range(first_site, last_site):
             box = box_of_sites(geometry, place[1], place[2], place[3])
-            end = minimum(_end_of(geometry, box), high)
+            end = minimum(start_walk(box, site_steps(geometry))[1], high)
             if end > cleared:  # just before use, so that it stays in cache
                 fill(target + cleared * channels, (end - cleared) * channels, 0)
                 cleared = end

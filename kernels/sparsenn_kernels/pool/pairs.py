@@ -14,7 +14,7 @@ from ..lang.vector import high_product, maximum, minimum, quotient, unpredictabl
 from ..ranking import rank
 from ..runs import fill, lower_bound
 from ..runtime.kernel import kernel
-from .geometry import Geometry, beats, cell_steps, list_windows, window_box
+from .geometry import Geometry, beats, cell_steps, list_windows, start_walk, walk_on, window_box
 
 INDEX_ARRAYS, VALUE_ARRAYS = 5, 3
 _BUCKETS, _FULL_BUCKET = 1 << 14, 255
@@ -189,20 +189,18 @@ def admit_zeros(geometry: Geometry, work: Workspace, slots: int) -> None:
 def _settle_without_positives(x: Csr, geometry: Geometry, window: int, members: int, best_entry: int) -> int:
     """The winning position of a window with no positive or NaN: its first zero, else its best entry."""
     plane = quotient(window, geometry.windows)
-    cell, layers, lines, columns = window_box(geometry, window - plane * geometry.windows)
-    first: int = plane * geometry.cells + cell
-    if members == 0:
-        return first
-    layer_step, line_step, column_step = cell_steps(geometry)
-    for layer in range(layers):
-        for line in range(lines):
-            for column in range(columns):
-                position = first + layer * layer_step + line * line_step + column * column_step
-                row = quotient(position, x.columns)
-                wanted, stop = position - row * x.columns, x.indptr[row + 1]
-                entry = lower_bound(x.indices, x.indptr[row], stop, wanted)
-                if entry == stop or x.indices[entry] != wanted or x.data[entry] == 0:
-                    return position
+    box, steps = window_box(geometry, window - plane * geometry.windows), cell_steps(geometry)
+    walk, end = start_walk(box, steps)
+    while walk[0] < end:
+        position: int = plane * geometry.cells + walk[0]
+        if members == 0:
+            return position
+        row = quotient(position, x.columns)
+        wanted, stop = position - row * x.columns, x.indptr[row + 1]
+        entry = lower_bound(x.indices, x.indptr[row], stop, wanted)
+        if entry == stop or x.indices[entry] != wanted or x.data[entry] == 0:
+            return position
+        walk = walk_on(walk, box, steps)
     return best_entry
 
 

@@ -7,7 +7,7 @@ from ..lang.vector import quotient
 from ..ranking import sum_by_key
 from ..runtime.launch import range_kernel
 from .divisors import Divisors, divisor_of_window
-from .geometry import Geometry, cell_steps, window_box
+from .geometry import Geometry, cell_steps, start_walk, walk_on, window_box
 from .pairs import Workspace, carve, list_positions, pair_up
 from .parts import BATCH_PAIRS, Job, close_part, end_of_batch, keep_nonzeros, open_part, place_entries
 
@@ -36,18 +36,16 @@ def avg_pool_csr_forward(
 def _list_shares(dy: Csr, geometry: Geometry, divisors: Divisors, work: Workspace, plane: int, end: int) -> int:
     """Pairs each entry in planes [plane, end) with its window's cells, counted from `plane`. Returns how many."""
     first, count = list_positions(dy, plane * geometry.windows, end * geometry.windows, work.positions)
-    (layer_step, line_step, column_step), pairs = cell_steps(geometry), 0
+    steps, pairs = cell_steps(geometry), 0
     for entry in range(count):
         window = work.positions[entry]
         share = dy.data[first + entry] / (divisors.uniform or divisor_of_window(geometry, divisors, window))
         local = quotient(window, geometry.windows)
-        corner, layers, lines, columns = window_box(geometry, window - local * geometry.windows)
-        for layer in range(layers):
-            for line in range(lines):
-                cell = local * geometry.cells + corner + layer * layer_step + line * line_step
-                for column in range(columns):
-                    work.keys[pairs], work.values[pairs] = cell + column * column_step, share
-                    pairs += 1
+        box = window_box(geometry, window - local * geometry.windows)
+        walk, past = start_walk(box, steps)
+        while walk[0] < past:
+            work.keys[pairs], work.values[pairs] = local * geometry.cells + walk[0], share
+            pairs, walk = pairs + 1, walk_on(walk, box, steps)
     return pairs
 
 

@@ -27,7 +27,9 @@ _LARGEST_TABLE = 1 << 16
 _LARGEST_PLANNED_TABLE = 1 << 13
 _MOST_PADDED = 16  # a window this many times as wide as its line is cheaper cell by cell than with vectors of padding
 LONGEST_FLOAT32_SUM = 256
-_MOST_REGISTERS = 2  # of channels at once
+_MOST_REGISTERS = 4  # of channels at once
+_REGISTERS_PER_WALK = 2  # walking through a window costs about as much as this many registers of channels
+_MOST_ODD_LANES = 8  # up to this many channels get a vector of exactly their width
 
 
 # Rough seconds for each method's kinds of work, when it finds maxima or sums.
@@ -96,8 +98,17 @@ def _is_mostly_padding(width: Slide) -> bool:
 
 
 def channel_lanes(geometry: Geometry, itemsize: int) -> Fixed:
-    """The widest vector that the channels fill."""
-    return Fixed(min(1 << (geometry.channels.bit_length() - 1), _MOST_REGISTERS * vector_bytes() // itemsize))
+    """How many channels to take at once. A last vector that overlaps the one before is wasted work, or worse."""
+    channels, lanes = geometry.channels, vector_bytes() // itemsize
+    if channels <= _MOST_ODD_LANES:
+        return Fixed(channels)
+
+    def cost(width: int) -> float:
+        vectors = -(-channels // width) + (channels % width > 0)
+        return vectors * (_REGISTERS_PER_WALK + max(width / lanes, 1))
+
+    widths = [1 << bit for bit in range(2, min(channels, _MOST_REGISTERS * lanes).bit_length())]
+    return Fixed(min(widths, key=cost))
 
 
 def interleaved(geometry: Geometry, itemsize: int) -> Traversal:
