@@ -1,5 +1,7 @@
 """Pooling's geometry, indices and huge shapes."""
 
+import itertools
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 import sparsenn
 from reference import pool as reference
 from sparsenn import max_pool1d, max_pool1d_backward, max_pool2d, max_pool2d_backward
+from sparsenn._ops.pool import avg_pool1d, avg_pool1d_backward, avg_pool2d, avg_pool2d_backward
 from support import assert_close, assert_same, dense, random_array, run, sparse
 from table import OPS
 
@@ -131,11 +134,17 @@ def test_flattened_shapes():
         max_pool2d(sp.csr_array((4, 2**62)), 2, input_shape=(4, 2**31, 2**31))
 
 
-@pytest.mark.parametrize("shape", [(0, 3, 4, 4), (2, 0, 4, 4)])
-def test_an_empty_batch(shape, path):
-    y, indices = run(max_pool2d, np.ones(shape), 2, return_indices=True, path=path)
-    assert y.shape == indices.shape == (*shape[:2], 2, 2)
-    assert run(max_pool2d_backward, y, np.ones(shape), 2, indices=indices, path=path).shape == shape
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(("samples", "channels"), [(0, 3), (2, 0)])
+def test_an_empty_batch(samples, channels, channels_last, path):
+    x, pooled = (np.ones((samples, n, n, channels) if channels_last else (samples, channels, n, n)) for n in (4, 2))
+    options = {"kernel_size": 2, "channels_last": channels_last, "path": path}
+    y, indices = run(max_pool2d, x, **options, return_indices=True)
+    assert y.shape == indices.shape == run(avg_pool2d, x, **options).shape == pooled.shape
+    assert run(max_pool2d_backward, y, x, **options, indices=indices).shape == x.shape
+    assert run(avg_pool2d_backward, y, x, **options).shape == x.shape
+    with pytest.raises(ValueError, match="no window on an axis of length 0"):
+        max_pool2d(np.ones((1, 0, 0, 1)), **options)
 
 
 def test_a_huge_stride_is_harmless(path):
@@ -169,3 +178,71 @@ def test_a_row_of_2_to_the_60():
     assert entries(y) == [(0, 2**58, 1), (0, 2**58 + 1, 1), (1, 2**59 - 1, 2)]
     assert entries(max_pool1d_backward(y, x, 3, 2, 1)) == [(0, 2**59 + 1, 2), (1, 2**60 - 1, 2)]
     assert sparsenn.density(x) == 2.0**-60
+
+
+def test_a_huge_dilation_costs_nothing():
+    x = sp.csr_array(([1.0, 2.0], ([0, 0], [2**50, 2**51 + 1])), shape=(1, 2**52))
+    assert entries(max_pool1d(x, 2, 1, 0, 2**49)) == [
+        (0, 2**49, 1),
+        (0, 2**50, 1),
+        (0, 3 * 2**49 + 1, 2),
+        (0, 2**51 + 1, 2),
+    ]
+
+
+@pytest.mark.parametrize(("count_include_pad", "expected"), [(True, [1, 3, 2]), (False, [1.5, 3, 4])])
+def test_an_average_in_ceil_mode(count_include_pad, expected, path):
+    y = run(avg_pool1d, [1, 2, 3, 4], 3, 2, 1, True, count_include_pad, path=path)
+    assert_same(y, np.float32(expected))
+
+
+def test_x_gives_an_average_s_gradient_only_its_shape(path):
+    x = np.broadcast_to(np.nan, (2, 4))
+    assert_same(
+        run(avg_pool1d_backward, np.ones((2, 2), np.float32), x, 2, path=path), np.full((2, 4), 0.5, np.float32)
+    )
+
+
+def test_a_huge_sparse_tensor_with_channels_last():
+    """A row for each of a million positions, or one row in all."""
+    for side, rows in ((1000, 10**6), (2**29, 1)):
+        positions = np.array([2, (side + 1) * 3 + 2, side * side * 3 - 3])
+        x = sp.csr_array(
+            ([4.0, 8.0, -4.0], divmod(positions, side * side * 3 // rows)), (rows, side * side * 3 // rows)
+        )
+        options = {"kernel_size": 2, "channels_last": True, "input_shape": (1, side, side, 3)}
+        assert entries(max_pool2d(x, **options)) == [(0, 2, 8)]
+        y = avg_pool2d(x, **options)
+        assert entries(y) == [(0, 2, 3), (y.shape[0] - 1, y.shape[1] - 3, -1)]
+        assert sorted(avg_pool2d_backward(y, x, **options).data) == [-0.25] * 4 + [0.75] * 4
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "options"),
+    [
+        (ValueError, "divisor_override must be a nonzero", {"divisor_override": 0}),
+        (TypeError, "divisor_override must be an integer", {"divisor_override": 1.5}),
+        (TypeError, "count_include_pad must be True or False", {"count_include_pad": "yes"}),
+        (TypeError, "channels_last must be True or False", {"channels_last": "NHWC"}),
+        (ValueError, "wholly in the padding", {"padding": 2}),
+        (ValueError, r"\(N, L, C\) or \(L, C\)", {"channels_last": True}),
+    ],
+)
+def test_bad_options(error, message, options):
+    with pytest.raises(error, match=f"avg_pool1d: .*{message}"):
+        avg_pool1d(np.ones(4), 2, **options)
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+def test_the_references_agree_with_pytorch(kind, rng):
+    torch = pytest.importorskip("torch")
+    x = rng.standard_normal((2, 7, 8, 3))
+    for stride, padding, ceil_mode, counts in itertools.product((1, 2, 3), (0, 1), (False, True), (False, True)):
+        options = {"kernel_size": (3, 2), "stride": stride, "padding": padding, "ceil_mode": ceil_mode}
+        options |= {"count_include_pad": counts} if kind == "avg" else {}
+        leaf = torch.from_numpy(x).requires_grad_()
+        y = getattr(torch.nn.functional, f"{kind}_pool2d")(leaf.movedim(3, 1), **options).movedim(1, 3)
+        y.backward(y)
+        y = y.detach().numpy()
+        assert_close(getattr(reference, f"{kind}_pool")(2, x, **options, channels_last=True), y)
+        assert_close(getattr(reference, f"{kind}_pool_backward")(2, y, x, **options, channels_last=True), leaf.grad)

@@ -15,7 +15,19 @@ from ..runs import fill
 from ..runtime.launch import range_kernel
 from ..windows import Slide
 from .divisors import Divisors, divisor_at
-from .geometry import Box, Geometry, Place, box_of_sites, next_place, place_of, site_steps, start_walk, unravel, walk_on, windows_over
+from .geometry import (
+    Box,
+    Geometry,
+    Place,
+    box_of_sites,
+    next_place,
+    place_of,
+    site_steps,
+    start_walk,
+    unravel,
+    walk_on,
+    windows_over,
+)
 from .indices import Indexed, Searched
 from .interleaved import load_channels, reduce_box, width_of, zeros
 

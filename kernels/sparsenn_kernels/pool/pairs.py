@@ -7,7 +7,7 @@ row-major in the whole tensor, so it doesn't matter where the matrix splits it i
 from typing import Any, NamedTuple
 
 from ..csr import Csr, entry_at
-from ..lang.jit import helper, inlined
+from ..lang.jit import by_type, helper, inlined
 from ..lang.memory import byte_scratch, lowest
 from ..lang.values import Pointer
 from ..lang.vector import high_product, maximum, minimum, quotient, unpredictable
@@ -24,8 +24,14 @@ class Lookup(NamedTuple):
     """For small planes, a table replaces the divisions that find a cell's windows."""
 
     table: Any  # from `tabulate_windows`, with -1 for none
-    reciprocal: int  # 2**64 / cells, rounded up; 0 if there is no table
+    reciprocal: int  # 2**64 / cells, rounded up
     is_tiling: bool  # every cell lies in exactly one window
+
+
+class NoLookup(NamedTuple):
+    """For larger planes."""
+
+    unused: int = 0  # a kernel takes no empty tuple
 
 
 class Workspace(NamedTuple):
@@ -79,9 +85,11 @@ def list_positions(x: Csr, start: int, stop: int, out: Pointer) -> tuple[int, in
     return first, last - first
 
 
-@helper
-def pair_up(x: Csr, geometry: Geometry, lookup: Lookup, work: Workspace, plane: int, end: int) -> tuple[int, Pointer]:
-    """Lists the pairs in planes [plane, end), counting from `plane`. Returns their number and their values."""
+# Each of these lists the pairs in planes [plane, end), counting from `plane`, and returns their number and values.
+Pairs = tuple[int, Pointer]
+
+
+def _pair_by_table(x: Csr, geometry: Geometry, lookup: Lookup, work: Workspace, plane: int, end: int) -> Pairs:
     keys, positions, cells, table = work.keys, work.positions, geometry.cells, lookup.table
     listed = positions if lookup.is_tiling else work.windows
     first, count = list_positions(x, plane * cells, end * cells, listed)
@@ -93,20 +101,29 @@ def pair_up(x: Csr, geometry: Geometry, lookup: Lookup, work: Workspace, plane: 
         return count, data
     for entry in range(count):
         position, value = listed[entry], data[entry]
-        if lookup.reciprocal:
-            local = high_product(position, lookup.reciprocal)
-            windows = table + (position - local * cells) * geometry.overlap
-            for index in range(geometry.overlap):
-                window = windows[index]
-                keys[pairs], positions[pairs], work.values[pairs] = local * geometry.windows + window, position, value
-                pairs += window >= 0
-        else:
-            local = 0 if position < cells else quotient(position, cells)
-            found = list_windows(geometry, position - local * cells, local * geometry.windows, keys + pairs)
-            for index in range(pairs, pairs + found):
-                positions[index], work.values[index] = position, value
-            pairs += found
+        local = high_product(position, lookup.reciprocal)
+        windows = table + (position - local * cells) * geometry.overlap
+        for index in range(geometry.overlap):
+            window = windows[index]
+            keys[pairs], positions[pairs], work.values[pairs] = local * geometry.windows + window, position, value
+            pairs += window >= 0
     return pairs, work.values
+
+
+def _pair_by_division(x: Csr, geometry: Geometry, lookup: NoLookup, work: Workspace, plane: int, end: int) -> Pairs:
+    cells, pairs = geometry.cells, 0
+    first, count = list_positions(x, plane * cells, end * cells, work.windows)
+    for entry in range(count):
+        position, value = work.windows[entry], x.data[first + entry]
+        local = 0 if position < cells else quotient(position, cells)
+        found = list_windows(geometry, position - local * cells, local * geometry.windows, work.keys + pairs)
+        for index in range(pairs, pairs + found):
+            work.positions[index], work.values[index] = position, value
+        pairs += found
+    return pairs, work.values
+
+
+pair_up = by_type(2, {Lookup: _pair_by_table, NoLookup: _pair_by_division})
 
 
 @helper

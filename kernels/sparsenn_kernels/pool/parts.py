@@ -16,7 +16,6 @@ from ..runs import copy, lower_bound
 from ..runtime.kernel import kernel
 from ..runtime.launch import range_kernel
 from .geometry import Geometry
-from .pairs import Lookup
 
 BATCH_PAIRS = 1024
 # The table of parts has these columns, and a last row that holds the ends.
@@ -26,7 +25,7 @@ _PLANE, _START, COUNT = range(PART_COLUMNS)
 
 class Job(NamedTuple):
     geometry: Geometry
-    lookup: Lookup
+    lookup: Any  # a `Lookup` or `NoLookup`
     parts: Any
     room: Csr
     capacity: int  # of each workspace array: more than any part's pairs

@@ -29,6 +29,7 @@ _MOST_PADDED = 16  # a window this many times as wide as its line is cheaper cel
 LONGEST_FLOAT32_SUM = 256
 _MOST_REGISTERS = 4  # of channels at once
 _REGISTERS_PER_WALK = 2  # walking through a window costs about as much as this many registers of channels
+_SHORT_CHAIN, _WAITING_STEPS = 32, 3
 _MOST_ODD_LANES = 8  # up to this many channels get a vector of exactly their width
 
 
@@ -111,6 +112,11 @@ def channel_lanes(geometry: Geometry, itemsize: int) -> Fixed:
     return Fixed(min(widths, key=cost))
 
 
+def chained(steps: int) -> int:
+    """The cost of steps that each wait for the one before. The CPU overlaps only short chains of them."""
+    return steps + _WAITING_STEPS * max(steps - _SHORT_CHAIN, 0)
+
+
 def interleaved(geometry: Geometry, itemsize: int) -> Traversal:
     boxes = geometry.windows / min(channel_lanes(geometry, itemsize).value, vector_bytes() // itemsize)
     return Traversal("interleaved", {"boxes": boxes, "box_taps": boxes * most_cells(geometry)})
@@ -119,7 +125,7 @@ def interleaved(geometry: Geometry, itemsize: int) -> Traversal:
 def _separable(geometry: Geometry, itemsize: int) -> Traversal:
     (depth, height, width, *_), lanes = geometry, vector_bytes() // itemsize
     folds = most_cells_along(depth) * most_cells_along(height) * -(-width.size // lanes)
-    slides = -(-width.windows // lanes) * width.kernel * (1 if width.stride <= 2 else lanes / 2)
+    slides = -(-width.windows // lanes) * chained(width.kernel) * (1 if width.stride <= 2 else lanes / 2)
     lines, buffer_size = depth.windows * height.windows, choose_blocking(geometry, itemsize).workspace
     return Traversal("separable", {"lines": lines, "steps": lines * (folds + slides)}, buffer_size)
 

@@ -12,7 +12,7 @@ from sparsenn_kernels.pool import sparse_average as average_kernels
 from sparsenn_kernels.pool.divisors import Divisors
 from sparsenn_kernels.pool.geometry import Geometry
 from sparsenn_kernels.pool.indices import Indexed, Searched, locate_winners, tabulate_first_sites
-from sparsenn_kernels.pool.pairs import INDEX_ARRAYS, VALUE_ARRAYS, Lookup, tabulate_windows
+from sparsenn_kernels.pool.pairs import INDEX_ARRAYS, VALUE_ARRAYS, Lookup, NoLookup, tabulate_windows
 from sparsenn_kernels.pool.parts import Source
 from sparsenn_kernels.ranking import rank_workspace
 from sparsenn_kernels.runtime.launch import RangeKernel
@@ -31,7 +31,6 @@ _LARGEST_TABLE = 1 << 18  # elements
 _LARGEST_TABULATED_TENSOR = 1 << 46  # the reciprocal is exact while position * cells is below 2**64
 _PAIRS_PER_PART, _MOST_PARTS = 1 << 12, 1 << 10
 _JOINING_SHARE = 1 / 20  # of a call's time
-_NO_LOOKUP = Lookup(np.empty(0, np.int32), 0, False)
 
 
 def has_table(pooling: Pooling) -> bool:
@@ -78,7 +77,7 @@ def _run(
     kernel: RangeKernel,
     lead: Csr,
     sources: tuple[Source, Source],
-    lookup: Lookup,
+    lookup: Lookup | NoLookup,
     types: tuple[DType, ...],
     extras: tuple[Any, ...],
     pooling: Pooling,
@@ -108,8 +107,8 @@ def _run(
     return whole
 
 
-def _lookup_for(pooling: Pooling) -> Lookup:
-    return _lookup(pooling.geometry) if has_table(pooling) else _NO_LOOKUP
+def _lookup_for(pooling: Pooling) -> Lookup | NoLookup:
+    return _lookup(pooling.geometry) if has_table(pooling) else NoLookup()
 
 
 def _alone(source: Source) -> tuple[Source, Source]:
@@ -154,7 +153,7 @@ def max_backward(
     winners = Indexed(source) if searched is None else Searched(to_dense(source, searched), positions)
     run_kernel(locate_winners, (lead.csr, winners, geometry, positions), len(positions), seconds)
     types, located = (result.compute, FLOAT64), max_kernels.Located(positions)
-    return _run(kernel, csr, _alone(lead), _NO_LOOKUP, types, (located,), pooling, result, seconds)
+    return _run(kernel, csr, _alone(lead), NoLookup(), types, (located,), pooling, result, seconds)
 
 
 def average_forward(x: Operand, divisors: Divisors, pooling: Pooling, result: Result, seconds: float) -> Csr:
@@ -164,4 +163,4 @@ def average_forward(x: Operand, divisors: Divisors, pooling: Pooling, result: Re
 def average_backward(dy: Operand, divisors: Divisors, pooling: Pooling, result: Result, seconds: float) -> Csr:
     csr, cells = to_csr(dy, result.compute), most_cells(pooling.geometry)
     kernel, sources = average_kernels.avg_pool_csr_backward, _alone(_source(csr, pooling.geometry.windows, cells))
-    return _run(kernel, csr, sources, _NO_LOOKUP, (FLOAT64, FLOAT64), (divisors, cells), pooling, result, seconds)
+    return _run(kernel, csr, sources, NoLookup(), (FLOAT64, FLOAT64), (divisors, cells), pooling, result, seconds)

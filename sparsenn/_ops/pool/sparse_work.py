@@ -5,6 +5,7 @@ import math
 from ..._planning.costs import Model, Work
 from ..._storage.forms import Form
 from .geometry import Pooling, most_cells
+from .methods import chained
 from .sparse import has_table
 
 _EVERY = {"overhead": 5e-5, "rows": 3e-9}
@@ -58,4 +59,4 @@ def search_work(pooling: Pooling, x: Form, windows: float) -> Work:
     geometry = pooling.geometry
     cells = windows * most_cells(geometry)
     lines = min(cells / (geometry.width.kernel if geometry.channels == 1 else 1), x.size * x.dtype.itemsize / 64)
-    return {"searched": windows, "searched_cells": cells, "searched_lines": lines}
+    return {"searched": windows, "searched_cells": windows * chained(most_cells(geometry)), "searched_lines": lines}
