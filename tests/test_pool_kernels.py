@@ -9,6 +9,7 @@ from reference import pool as reference
 from sparsenn._ops import pool
 from sparsenn._ops.pool import bands
 from sparsenn._ops.pool import dense as dense_pool
+from sparsenn._ops.pool.geometry import PoolOptions
 from sparsenn._planning.dispatch import Method
 from sparsenn._planning.trace import listening
 from sparsenn._runtime import settings
@@ -155,6 +156,31 @@ SPARSE_CASES = [
     (3, (2, 70, 70, 70), {"kernel_size": (9, 2, 3), "stride": 10}),
     (1, (3, 5000), {"kernel_size": 4, "stride": 3}),  # several batches
 ]
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape", "options", "planes"),
+    [
+        (2, (1, 400, 100), {"kernel_size": (2, 7), "stride": (2, 5), "padding": (0, 1)}, 10),
+        (2, (2, 21, 900, 2), {"kernel_size": (2, 90), "stride": (3, 90)} | LAST, 14),
+        (1, (1, 40_009 * 2), {"kernel_size": 2}, 40_009),
+        (2, (1, 401, 100), {"kernel_size": (2, 50)}, 1),
+    ],
+)
+def test_a_large_sparse_plane_is_cut_where_no_window_crosses(axes, shape, options, planes, rng, tiny_pieces):
+    given = dict.fromkeys(PoolOptions._fields) | {
+        "padding": 0,
+        "dilation": 1,
+        "ceil_mode": False,
+        "channels_last": False,
+    }
+    assert bands.in_smaller_planes(PoolOptions(**given | options | {"axes": axes}).over(shape)).planes == planes
+    x = random_array(rng, shape, 0.3, np.float32)
+    for forward, backward in (max_pools(axes), avg_pools(axes)):
+        y = forward(x, **options, path="dense")
+        assert_close(forward(sparse(x), **options, path="sparse"), y)
+        for source in (x, sparse(x)):
+            assert_close(backward(y, source, **options, path="sparse"), backward(y, x, **options, path="dense"))
 
 
 @pytest.mark.parametrize("density", [0, 0.002, 0.3, 1])

@@ -7,7 +7,7 @@ output lines over it are folded into one line of windows, which is then spread a
 from typing import Any
 
 from ..lang.jit import inlined
-from ..lang.memory import cast, lanes_of, load_like, splat, store
+from ..lang.memory import cast, lanes_of, load_like, prefetch, splat, store
 from ..lang.staging import primitive
 from ..lang.values import Pointer, Vector
 from ..lang.vector import lane_count, maximum, minimum, quotient, shuffle
@@ -18,6 +18,7 @@ from .divisors import Divisors, divisors_along
 from .geometry import Geometry, unravel, windows_over
 
 BLOCK_CELLS = 2048
+_PREFETCH_CELLS = 512
 Span = tuple[int, int]  # [first, last)
 
 
@@ -41,6 +42,7 @@ def _fold(
         for d in range(layers[0], layers[1]):
             for h in range(lines[0], lines[1]):
                 line = plane + (d * geometry.height.windows + h) * geometry.width.windows
+                prefetch(line + (w + _PREFETCH_CELLS))
                 total += load_upto(line + w, windows[1] - w) / divisors_along(plane, geometry, divisors, d, h, w)
         store(shares + w, total)
 
@@ -67,6 +69,8 @@ def _alternated(even: Vector, odd: Vector) -> tuple[Vector, Vector]:
 def _spread_by_vectors(shares: Pointer, width: Slide, line: Pointer, start: int, stop: int) -> None:
     lanes = lanes_of(line)
     while start < stop:
+        prefetch(line + (start + _PREFETCH_CELLS))
+        prefetch(line + (start + _PREFETCH_CELLS + lanes))
         gradients = _shares_over(shares, width, start, line)
         if width.stride == 2:
             gradients, more = _alternated(gradients, _shares_over(shares, width, start + 1, line))
@@ -86,6 +90,7 @@ def _spread_by_stretches(shares: Pointer, width: Slide, line: Pointer, start: in
         total, end = cast(shares, 0), minimum(minimum(starts, ends), stop)
         for window in range(first, last):
             total += shares[window]
+        prefetch(line + (start + _PREFETCH_CELLS))
         fill(line + start, end - start, total)
         start, first, last = end, first + (end == ends), last + (end == starts)
 
@@ -101,20 +106,23 @@ def avg_pool_dense_backward(
     line, start = dx + number * width.size, (first - number * blocks) * BLOCK_CELLS
     plane, layer, row = unravel(number, depth.size, height.size)
     previous = (-1, -1)  # the output lines over the input line before, if that is a whole line of the same layer
+    shares = work
     fill(work, margin, 0)
     for _ in range(first, last):
         lines, stop = windows_over(height, row), minimum(start + BLOCK_CELLS, width.size)
-        if lines[0] == previous[0] and lines[1] == previous[1]:
-            copy(line, line + (0 - width.size), width.size)
-        else:
+        is_new = lines[0] != previous[0] or lines[1] != previous[1]
+        if is_new:
             windows = windows_over(width, start)[0], windows_over(width, stop - 1)[1]
             shares = work + (margin - windows[0])
             _fold(dy + plane * geometry.windows, geometry, divisors, windows_over(depth, layer), lines, windows, shares)
             if margin:
                 fill(shares + windows[1], maximum(margin, lanes_of(work)), 0)
-                _spread_by_vectors(shares, width, line, start, stop)
-            else:
-                _spread_by_stretches(shares, width, line, start, stop)
+        if margin:  # faster than a copy of the line before, which waits for its stores
+            _spread_by_vectors(shares, width, line, start, stop)
+        elif is_new:
+            _spread_by_stretches(shares, width, line, start, stop)
+        else:
+            copy(line, line + (0 - width.size), width.size)
         if stop < width.size:
             start = stop
             continue

@@ -15,6 +15,7 @@ from ..._storage.result import Result
 from ..drivers.blocks import Compute, in_blocks
 from ..drivers.routes import Prepare, dense_route, scaled, sparse_route
 from . import dense_average, sparse, sparse_work
+from .bands import in_smaller_planes
 from .geometry import Pooling, PoolOptions, divisors_of, most_cells
 from .methods import Traversal, best_first, buffer_bytes, dense_models, interleaved, prepared, traversals
 
@@ -67,11 +68,10 @@ def draft(axes: int, request: Request, x: Form, *options: Any) -> Choice:
         work, workspace = traversal.work_for(planes) | {"windows": result.size}, buffer_bytes(traversal, dtype) + copied
         return dense_route(model, prepare, planes, [x], result, entries, work, workspace)
 
-    prepare, work = (
-        _by_entries(sparse.average_forward, divisors, pooling, result),
-        sparse_work.pairing_work(pooling, x.entries),
-    )
-    workspace = sparse.workspace_bytes(pooling, x.entries * geometry.overlap) + copied
+    pieces = in_smaller_planes(pooling) if divisors.uniform else pooling
+    prepare = _by_entries(sparse.average_forward, divisors, pieces, result)
+    work = sparse_work.pairing_work(pieces, x.entries)
+    workspace = sparse.workspace_bytes(pieces, x.entries * geometry.overlap) + copied
     return request.produce(
         result,
         *best_first([dense(traversal) for traversal in traversals(geometry, dtype.itemsize)]),
@@ -94,8 +94,9 @@ def draft_backward(axes: int, request: Request, dy: Form, x: Form, *options: Any
         work, workspace = interleaved(geometry, dtype.itemsize).work_for(planes), 0
     work["cells"], shares = scaled(dtype, result.size), dy.entries * growth
     by_cells = _by_cells(partial(make, geometry, dtype, divisors), None, planes, dy, result)
-    by_entries = _by_entries(sparse.average_backward, divisors, pooling, result)
-    summing, pair_bytes = sparse_work.summing_work(pooling, shares), sparse.workspace_bytes(pooling, shares)
+    pieces = in_smaller_planes(pooling) if divisors.uniform else pooling
+    by_entries = _by_entries(sparse.average_backward, divisors, pieces, result)
+    summing, pair_bytes = sparse_work.summing_work(pieces, shares), sparse.workspace_bytes(pieces, shares)
     return request.produce(
         result,
         dense_route(model, by_cells, planes, [dy], result, shares, work, workspace + copied),

@@ -1,4 +1,4 @@
-"""How the gradient of a pool with channels last is cut into bands for the threads."""
+"""How a plane is cut across its outermost axis, so that threads can share it."""
 
 import math
 
@@ -6,7 +6,10 @@ from sparsenn_kernels.pool.geometry import Geometry
 from sparsenn_kernels.pool.interleaved_backward import Bands
 from sparsenn_kernels.windows import Slide
 
-_FEWEST_CELLS = 1 << 12
+from .geometry import Pooling, geometry_of
+
+_FEWEST_CELLS, _LARGEST_WHOLE_PLANE = 1 << 12, 1 << 15
+_MOST_WINDOWS_PER_PIECE = 256
 _EXTENTS = 3  # windows that cross a cut are searched twice, so a band is a few windows thick
 
 
@@ -15,10 +18,31 @@ def _tiles(slide: Slide) -> bool:
     return is_gapless and slide.windows * slide.kernel - slide.before >= slide.size
 
 
+def _from_outermost(geometry: Geometry) -> list[Slide]:
+    slides = list(geometry[:3])
+    while len(slides) > 1 and slides[0].size == slides[0].windows == 1:
+        del slides[0]
+    return slides
+
+
+def in_smaller_planes(pooling: Pooling) -> Pooling:
+    """For the sparse path, which never splits a plane. Where no window crosses a cut, each piece is a plane too.
+
+    Windows and cells keep their positions in the whole tensor, but sites, and so indices, change.
+    """
+    geometry, (outer, *inner) = pooling.geometry, _from_outermost(pooling.geometry)
+    is_cut_cleanly = outer.before == 0 and (outer.kernel - 1) * outer.dilation < outer.stride
+    if geometry.cells <= _LARGEST_WHOLE_PLANE or not is_cut_cleanly or outer.windows * outer.stride != outer.size:
+        return pooling
+    most = min(_FEWEST_CELLS * outer.windows // geometry.cells, _MOST_WINDOWS_PER_PIECE)
+    windows = next((count for count in range(most, 1, -1) if outer.windows % count == 0), 1)
+    piece = geometry_of([outer._replace(size=windows * outer.stride, windows=windows), *inner], geometry.channels)
+    return pooling._replace(geometry=piece, planes=pooling.planes * outer.windows // windows)
+
+
 def bands_of(geometry: Geometry) -> Bands:
-    outer, *inner = geometry[:3]
-    while inner and outer.size == outer.windows == 1:
-        outer, *inner = inner
+    """For the gradient of a dense pool with channels last."""
+    outer, *inner = _from_outermost(geometry)
     input_sites, output_sites = math.prod([one.size for one in inner]), math.prod([one.windows for one in inner])
     extent = (outer.kernel - 1) * outer.dilation + 1
     wanted = max(extent if extent <= outer.stride else _EXTENTS * extent, _FEWEST_CELLS * outer.size // geometry.cells)

@@ -16,6 +16,7 @@ from ..._storage.sparse import Array, Operand, Sparse
 from ..drivers.blocks import Compute, in_blocks
 from ..drivers.routes import dense_route, densifying_work, scaled, sparse_route
 from . import dense, indices, sparse, sparse_work
+from .bands import in_smaller_planes
 from .dense import Search
 from .geometry import Pooling, PoolOptions
 from .indices import INDEX_TYPE
@@ -66,13 +67,14 @@ def draft(axes: int, request: Request, x: Form, *options: Any) -> Choice:
         entries = x.entries * sparse_work.mean_overlap(pooling)
         return dense_route(_DENSE[search.traversal.name], prepare, planes, [x], result, entries, work, workspace)
 
-    def by_entries(seconds: float) -> Run:
-        return lambda out, x, indices=None: result.from_csr(
-            sparse.max_forward(x, indices, pooling, result, seconds), out
-        )
+    pieces = pooling if has_indices else in_smaller_planes(pooling)
 
-    work = sparse_work.pairing_work(pooling, x.entries) | indexing | {"indexed": x.entries * has_indices}
-    workspace = sparse.workspace_bytes(pooling, x.entries * geometry.overlap) + sparse.retyping_bytes(x, dtype)
+    def by_entries(seconds: float) -> Run:
+        follow = partial(sparse.max_forward, pooling=pieces, result=result, seconds=seconds)
+        return lambda out, x, indices=None: result.from_csr(follow(x, indices), out)
+
+    work = sparse_work.pairing_work(pieces, x.entries) | indexing | {"indexed": x.entries * has_indices}
+    workspace = sparse.workspace_bytes(pieces, x.entries * geometry.overlap) + sparse.retyping_bytes(x, dtype)
     choice = request.produce(
         result,
         *best_first([by_cells(Search(each, geometry, dtype)) for each in traversals(geometry, dtype.itemsize)]),
@@ -153,7 +155,9 @@ def draft_backward(axes: int, request: Request, dy: Form, x: Form, given: Form |
         dtype, geometry = _compared_type(x, result.compute), pooling.geometry
         searches = [Search(each, geometry, dtype) for each in traversals(geometry, dtype.itemsize)]
         by_cells = best_first([_dense_backward_route(search, pooling, dy, x, result) for search in searches])
-        return request.produce(result, *by_cells, _sparse_backward_route(dtype, pooling, dy, x, result))
+        return request.produce(
+            result, *by_cells, _sparse_backward_route(dtype, in_smaller_planes(pooling), dy, x, result)
+        )
     indices.check_form(given, pooling)
     routes = [route(None, pooling, dy, given, result) for route in (_dense_backward_route, _sparse_backward_route)]
     choice = request.produce(result, *routes)
