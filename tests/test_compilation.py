@@ -128,3 +128,27 @@ def test_kernels_from_one_factory_do_not_share_code(cache):
         print(adding(1)(0), adding(2)(0))
     """
     assert [python(code, env=cache) for _ in range(2)] == ["1 2", "1 2"]
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_each_compilation_is_logged_and_a_terminal_gets_one_line(cache, is_terminal):
+    code = f"""
+        import io, logging, sys
+        from sparsenn_kernels.runtime import reporting
+        class Screen(io.StringIO):
+            def isatty(self):
+                return {is_terminal}
+        sys.stderr, reporting._PATIENCE_SECONDS = Screen(), 1e-3
+        logging.basicConfig(level="INFO", stream=sys.stdout, format="%(name)s %(message)s")
+        for dtype in ("f4", "f8", "f4"):
+            sparsenn.relu(np.ones(3, dtype))
+        print(sys.stderr.getvalue().count("compiling kernels"))
+    """
+    *logged, notices = python(code, env=cache).splitlines()
+    assert [line.startswith("sparsenn compiled ") for line in logged] == [True] * 3  # with the launcher
+    assert int(notices) == is_terminal
+
+
+def test_only_one_file_uses_what_is_private_to_numba():
+    package = Path(sparsenn_kernels.__file__).parent
+    assert [path.name for path in package.rglob("*.py") if "numba.core" in path.read_text()] == ["numba_private.py"]

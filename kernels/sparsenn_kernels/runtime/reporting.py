@@ -1,11 +1,13 @@
 """Tells the user that a call is compiling, rather than hanging."""
 
 import logging
+import math
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 _PATIENCE_SECONDS = 1.0
 _NOTICE = "sparsenn: compiling kernels for this first call; later calls and later runs reuse them\n"
@@ -15,6 +17,7 @@ compile_listeners: list[Callable[[str], None]] = []
 
 _logger = logging.getLogger("sparsenn")
 _noticed = threading.Event()
+_wait = SimpleNamespace(start=-math.inf, end=-math.inf)  # guarded by the compiler's lock
 
 
 def _is_watched() -> bool:
@@ -39,7 +42,10 @@ def reported(name: str, signature: str) -> Iterator[None]:
     for listener in compile_listeners:
         listener(name)
     _logger.debug("compiling %s for %s", name, signature)
-    timer, start = threading.Timer(_PATIENCE_SECONDS, _notice), time.perf_counter()
+    start = time.perf_counter()
+    if start - _wait.end > _PATIENCE_SECONDS / 4:  # short compilations in a row are one wait
+        _wait.start = start
+    timer = threading.Timer(_wait.start + _PATIENCE_SECONDS - start, _notice)
     if not compile_listeners and not _noticed.is_set() and _is_watched():
         with suppress(RuntimeError):  # no new threads at exit
             timer.start()
@@ -47,4 +53,5 @@ def reported(name: str, signature: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
-    _logger.info("compiled %s in %.2f s", name, time.perf_counter() - start)
+        _wait.end = time.perf_counter()
+    _logger.info("compiled %s in %.2f s", name, _wait.end - start)
