@@ -1,0 +1,96 @@
+"""Makes an op's record into a primitive of the `autograd` package, which keeps the tape."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from autograd.extend import defvjp_argnums, primitive
+from autograd.tracer import getval, isbox
+
+from .._planning.calls import as_tuple, bind, keeping
+from .._planning.spec import Arguments, Op, OpSpec
+
+
+class _NoDerivative(TypeError, NotImplementedError):
+    """Our errors are of the first class, and autograd's for a missing derivative are of the second."""
+
+
+@primitive  # type: ignore[untyped-decorator]
+def _dead_end(value: Any, message: str, *sources: Any) -> Any:
+    """`value`, as a function of `sources` that raises if it is differentiated. A constant would silently give 0."""
+    return value
+
+
+def _refusing(positions: Any, value: Any, arguments: tuple[Any, ...], keywords: Any) -> Callable[[Any], Any]:
+    message = arguments[1]
+
+    def refuse(dy: Any) -> Any:
+        raise _NoDerivative(message)
+
+    return refuse
+
+
+def _like(gradient: Any, x: Any) -> Any:
+    """In the type and the shape of `x`, which may be a bias that was broadcast."""
+    x = np.asarray(x)
+    summed = gradient if gradient.shape == x.shape else gradient.sum().reshape(x.shape)
+    return summed.astype(x.dtype, copy=False) if x.dtype.kind == "f" else summed
+
+
+class _Step:
+    """One traced call. It holds what the backward op needs, such as dropout's seed."""
+
+    def __init__(self, spec: OpSpec, arguments: Arguments, traced: list[str]) -> None:
+        self.spec, self.traced = spec, traced
+        self._values = {name: getval(arguments[name]) for name in traced}
+        results, self._kept = keeping(spec, arguments | self._values)
+        self.y, *self.extras = as_tuple(results)
+        if not isinstance(self.y, np.ndarray):
+            raise TypeError(f"{spec.name}: autograd can't follow a sparse result; pass out_format='dense'")
+
+    def gradients(self, dy: Any, wanted: list[str]) -> list[Any]:
+        records = self.spec.gradients
+        switches = {record.switch: False for record in records if record.switch}
+        switches |= {record.switch: True for record in records if record.switch and record.of in wanted}
+        results = as_tuple(self.spec.backward(np.asarray(dy, self.y.dtype), **self._kept | switches))
+        # Arguments that exclude each other, as attention's two biases do, share the last place.
+        by_name = {record.of: results[min(at, len(results) - 1)] for at, record in enumerate(records)}
+        return [_like(by_name[name], self._values[name]) for name in wanted]
+
+
+@primitive  # type: ignore[untyped-decorator]
+def _output(step: _Step, *traced: Any) -> Any:
+    return step.y
+
+
+def _backward(positions: Any, y: Any, arguments: tuple[Any, ...], keywords: Any) -> Callable[[Any], Any]:
+    step, *inputs = arguments  # these, and `dy`, are still traced if this is the inner of two derivatives
+    wanted, message = [step.traced[at - 1] for at in positions], f"{step.spec.name}: there are no second derivatives"
+    return lambda dy: [_dead_end(each, message, dy, *inputs) for each in step.gradients(getval(dy), wanted)]
+
+
+defvjp_argnums(_dead_end, _refusing)
+defvjp_argnums(_output, _backward)
+
+
+def differentiable(spec: OpSpec) -> Op:
+    names = {gradient.of for gradient in spec.gradients}
+
+    @functools.wraps(spec.forward)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not any(map(isbox, (*args, *kwargs.values()))):
+            return spec.forward(*args, **kwargs)
+        arguments = bind("sparsenn.autograd", spec.forward, args, kwargs)
+        traced = [name for name, value in arguments.items() if isbox(value)]
+        if constants := [name for name in traced if name not in names]:
+            raise _NoDerivative(f"{spec.name}: {constants[0]} has no gradient; pass autograd.tracer.getval of it")
+        if arguments.get("out") is not None:
+            raise ValueError(f"{spec.name}: out would overwrite what the gradient needs; leave it out")
+        step, inputs = _Step(spec, arguments, traced), [arguments[name] for name in traced]
+        y, message = _output(step, *inputs), f"{spec.name}: only its first result has a gradient"
+        extras = [_dead_end(extra, message, *inputs) if extra.dtype.kind == "f" else extra for extra in step.extras]
+        return (y, *extras) if extras else y
+
+    call.__module__ = "sparsenn.autograd"  # so that it pickles
+    return call

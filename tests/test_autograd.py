@@ -1,0 +1,86 @@
+"""`sparsenn.autograd`, against central differences."""
+
+import inspect
+import pickle
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+from sparsenn._planning.spec import SPECS
+from support import assert_close, assert_same, dense
+from table import every_op
+
+autograd = pytest.importorskip("autograd")
+anp, nn = pytest.importorskip("autograd.numpy"), pytest.importorskip("sparsenn.autograd")
+
+
+def check_gradients(loss, arrays, rng):
+    gradients = autograd.grad(loss)(arrays)
+    for name, x in arrays.items():
+        direction, step = rng.standard_normal(np.shape(x)), 1e-6
+        ahead, behind = (loss(arrays | {name: x + sign * step * direction}) for sign in (1, -1))
+        assert np.shape(gradients[name]) == np.shape(x)
+        assert np.sum(gradients[name] * direction) == pytest.approx((ahead - behind) / (2 * step), rel=1e-5, abs=1e-7)
+
+
+def test_it_has_every_forward_op_with_the_same_signature():
+    assert nn.__all__ == sorted(SPECS)
+    for name in SPECS:
+        assert inspect.signature(getattr(nn, name)) == inspect.signature(SPECS[name].forward)
+    assert pickle.loads(pickle.dumps(nn.relu)) is nn.relu
+
+
+@every_op
+def test_each_ops_gradients(op, rng):
+    shapes, options = op.example
+    arrays = {name: rng.standard_normal(shape) for name, shape in shapes.items()}
+    function = getattr(nn, op.name)
+    if op.needs_sparse:  # so its only operand is a constant
+        x = sp.csr_array(arrays["x"])
+        assert_same(function(x, **options), op.forward(x, **options))
+        return
+    dy = rng.standard_normal(op.forward(**arrays, **options).shape)
+    check_gradients(lambda given: anp.sum(function(**given, **options) * dy), arrays, rng)
+
+
+def test_a_model_with_residuals_reshapes_and_sparse_constants(rng):
+    x, pruned = sp.random_array((6, 20), density=0.3, rng=rng), sp.random_array((8, 8), density=0.5, rng=rng)
+
+    def loss(parameters):
+        hidden = nn.relu(nn.linear(x, parameters["weight"], bias=parameters["bias"]))
+        heads = (hidden + nn.linear(hidden, pruned)).reshape(6, 2, 4).swapaxes(0, 1)
+        attended = nn.scaled_dot_product_attention(heads, heads, heads, is_causal=True, dropout_p=0.2, seed=3)
+        pooled, indices = nn.max_pool1d(attended, 2, return_indices=True)
+        assert indices.dtype == np.int64
+        return anp.sum(nn.softmax(pooled) ** 2)
+
+    check_gradients(loss, {"weight": rng.standard_normal((8, 20)), "bias": 0.3}, rng)
+
+
+def test_dropouts_backward_sees_the_mask_of_a_fresh_seed():
+    backward, y = autograd.make_vjp(lambda x: nn.dropout(x, 0.5))(np.ones(1000))
+    assert 0 < np.count_nonzero(y) < 1000
+    assert_same(backward(np.ones(1000)), y)
+
+
+def test_a_gradient_has_its_inputs_type(rng):
+    x, weight = rng.standard_normal((3, 4)), rng.standard_normal((2, 4)).astype(np.float32)
+    gradient = autograd.grad(lambda weight: anp.sum(nn.linear(x, weight)))(weight)
+    assert gradient.dtype == np.float32
+    assert_close(gradient, np.tile(dense(x).sum(0), (2, 1)))
+
+
+def test_what_has_no_derivative_raises(rng):
+    x, attention = rng.standard_normal((3, 3)), nn.scaled_dot_product_attention
+    for message, loss in [
+        ("second derivatives", autograd.elementwise_grad(lambda x: nn.softmax(x) * x)),
+        ("second derivatives", lambda y: autograd.make_vjp(nn.softmax)(x)[0](y)),
+        ("only its first result", lambda x: attention(x, x, x, return_lse=True)[1]),
+        ("scale has no gradient", lambda y: attention(x, x, x, scale=y[0, 0])),
+        ("sparse result", lambda x: nn.relu(x, out_format="csr")),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            autograd.elementwise_grad(loss)(x)
+    with pytest.raises(ValueError, match="out"):
+        autograd.elementwise_grad(lambda y: nn.relu(y, out=np.empty((3, 3))))(x)
