@@ -11,6 +11,15 @@ class UsageError(Exception):
     """Ends the command with one line that names the cause."""
 
 
+def in_command_line_terms(error: Exception) -> str:
+    """An error on one line. The library's advice for too little memory is Python, so it is replaced."""
+    message = " ".join(str(error).split())
+    cause, separator, _ = message.partition("; ")
+    if isinstance(error, MemoryError) and separator:
+        return f"{cause}; choose other ops, or a smaller --shape or --input"
+    return message
+
+
 def progress(message: str, transient: bool = False) -> None:
     """On a terminal each message replaces the last. Elsewhere, transient ones are left out."""
     if sys.stderr.isatty():

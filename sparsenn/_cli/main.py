@@ -8,14 +8,8 @@ from collections.abc import Sequence
 from .. import __version__
 from .._runtime.thread_count import set_num_threads
 from .._tools.calibrate import refit
-from . import bench, info
-from .console import UsageError, announcing_compilation, progress
-
-
-def _thread_count(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
+from . import arguments, bench, info, precompile
+from .console import UsageError, announcing_compilation, in_command_line_terms, progress
 
 
 def _calibrate(options: argparse.Namespace) -> None:
@@ -35,14 +29,19 @@ def _parser() -> argparse.ArgumentParser:
     for name, run, summary in (
         ("bench", bench.run, "time the sparse path against the dense one, across densities"),
         ("calibrate", _calibrate, "refit the dispatcher's costs to this machine, and save them"),
+        ("compile", precompile.run, "fill the kernel cache ahead of use, on all cores"),
         ("info", lambda options: info.run(), "print versions, the CPU and the settings in use"),
     ):
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(run=run, threads=None)
         if name == "bench":
             bench.add_arguments(command)
-        if name != "info":
-            command.add_argument("--threads", type=_thread_count, metavar="N", help="default: as `sparsenn info` shows")
+        if name == "compile":
+            precompile.add_arguments(command)
+        if name in ("bench", "calibrate"):
+            command.add_argument(
+                "--threads", type=arguments.thread_count, metavar="N", help="default: as `sparsenn info` shows"
+            )
     return parser
 
 
@@ -57,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (UsageError, ValueError, TypeError, MemoryError, OSError, RuntimeError) as error:
-        print("sparsenn: error:", *str(error).split(), file=sys.stderr)
+        print("sparsenn: error:", in_command_line_terms(error), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
