@@ -1,10 +1,14 @@
 """Neural-network ops for NumPy arrays and SciPy sparse arrays, each with a dense and a sparse path."""
 
+from ._ops.activations import gelu, gelu_backward, silu, silu_backward
 from ._ops.attention import scaled_dot_product_attention, scaled_dot_product_attention_backward
 from ._ops.attention import spec as _attention_spec  # noqa: F401
+from ._ops.cross_entropy import cross_entropy, cross_entropy_backward
 from ._ops.dropout import dropout, dropout_backward
 from ._ops.linear import linear, linear_backward
 from ._ops.linear import spec as _linear_spec  # noqa: F401
+from ._ops.log_softmax import log_softmax, log_softmax_backward
+from ._ops.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from ._ops.pool import (
     max_pool1d,
     max_pool1d_backward,
@@ -31,13 +35,21 @@ __all__ = [
     "Decision",
     "calibrate",
     "compare",
+    "cross_entropy",
+    "cross_entropy_backward",
     "density",
     "dropout",
     "dropout_backward",
+    "gelu",
+    "gelu_backward",
     "get_memory_limit",
     "get_num_threads",
+    "layer_norm",
+    "layer_norm_backward",
     "linear",
     "linear_backward",
+    "log_softmax",
+    "log_softmax_backward",
     "max_pool1d",
     "max_pool1d_backward",
     "max_pool2d",
@@ -46,10 +58,14 @@ __all__ = [
     "max_pool3d_backward",
     "relu",
     "relu_backward",
+    "rms_norm",
+    "rms_norm_backward",
     "scaled_dot_product_attention",
     "scaled_dot_product_attention_backward",
     "set_memory_limit",
     "set_num_threads",
+    "silu",
+    "silu_backward",
     "softmax",
     "softmax_backward",
     "sparse_softmax",

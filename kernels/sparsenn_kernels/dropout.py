@@ -1,50 +1,56 @@
 """Dropout. Its backward is the same operation on the gradient, so one kernel per storage serves both."""
 
+from typing import Any
+
+import numpy as np
+
 from .csr import Csr
-from .lang.memory import cast, finish_streams, lanes_of, load, load_first, prefetch, splat, store_first
+from .drivers.elementwise import AHEAD_BYTES
+from .drivers.row import Row
+from .lang.memory import cast, finish_streams
+from .lang.staging import primitive
 from .lang.values import Pointer
-from .lang.vector import minimum, select
-from .random_bits import Dropout, counter_at, counter_lanes, draws_left, is_kept, key_of
-from .runs import aligned_middle, store_aligned
+from .lang.vector import count_up, minimum, select
+from .random_bits import Dropout, counter_at, draws_left, is_kept, key_of
 from .runtime.kernel import kernel
 from .runtime.launch import range_kernel
 
-_AHEAD = 512
+
+@primitive
+def _drop_run(y: Pointer, x: Pointer, dropout: Dropout, origin: Any, streams: Any, begin: Any, count: Any) -> None:
+    """For positions that share a key. `origin` is the counter of `x[0]`."""
+    row, key = Row(y, 0, begin, count, AHEAD_BYTES // y.dtype.itemsize, streams), key_of(origin + begin)
+
+    def low_counters(at: Any, lanes: int) -> Any:
+        return count_up(np.dtype(np.uint32), lanes) + (origin + at)
+
+    def dropped(values: Any, counters: Any) -> Any:
+        return select(is_kept(counters, key, dropout.threshold), values * dropout.scale, 0)
+
+    row.write(y, dropped, x, low_counters, prefetches=True)
 
 
 @range_kernel
 def dropout_dense_forward(
-    x: Pointer, y: Pointer, dropout: Dropout, position: int, streams: bool, first: int, last: int
+    y: Pointer, inputs: tuple[Pointer], streams: bool, dropout: Dropout, position: int, first: int, last: int
 ) -> None:
-    """`x` and `y` begin at `position`."""
-    lanes, scale = lanes_of(x, 2), splat(x, dropout.scale, 2)
-    done = first
-    while done < last:  # one run of positions that share a key
-        counter = counter_at(dropout.origin, 1, position, done)
-        key, end = key_of(counter), done + minimum(draws_left(counter), last - done)
-        start, stop = aligned_middle(y, done, end)
-        counters = counter_lanes(scale, counter_at(dropout.origin, 1, position, start), 1)
-        for at in range(start, stop, lanes):
-            prefetch(x + (at + _AHEAD))
-            kept = select(is_kept(counters, key, dropout.threshold), load(x + at, 2) * scale, 0)
-            store_aligned(y + at, kept, streams)
-            counters += lanes
-        for at, count in ((done, start - done), (stop, end - stop)):
-            counters = counter_lanes(scale, counter_at(dropout.origin, 1, position, at), 1)
-            scaled = load_first(x + at, count, 0, 2) * scale
-            store_first(y + at, select(is_kept(counters, key, dropout.threshold), scaled, 0), count)
-        done = end
+    """`y` and its one input begin at `position`."""
+    origin, done = counter_at(dropout.origin, 1, position, 0), first
+    while done < last:
+        count = minimum(draws_left(counter_at(origin, 1, 0, done)), last - done)
+        _drop_run(y, inputs[0], dropout, origin, streams, done, count)
+        done += count
     if streams:
         finish_streams()
 
 
 @kernel
-def dropout_csr_forward(x: Csr, dropout: Dropout, y: Csr, first_row: int, last_row: int) -> int:
-    scale, count = cast(x.data, dropout.scale), 0
+def dropout_csr_forward(x: Csr, y: Csr, inputs: tuple[Pointer], dropout: Dropout, first_row: int, last_row: int) -> int:
+    scale, count = cast(y.data, dropout.scale), 0
     keyed, key = dropout.origin, key_of(dropout.origin)
     for row in range(first_row, last_row):
         for entry in range(x.indptr[row], x.indptr[row + 1]):
-            column, value = x.indices[entry], x.data[entry]
+            column, value = x.indices[entry], inputs[0][entry]
             counter = counter_at(dropout.origin, row, x.columns, column)
             if (counter ^ keyed) >> 32:
                 keyed, key = counter, key_of(counter)

@@ -3,23 +3,19 @@
 from typing import Any
 
 from sparsenn_kernels import dropout as kernels
-from sparsenn_kernels.random_bits import Dropout
 
 from .._arguments import flag, integer
 from .._planning.costs import Model
-from .._planning.dispatch import Choice, Path, Request, Run
+from .._planning.dispatch import Choice, Path, Request
 from .._planning.plan import Planner
 from .._planning.public import op
 from .._planning.spec import Gradient, declare, shape_of_x
-from .._runtime.threads import Launch
-from .._storage.assembly import filter_entries
-from .._storage.convert import SECONDS_PER_ENTRY, to_csr
+from .._planning.splits import Cells
 from .._storage.forms import Form
 from .._storage.operands import float_type
 from .._storage.result import OutFormat
-from .._storage.sparse import Array, Operand
-from .drivers.blocks import Compute, can_stream, in_blocks, is_worth_streaming
-from .drivers.routes import dense_route, sparse_route
+from .._storage.sparse import Array
+from .drivers.elementwise import by_cells, by_entries
 from .sampling import matrix_samples
 from .seeds import dropout_settings
 
@@ -29,28 +25,10 @@ _SPARSE = Model("dropout/sparse", overhead=3e-5, rows=7e-9, entries=4e-9)
 
 def _draft(request: Request, x: Form) -> Choice:
     result = request.result(x.shape, float_type(x), [x], sparse=x.is_sparse)
-
-    def bind(count: int, seconds: float) -> Compute:
-        launch = Launch(kernels.dropout_dense_forward, count, seconds)
-        is_large = is_worth_streaming(count * result.compute.itemsize)
-        return lambda first, y, block, settings: launch((block, y, settings, first, is_large and can_stream(y, block)))
-
-    def by_cells(seconds: float) -> Run:
-        return in_blocks(bind, x.size, [x], result, seconds)
-
-    def by_entries(out: Array | None, x: Operand, settings: Dropout) -> Any:
-        csr = to_csr(x, result.compute)
-        kept = filter_entries(
-            csr,
-            lambda y, first, last: kernels.dropout_csr_forward(csr, settings, y, first, last),
-            2 * SECONDS_PER_ENTRY,
-        )
-        return result.from_csr(kept, out)
-
     return request.produce(
         result,
-        dense_route(_DENSE, by_cells, x.size, [x], result, x.entries),
-        sparse_route(_SPARSE, lambda seconds: by_entries, x, result, worth_scanning=False),
+        by_cells(_DENSE, kernels.dropout_dense_forward, [x], x, result, is_positional=True),
+        by_entries(_SPARSE, kernels.dropout_csr_forward, [x], x, result),
     )
 
 
@@ -112,4 +90,5 @@ declare(
     gradients=(Gradient("x"),),
     shape=shape_of_x,
     samples=matrix_samples(p=0.2, seed=0),
+    split=Cells(offset="offset"),
 )

@@ -10,6 +10,7 @@ from sparsenn_kernels.csr import Csr
 from .._runtime.memory import require_memory
 from .._runtime.threads import for_ranges
 from .assembly import Assembly, Part, filter_entries, for_rows
+from .halves import is_half
 from .operands import DType, is_ready
 from .sparse import Array, Operand, Sparse, empty_csr, index_type, positions_of, refold, with_values
 
@@ -57,7 +58,7 @@ def typed(csr: Csr, dtype: DType) -> Csr:
 def expand_into(out: Array, x: Array | Csr) -> Array:
     """Fills a contiguous array with the same row-major positions of `x`."""
     flat = out.reshape(-1)
-    if out.dtype.char == "e" and isinstance(x, Csr):
+    if is_half(out.dtype) and isinstance(x, Csr):
         flat[:] = 0
         with np.errstate(over="ignore"):
             flat[positions_of(x)] = x.data
@@ -80,6 +81,11 @@ def to_dense(x: Operand, dtype: DType) -> Array:
     if isinstance(x, Sparse):
         return expand_into(np.empty(x.shape, dtype), typed(x.csr, dtype))
     return x if is_ready(x, dtype) else expand_into(np.empty(x.shape, dtype), x)
+
+
+def dense_or_full(x: Operand | None, size: int, default: float, dtype: DType) -> Array:
+    """An optional operand, such as a weight, as a contiguous array."""
+    return np.full(size, default, dtype) if x is None else to_dense(x, dtype)
 
 
 def dense_copy_bytes(x: Operand | None, dtype: DType) -> int:
@@ -121,8 +127,12 @@ def csr_bytes(rows: float, entries: float, dtype: DType) -> float:
     return 8 * rows + entries * (4 + dtype.itemsize)
 
 
+def has_zeros(values: Array) -> bool:
+    return bool((values == 0).any())  # several times faster than counting floats
+
+
 def without_zeros(csr: Csr) -> Csr:
-    if np.count_nonzero(csr.data) == len(csr.data):
+    if not has_zeros(csr.data):
         return csr
     return filter_entries(csr, lambda out, first, last: kernels.drop_zeros(csr, out, first, last), SECONDS_PER_ENTRY)
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import scipy.sparse
 
+from .halves import is_float, is_half
 from .sampling import estimate_nonzeros
 from .sparse import Array, Operand, Sparse
 from .structure import read_sparse
@@ -37,9 +38,9 @@ def is_lazy(value: Any) -> bool:
 
 
 def _check_dtype(name: str, dtype: DType) -> None:
-    if dtype.char not in _ACCEPTED:
+    if dtype.char not in _ACCEPTED and not is_half(dtype):
         raise TypeError(
-            f"{name} must hold float16, float32, float64, integers or booleans, got {dtype}; "
+            f"{name} must hold float16, bfloat16, float32, float64, integers or booleans, got {dtype}; "
             "convert it with .astype(np.float32)"
         )
 
@@ -75,13 +76,15 @@ def native(dtype: DType) -> DType:
 
 
 def float_type(*operands: Described | None) -> DType:
-    """The widest float type among the operands, or float32 if there is none."""
-    size = max([x.dtype.itemsize for x in operands if x is not None and x.dtype.kind == "f"], default=4)
-    return FLOAT32 if size == 4 else FLOAT64 if size == 8 else np.dtype(np.float16)
+    """The widest float type among the operands. It is float32 if there is none, or for both kinds of half."""
+    floats = {native(x.dtype) for x in operands if x is not None and is_float(x.dtype)}
+    if FLOAT64 in floats:
+        return FLOAT64
+    return floats.pop() if len(floats) == 1 and FLOAT32 not in floats else FLOAT32
 
 
 def compute_type(dtype: DType) -> DType:
-    return FLOAT32 if dtype.char == "e" else dtype
+    return FLOAT32 if is_half(dtype) else dtype
 
 
 def is_ready(x: Operand, dtype: DType) -> bool:

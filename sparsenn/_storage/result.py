@@ -8,9 +8,10 @@ import numpy as np
 
 from sparsenn_kernels.csr import Csr
 
-from .convert import copy_into, csr_bytes, expand_into, to_csr
+from .convert import copy_into, csr_bytes, expand_into, has_zeros, to_csr, without_zeros
 from .forms import Form
-from .operands import DType, compute_type
+from .halves import is_half
+from .operands import FLOAT32, DType, compute_type
 from .sparse import Array, Shape, empty_csr, layout_of, on_copied_pattern, to_scipy
 
 OutFormat = Literal["dense", "csr"] | None
@@ -42,6 +43,7 @@ class Result(NamedTuple):
     is_sparse: bool
     is_matrix: bool
     has_out: bool
+    takes_halves: bool = False  # whether its kernel reads and writes half precision itself
 
     @classmethod
     def of(
@@ -68,7 +70,16 @@ class Result(NamedTuple):
     @property
     def is_direct(self) -> bool:
         """Whether dense kernels can write the result itself."""
-        return not self.is_sparse and self.dtype == self.compute
+        return not self.is_sparse and (self.takes_halves or self.dtype == self.compute)
+
+    def with_halves(self) -> "Result":
+        """For `in_blocks`, with a kernel that converts half precision in its registers."""
+        return self._replace(takes_halves=self.compute == FLOAT32)
+
+    def reads(self, x: Form) -> bool:
+        """Whether its dense kernel can read `x` as it is."""
+        is_native_half = self.takes_halves and is_half(x.dtype) and x.dtype.isnative
+        return x.is_ready(x.dtype if is_native_half else self.compute)
 
     def nbytes(self, entries: float) -> float:
         """What the result takes if it has this many nonzeros. A sparse one is made in parts, then joined."""
@@ -106,6 +117,15 @@ class Result(NamedTuple):
     def from_pattern(self, pattern: Csr, values: Array, out: Array | None) -> Any:
         csr = on_copied_pattern(pattern, values) if self.is_sparse else pattern._replace(data=values)
         return self.from_csr(csr, out)
+
+    def from_nonzeros(self, pattern: Csr, values: Array, out: Array | None) -> Any:
+        """Like `from_pattern`, for an op whose sparse result stores no zeros."""
+        if self.is_sparse and has_zeros(values):
+            return self.from_csr(without_zeros(pattern._replace(data=values)), out)
+        return self.from_pattern(pattern, values, out)
+
+    def zeros(self, out: Array | None) -> Any:
+        return self.from_csr(empty_csr(*layout_of(self.shape), self.compute), out) if self.size else self.empty(out)
 
     def empty(self, out: Array | None, *unused: Any) -> Any:
         """The whole run of a plan whose result has no elements."""

@@ -16,6 +16,7 @@ from ..._storage import convert
 from ..._storage.assembly import Assembly, Part
 from ..._storage.convert import compress_part, copy_into, read_positions, typed
 from ..._storage.forms import Form
+from ..._storage.halves import for_kernel, is_half
 from ..._storage.result import Result
 from ..._storage.sparse import INT64_MAX, Array, Sparse, layout_of, with_values
 
@@ -36,20 +37,28 @@ def can_stream(out: Array, *inputs: Array) -> bool:
 
 
 def is_staged(inputs: Sequence[Form], result: Result) -> bool:
-    return not result.is_direct or not all(x.is_ready(result.compute) for x in inputs)
+    return not result.is_direct or not all(result.reads(x) for x in inputs)
 
 
-def block_bytes(items: int, inputs: Sequence[Form], result: Result) -> float:
+def block_bytes(items: int, inputs: Sequence[Form], result: Result, group: int = 1) -> float:
     """The workspace of `in_blocks`."""
-    if not result.size or not is_staged(inputs, result):
+    if not result.size or not items or not is_staged(inputs, result):
         return 0
     largest = max([result.size, *[x.size for x in inputs]])
     if largest > INT64_MAX:
         return math.inf
     itemsize = result.compute.itemsize
-    block = max(largest // items, convert.BLOCK_BYTES // itemsize)
-    staged = sum([not x.is_ready(result.compute) for x in inputs]) + (3 if result.is_sparse else not result.is_direct)
+    block = max(largest // items * group, convert.BLOCK_BYTES // itemsize)
+    staged = sum([not result.reads(x) for x in inputs]) + (3 if result.is_sparse else not result.is_direct)
     return min(block * get_num_threads(), largest) * staged * itemsize
+
+
+def _on_bits(bind: Bind, inputs: int) -> Bind:
+    def bind_on_bits(count: int, seconds: float) -> Compute:
+        compute = bind(count, seconds)
+        return lambda first, *arrays: compute(first, *map(for_kernel, arrays[: inputs + 1]), *arrays[inputs + 1 :])
+
+    return bind_on_bits
 
 
 def in_blocks(
@@ -61,14 +70,18 @@ def in_blocks(
     *,
     pattern: Form | None = None,
     background: float = 0.0,
+    group: int = 1,
 ) -> Run:
     """Computes `result` from the first operands, `inputs`, which like it are `items` independent runs of positions.
 
     A block is spread over threads unless the blocks already are. A sparse result keeps the pattern of the operand
-    `pattern`, if given. Sparse inputs are read with `background` where they store nothing.
+    `pattern`, if given. Sparse inputs are read with `background` where they store nothing. Each block starts at a
+    multiple of `group` items.
     """
+    if result.takes_halves and any(is_half(x.dtype) for x in (result, *inputs)):
+        bind = _on_bits(bind, len(inputs))
     if is_staged(inputs, result):
-        return _Staged(bind, items, inputs, result, seconds, pattern, background).run
+        return _Staged(bind, items, inputs, result, seconds, pattern, background, group).run
     compute, shape, dtype, empty = bind(items, seconds), result.shape, result.dtype, np.empty
 
     def run(out: Array | None, *arguments: Any) -> Array:
@@ -92,16 +105,18 @@ class _Staged:
         seconds: float,
         pattern: Form | None,
         background: float,
+        group: int,
     ) -> None:
         self._bind, self._items, self._inputs, self._result = bind, items, inputs, result
         self._seconds, self._pattern, self._background = seconds, pattern, background
         self._size = result.size // items  # of one item's result
         largest_item = max([self._size, *[x.size // items for x in inputs]])
-        self._longest = max(convert.BLOCK_BYTES // result.compute.itemsize // largest_item, 1)
+        self._group = group
+        self._longest = max(convert.BLOCK_BYTES // result.compute.itemsize // (largest_item * group), 1)
 
     def _read(self, form: Form, source: Any, first: int, last: int) -> Array:
         dtype, step = self._result.compute, form.size // self._items
-        if form.is_ready(dtype):
+        if self._result.reads(form):
             block: Array = source.reshape(-1)[first * step : last * step]
             return block
         return read_positions(
@@ -120,7 +135,13 @@ class _Staged:
             return block
 
         def for_blocks(task: Callable[[int, int], Any]) -> list[Any]:
-            return for_ranges(task, self._items, self._seconds, self._longest)
+            items, group = self._items, self._group
+            return for_ranges(
+                lambda first, last: task(first * group, min(last * group, items)),
+                -(-items // group),
+                self._seconds,
+                self._longest,
+            )
 
         if not result.is_sparse:
             array = result.allocate(out)

@@ -49,15 +49,16 @@ def dense_route(
     result_entries: float,
     work: Work | None = None,
     workspace: float = 0,
+    group: int = 1,
 ) -> Route:
     """For a `prepare` that returns `in_blocks`. The model has "overhead" and "cells", and any kinds in `work`."""
     dtype = result.compute
     parts = [{"overhead": 1.0, "cells": scaled(dtype, inputs[-1].size)}, work or {}]
     if is_staged(inputs, result):
-        parts += [{"stagings": 1}, *[densifying_work(x, dtype) for x in inputs]]
+        parts += [{"stagings": 1}, *[densifying_work(x, dtype) for x in inputs if not result.reads(x)]]
     if result.is_sparse:
         parts.append(scan_work(dtype, result.size, min(result_entries, result.size)))
-    nbytes = result.nbytes(result_entries) + block_bytes(items, inputs, result) + workspace
+    nbytes = result.nbytes(result_entries) + block_bytes(items, inputs, result, group) + workspace
     return Route("dense", model, add_work(*parts), nbytes, prepare)
 
 

@@ -8,6 +8,7 @@ from ..._planning.dispatch import Path
 from ..._planning.plan import Planner
 from ..._planning.public import op
 from ..._planning.spec import Arguments, Gradient, declare, shape_of_x
+from ..._planning.splits import Rows
 from ..._storage.operands import DType
 from ..._storage.result import OutFormat
 from ..._storage.sparse import Array, Shape
@@ -77,5 +78,6 @@ for _softmax, _samples in [
         gradients=(Gradient("x"),),
         shape=shape_of_x,
         samples=_samples,
+        split=Rows(axis="axis"),
         output_as="y",
     )

@@ -1,55 +1,47 @@
-"""The axis of a softmax, and the dense path along it."""
+"""The dense path of softmax."""
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
-from sparsenn_kernels.softmax import columns, rows
+from sparsenn_kernels.softmax import along, columns, rows
 
-from ..._arguments import integer
-from ..._planning.costs import Work
 from ..._planning.dispatch import Run
 from ..._runtime.threads import Launch
 from ..._storage.forms import Form
+from ..._storage.halves import is_half
 from ..._storage.result import Result
-from ..._storage.sparse import Shape
-from ..drivers.blocks import Compute, can_stream, in_blocks, is_worth_streaming
+from ..drivers.along import Axis, bind_along
+from ..drivers.blocks import Compute, in_blocks
 
-SECONDS_PER_CELL, SECONDS_PER_ROW = 0.4e-9, 10e-9
-_SHORTEST_STREAMED_ROW = 512  # a row's two ends can't be streamed
+_SHORTEST_STREAMED_ROW = 512
+_SMALL_SLAB = 512  # cells; the kernel for wide strips takes longer than this to set one up
 
 
-class Axis(NamedTuple):
-    """An array seen as (outer, length, inner), with softmax over the middle. A lane is one such run."""
+def _is_tuned(axis: Axis, is_forward: bool) -> bool:
+    """Whether softmax has a kernel of its own for this shape, which beats the row driver's."""
+    if axis.inner != 1:
+        return axis.length * axis.inner > _SMALL_SLAB
+    return is_forward and not axis.is_cut
 
-    outer: int
-    length: int
-    inner: int
 
-    @classmethod
-    def of(cls, shape: Shape, axis: Any) -> "Axis":
-        shape = shape or (1,)
-        axis = integer("axis", axis, -len(shape), len(shape) - 1) % len(shape)
-        return cls(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
-
-    def dense_work(self) -> Work:
-        return {"lanes": self.outer} if self.inner == 1 else {"inner_cells": self.outer * self.length * self.inner}
+def for_cells(result: Result, axis: Axis) -> Result:
+    """The result as `by_cells` takes it. Only the row driver's kernels read half precision."""
+    return result.with_halves() if axis.inner == 1 and is_half(result.dtype) else result
 
 
 def by_cells(inputs: list[Form], axis: Axis, result: Result, seconds: float, **options: Any) -> Run:
     """Softmax of one input, or the backward of two."""
-    length, itemsize, is_forward = axis.length, result.compute.itemsize, len(inputs) == 1
+    length, is_forward = axis.length, len(inputs) == 1
 
-    def bind(count: int, seconds: float) -> Compute:
-        if axis.inner != 1:
-            strips = columns.choose_strips(length, axis.inner, itemsize)
-            kernel = columns.softmax_inner_forward if is_forward else columns.softmax_inner_backward
-            launch = Launch(kernel, count * strips.per_slab, seconds)
-            return lambda first, out, *blocks: launch((*blocks, out, strips))
-        if is_forward:
+    def bind_tuned(count: int, seconds: float) -> Compute:
+        if axis.inner == 1:
             launch = Launch(rows.softmax_dense_forward, count, seconds)
             return lambda first, y, x: launch((x, y, length))
-        launch = Launch(rows.softmax_dense_backward, count, seconds)
-        is_large = length >= _SHORTEST_STREAMED_ROW and is_worth_streaming(count * length * itemsize)
-        return lambda first, dx, dy, y: launch((dy, y, dx, length, is_large and can_stream(dx, dy)))
+        strips = columns.choose_strips(length, axis.inner, result.compute.itemsize)
+        kernel = columns.softmax_inner_forward if is_forward else columns.softmax_inner_backward
+        launch = Launch(kernel, count * strips.per_slab, seconds)
+        return lambda first, out, *blocks: launch((*blocks, out, strips))
 
+    if _is_tuned(axis, is_forward) and not result.takes_halves:
+        return in_blocks(bind_tuned, axis.outer, inputs, result, seconds, **options)
+    bind = bind_along(along.FORWARD if is_forward else along.BACKWARD, axis, result, 1, _SHORTEST_STREAMED_ROW)
     return in_blocks(bind, axis.outer, inputs, result, seconds, **options)

@@ -13,8 +13,9 @@ from ..._storage.forms import Form
 from ..._storage.operands import float_type, require_shape
 from ..._storage.result import Result
 from ..._storage.sparse import Array, Operand, Sparse, with_values
+from ..drivers.along import Axis
 from ..drivers.routes import dense_route, lookup_work, sparse_route
-from .dense import Axis, by_cells
+from .dense import by_cells, for_cells
 from .sparse import Lanes, is_by_rows, lane_bytes, regrouping, spread
 
 _DENSE = Model("softmax/dense", overhead=2e-6, cells=4e-10, lanes=5e-9, inner_cells=8e-10)
@@ -30,11 +31,10 @@ def softmax(request: Request, x: Form, axis: Any) -> Choice:
     filled = result.nbytes(x.size) if is_by_rows(x, along) else result.buffered_nbytes
     workspace = lane_bytes(x, along) + filled - result.nbytes(0) + 8 * along.outer * along.inner
     advice = "softmax gives unstored zeros weight too, so use sparse_softmax to keep to the stored entries"
+    cells = for_cells(result, along)
     return request.produce(
         result,
-        dense_route(
-            _DENSE, partial(by_cells, [x], along, result), along.outer, [x], result, x.size, along.dense_work()
-        ),
+        dense_route(_DENSE, partial(by_cells, [x], along, cells), along.outer, [x], cells, x.size, along.dense_work()),
         sparse_route(
             _SPREAD, lambda seconds: partial(spread, along, result), x, result, regrouping(x, along), workspace
         ),
@@ -79,10 +79,11 @@ def backward(request: Request, dy: Form, y: Form, axis: Any) -> Choice:
             return result.from_csr(without_zeros(with_values(csr, gradient)), out)
         return result.from_pattern(csr, gradient, out)
 
-    dense = partial(by_cells, [dy, y], along, result, pattern=y if y.is_sparse else None)
+    cells = for_cells(result, along)
+    dense = partial(by_cells, [dy, y], along, cells, pattern=y if y.is_sparse else None)
     work = regrouping(y, along) | lookup_work(dy, y.entries)
     return request.produce(
         result,
-        dense_route(_DENSE_BACKWARD, dense, along.outer, [dy, y], result, y.entries, along.dense_work()),
+        dense_route(_DENSE_BACKWARD, dense, along.outer, [dy, y], cells, y.entries, along.dense_work()),
         sparse_route(_SPARSE_BACKWARD, lambda seconds: by_entries, y, result, work, lane_bytes(y, along)),
     )

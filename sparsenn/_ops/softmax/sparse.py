@@ -13,8 +13,10 @@ from ..._storage.convert import SECONDS_PER_BYTE, SECONDS_PER_ENTRY, to_csr, tra
 from ..._storage.forms import Form
 from ..._storage.result import Result
 from ..._storage.sparse import Array, Operand, positions_of, with_values
+from ..drivers.along import Axis
 from ..drivers.blocks import Compute, in_blocks
-from .dense import SECONDS_PER_CELL, SECONDS_PER_ROW, Axis
+
+SECONDS_PER_CELL, SECONDS_PER_ROW = 0.4e-9, 10e-9
 
 
 def is_by_rows(x: Form, axis: Axis) -> bool:
