@@ -1,15 +1,12 @@
-"""The ops against PyTorch's, and the PyTorch adapter."""
+"""The PyTorch adapter's functions."""
 
 import inspect
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
 
 import sparsenn
-from support import assert_close, parts, python, random_array, run
-from table import OPS
+from support import python
 
 torch = pytest.importorskip("torch")
 F, ours = torch.nn.functional, pytest.importorskip("sparsenn.torch")
@@ -26,69 +23,13 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def in_pytorchs_terms(op, shapes, options):
-    """The options cut down to those that PyTorch has, as ours and as PyTorch's."""
-    if op.name.startswith("max_pool"):
-        shapes = {"x": options.pop("input_shape", shapes["x"])}
-        options["padding"] = [
-            min(pad[0], kernel // 2) for pad, kernel in zip(options["padding"], options["kernel_size"], strict=True)
-        ]
-        assume(
-            all(
-                size > (k - 1) * d
-                for size, k, d in zip(
-                    shapes["x"][::-1], options["kernel_size"][::-1], options["dilation"][::-1], strict=False
-                )
-            )
-        )
-    if "query" in shapes:
-        mask = options["attn_mask"]
-        mask = mask.toarray() if hasattr(mask, "toarray") else mask
-        if mask is not None:
-            mask = np.atleast_2d(mask.astype(bool if mask.dtype == bool else float))
-        assume(options["enable_gqa"] or len({shape[:-2] for shape in shapes.values()}) == 1)
-        options = {
-            "attn_mask": mask,
-            "is_causal": options["is_causal"] and mask is None,
-            "enable_gqa": options["enable_gqa"],
-        }
-    theirs = {
-        "dim" if name == "axis" else name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-        for name, value in options.items()
-    }
-    return shapes, options, theirs
-
-
-@pytest.mark.parametrize(
-    "op", [op for op in OPS if op.name not in ("dropout", "sparse_softmax")], ids=lambda op: op.name
-)
-@settings(max_examples=20)
-@given(data=st.data())
-def test_ops_and_adapter_match_pytorch(op, path, data):
-    shapes, options, theirs = in_pytorchs_terms(op, *op.draw(data.draw))
-    rng = np.random.default_rng(0)
-    arrays = [random_array(rng, shape, 0.5) for shape in shapes.values()]
-    leaves = [torch.tensor(x, requires_grad=True) for x in arrays]
-    expected = getattr(F, op.name)(*leaves, **theirs)
-    dy = rng.standard_normal(expected.shape)
-    gradients = torch.autograd.grad(expected, leaves, torch.from_numpy(dy))
-
-    y, backward = sparsenn.vjp(op.forward, *arrays, **options, path=path)
-    adapted = run(getattr(ours, op.name), *leaves, **theirs, path=path)
-    assert_close(y, expected.detach())
-    assert_close(adapted.detach(), expected.detach())
-    for found in (parts(backward(dy)), torch.autograd.grad(adapted, leaves, torch.from_numpy(dy))):
-        for gradient, wanted in zip(found, gradients, strict=False):
-            assert_close(gradient, wanted)
-
-
 @pytest.mark.parametrize("name", [name for name in ours.__all__ if hasattr(F, name)])
 def test_signatures_are_pytorchs(name):
     theirs = torch.overrides.get_testing_overrides()[getattr(F, name)]
-    if name in ("relu", "dropout", "softmax"):
-        theirs = getattr(F, name)
-    elif name.startswith("max_pool"):
+    if name.startswith("max_pool"):
         theirs = getattr(F, f"{name}_with_indices")
+    elif inspect.isfunction(getattr(F, name)):
+        theirs = getattr(F, name)
     wanted = [(p.name, p.default) for p in inspect.signature(theirs).parameters.values()]
     found = [(p.name, p.default) for p in inspect.signature(getattr(ours, name)).parameters.values()]
     assert found[: len(wanted)] == wanted
@@ -107,6 +48,13 @@ CASES = {
     "attention": (
         lambda *qkv, **kw: attend(*qkv, MASK, 0.3, seed=1, enable_gqa=True, **kw),
         [(4, 3, 2), (2, 5, 2), (2, 5, 3)],
+    ),
+    "biased attention": (lambda q, bias, **kw: attend(q, q, q, bias, softcap=2.0, **kw), [(2, 3, 2), (1, 3)]),
+    "avg_pool1d": (lambda x, **kw: ours.avg_pool1d(x, 3, 2, 1, True, False, **kw), [(3, 6)]),
+    "channels-last avg_pool2d": (lambda x, **kw: ours.avg_pool2d(x.movedim(3, 1), 2, **kw), [(2, 4, 5, 3)]),
+    "channels-last max_pool2d": (
+        lambda x, **kw: ours.max_pool2d(x.movedim(3, 1), 2, memory_format=torch.preserve_format, **kw),
+        [(2, 4, 5, 3)],
     ),
     "linear": (ours.linear, [(2, 3, 5), (4, 5), (4,)]),
 }
@@ -308,6 +256,26 @@ def test_causal_mask_objects(kind, queries, keys):
 
 def test_a_float_mask_gets_its_gradient():
     assert_like_pytorch(lambda F, q, mask: F.scaled_dot_product_attention(q, q, q, mask), leaf(2, 3, 4), leaf(1, 3))
+
+
+def test_an_edge_bias_gets_its_gradient():
+    def attention(module, q, k, edges):
+        if module is ours:
+            return attend(q, k, k, MASK.to_sparse_csr(), edge_bias=edges)
+        bias = torch.full((2, 3, 5), -torch.inf, dtype=q.dtype).masked_scatter(MASK, edges)
+        return F.scaled_dot_product_attention(q, k, k, bias)
+
+    assert_like_pytorch(attention, leaf(2, 3, 4), leaf(2, 5, 4), leaf(2, 9))
+
+
+@pytest.mark.parametrize("rank", [4, 5])
+def test_channels_last_pools_keep_the_layout(rank):
+    x = leaf(*range(2, rank + 2)).movedim(-1, 1)
+    theirs, function = (getattr(module, f"max_pool{rank - 2}d") for module in (F, ours))
+    assert function(x, 2).is_contiguous()
+    found = function(x, 2, 1, return_indices=True, memory_format=torch.preserve_format)
+    torch.testing.assert_close(found, theirs(x, 2, 1, return_indices=True), check_stride=True)
+    assert getattr(ours, f"avg_pool{rank - 2}d")(x, 2, 1).stride() == found[0].stride()
 
 
 def test_sparse_softmax_is_pytorchs():

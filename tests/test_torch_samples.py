@@ -29,7 +29,7 @@ def first(results):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_values_and_gradients(records, name):
+def test_values_and_gradients(records, name, path):
     for sample in samples_of(records, name):
         args = (sample.input, *sample.args)
         options = sample.kwargs | {key: 0.0 for key in ("p", "dropout_p") if sample.kwargs.get(key, 1) != 1}
@@ -39,7 +39,7 @@ def test_values_and_gradients(records, name):
             expected = getattr(F, name)(*args, **options)
         except RuntimeError:  # a few are meant for other devices
             continue
-        y = getattr(ours, name)(*args, **options)
+        y = getattr(ours, name)(*args, **options, path=path)
         torch.testing.assert_close(y, expected, msg=lambda text, sample=sample: f"{text}\n{sample}")
 
         leaves = [x for x in (*args, *options.values()) if isinstance(x, torch.Tensor) and x.requires_grad]

@@ -12,10 +12,13 @@ except ImportError as error:
     raise ImportError("sparsenn.torch needs PyTorch; install sparsenn's torch extra, or torch itself") from error
 
 from ._layers import dropout, relu, softmax, sparse_softmax
-from ._pools import max_pool1d, max_pool2d, max_pool3d
+from ._pools import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from ._products import linear, scaled_dot_product_attention
 
 __all__ = [
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
     "dropout",
     "linear",
     "max_pool1d",

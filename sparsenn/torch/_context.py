@@ -18,12 +18,23 @@ SYMBOLIC = (FakeTensor, FunctionalTensor)  # what tracers hold in place of data
 
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
+push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
 _has_func_transform = torch._C._are_functorch_transforms_active
+
+
+def top_function_mode() -> Any:
+    return torch._C._get_function_stack_at(function_modes() - 1)
 
 
 def is_unusual() -> bool:
     """Whether anything but autograd may be following the calls. If not, a plain tensor is just its data."""
     return is_in_torch_dispatch_mode() or _has_func_transform() or forward_ad._current_level >= 0 or is_jit_tracing()
+
+
+def is_transformed() -> bool:
+    return _has_func_transform() or is_in_forward_mode()
 
 
 def is_recorded() -> bool:

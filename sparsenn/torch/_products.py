@@ -8,7 +8,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from .._planning.dispatch import Path
 from . import _context
-from ._routing import apply
+from ._routing import apply, given
 
 
 def _read_causal_bias(bias: CausalBias, tensors: dict[str, Any], options: dict[str, Any]) -> None:
@@ -44,6 +44,8 @@ def scaled_dot_product_attention(
     window: tuple[int | None, int | None] | None = None,
     query_offset: int | Tensor = 0,
     seed: int | None = None,
+    softcap: float | None = None,
+    edge_bias: Tensor | None = None,
     path: Path = "auto",
 ) -> Tensor:
     """As `sparsenn.scaled_dot_product_attention`. It stays fused under dropout, and takes a sparse mask."""
@@ -56,6 +58,7 @@ def scaled_dot_product_attention(
         "window": window,
         "query_offset": query_offset,
         "seed": seed,
+        "softcap": softcap,
         "path": path,
     }
     if attn_mask is not None:
@@ -63,6 +66,8 @@ def scaled_dot_product_attention(
             _read_causal_bias(attn_mask, tensors, options)
         else:
             tensors["attn_mask"] = attn_mask
+    if edge_bias is not None:
+        tensors["edge_bias"] = edge_bias
     if type(query_offset) is not int and isinstance(query_offset, Tensor):
         tensors["query_offset"] = options.pop("query_offset")
     result: Tensor = apply("scaled_dot_product_attention", tensors, options, p=dropout_p)
@@ -76,8 +81,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, path: P
         return y if bias is None else _add_bias(y, bias)
     if isinstance(bias, Tensor) and bias.dim() > 1:
         return _add_bias(linear(input, weight, path=path), bias)
-    tensors = {"x": input, "weight": weight} if bias is None else {"x": input, "weight": weight, "bias": bias}
-    result: Tensor = apply("linear", tensors, {"path": path})
+    result: Tensor = apply("linear", given({"x": input, "weight": weight}, bias=bias), {"path": path})
     return result
 
 

@@ -98,6 +98,10 @@ def _obstacle(op: str, tensors: dict[str, Any]) -> str | None:
     return None if is_plain else _context.obstacle(list(tensors.values()))
 
 
+def given(required: dict[str, Tensor], **optional: Tensor | None) -> dict[str, Tensor]:
+    return required | {name: tensor for name, tensor in optional.items() if tensor is not None}
+
+
 def apply(
     op: str,
     tensors: dict[str, Any],
@@ -106,8 +110,11 @@ def apply(
     p: Any = None,
     order: Order | None = None,
     backward_options: dict[str, Any] | None = None,
+    heeds_autocast: bool = False,
 ) -> Any:
     """Runs an op on named tensors. `p` is its probability of dropping, if it takes a seed."""
+    if heeds_autocast and torch.is_autocast_enabled("cpu"):
+        return _stock.call(op, tensors, options, "under autocast")
     is_random = p is not None and _is_random(p, options)
     is_usual = not (is_compiling() or is_unusual())
     if is_usual and order is None and not is_random and (y := _try_directly(op, tensors, options)) is not None:

@@ -38,6 +38,8 @@ def call(op: str, tensors: dict[str, Any], options: dict[str, Any], obstacle: st
     shared = {
         _RENAMED.get(name, name): value for name, value in arguments.items() if name not in (*_EXTRAS, *_ONLY_SPEED)
     }
+    if shared.get("divisor_override", 0) is None:  # which PyTorch's 1-D pool lacks
+        del shared["divisor_override"]
     # Overrides of `__torch_function__` look for the first argument by position.
     first = shared.pop(next(iter(shared)))
     return getattr(torch.nn.functional, op)(first, **shared)
