@@ -146,6 +146,26 @@ def test_dense_avg_pool(method, count_include_pad, rng, thin_bands):
         )
 
 
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+@pytest.mark.parametrize("options", [{"kernel_size": 2}, HALVING], ids=["apart", "overlapping"])
+def test_half_precision_with_channels_last_is_rounded_once(name, options, rng):
+    half = np.float16 if name == "float16" else pytest.importorskip("ml_dtypes").bfloat16
+    x, options = random_array(rng, (2, 7, 6, 2 * LANES + 1), 0.8, half), options | LAST | {"path": "dense"}
+    for forward, backward in (max_pools(2), avg_pools(2)):
+        with kernels_run() as names:
+            y = forward(x, **options)
+        assert len(names) == 1  # so no kernel converted it
+        assert_same(y, forward(np.float32(x), **options).astype(half))
+        assert_same(backward(y, x, **options), backward(np.float32(y), np.float32(x), **options).astype(half))
+
+
+def test_16_bit_integers_are_not_taken_for_half_precision():
+    x = np.int16([[-2, 300], [-1, 7]])
+    assert_same(pool.max_pool1d(x, 2, **LAST), np.int16([[-1, 300]]))
+    assert_same(pool.avg_pool1d(x, 2, **LAST), np.float32([[-1.5, 153.5]]))
+    assert_same(pool.max_pool1d_backward(np.float16([[1, 2]]), x, 2, **LAST), np.float16([[0, 2], [1, 0]]))
+
+
 SPARSE_CASES = [
     *[(2, (n, c, h, w), SAME) for n in (1, 2) for c in (1, 2) for h in (1, 2) for w in (1, 2)],  # too small for a table
     (2, (5, 3, 8, 8), {"kernel_size": 2}),  # a tiling

@@ -37,7 +37,7 @@ class Searched(NamedTuple):
     """The winners are to be found in a dense array."""
 
     x: Any
-    like_sites: Any  # has the type in which to count sites
+    kinds: Any = ()  # for vectors of channels: arrays of the types in which to compare values and count sites
 
 
 @kernel

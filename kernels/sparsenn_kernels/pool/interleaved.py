@@ -1,11 +1,13 @@
 """Dense pooling with channels last: each lane of a vector is a channel, so no shuffle is needed.
 
 `lanes` is at most the number of channels, and a last, partial vector overlaps the one before it. Only real cells
-are visited, so with one lane these kernels also serve channels-first windows that are mostly padding.
+are visited, so with one lane these kernels also serve channels-first windows that are mostly padding. Where
+they compute in floats, a 16-bit array holds half precision.
 """
 
 from typing import Any
 
+from ..lang.floats import store_floats, widened
 from ..lang.jit import Fixed, inlined
 from ..lang.memory import CACHE_LINE, cast, load_like, prefetch, store
 from ..lang.staging import primitive
@@ -42,13 +44,23 @@ def _at_site(kinds: Buffers, values: Any, site: int, lanes: Fixed) -> Contenders
     return tuple(as_vector(value, like.dtype, lanes.value) for value, like in zip((values, site), kinds, strict=False))
 
 
+@primitive
+def _read_as(kinds: Buffers, stored: Any) -> Any:
+    return widened(stored) if kinds[0].dtype.kind == "f" else stored
+
+
+@primitive
+def _write(target: Pointer, values: Any) -> None:
+    (store_floats if values.dtype.kind == "f" else store)(target, values)
+
+
 @inlined
 def reduce_box(x: Pointer, geometry: Geometry, box: Box, kinds: Buffers, lanes: Fixed) -> Contenders:
     """The winners or the sums of a vector of channels. `kinds` are buffers of which only the types matter."""
     best, steps = _at_site(kinds, neutral(kinds), box[0], lanes), site_steps(geometry)
     walk, end = start_walk(box, steps)
     while walk[0] < end:
-        values = load_channels(x + walk[0] * geometry.channels, lanes)
+        values = _read_as(kinds, load_channels(x + walk[0] * geometry.channels, lanes))
         best = against_later(kinds, best, _at_site(kinds, values, walk[0], lanes))
         walk = walk_on(walk, box, steps)
     return best
@@ -66,7 +78,7 @@ def max_pool_interleaved_forward(
         for start in range(0, channels, width_of(lanes)):
             channel = minimum(start, channels - width_of(lanes))
             winners = reduce_box(x + (plane * geometry.cells + channel), geometry, box, kinds, lanes)
-            store(out + (site * channels + channel), winners[-1])
+            _write(out + (site * channels + channel), winners[-1])
         place = next_place(geometry, place)
 
 
@@ -82,5 +94,5 @@ def avg_pool_interleaved_forward(
         for start in range(0, channels, width_of(lanes)):
             channel = minimum(start, channels - width_of(lanes))
             (sums,) = reduce_box(x + (plane * geometry.cells + channel), geometry, box, Sums(like), lanes)
-            store(y + (site * channels + channel), sums / divisor)
+            store_floats(y + (site * channels + channel), sums / divisor)
         place = next_place(geometry, place)

@@ -6,6 +6,7 @@ within them. So one sample can be shared out, and overlapping windows add up in 
 
 from typing import Any, NamedTuple
 
+from ..lang.floats import store_floats, widened
 from ..lang.jit import Fixed, by_type, inlined
 from ..lang.memory import load_like, store
 from ..lang.staging import primitive
@@ -49,7 +50,7 @@ def _shares_searched(
     source: Searched, dy: Vector, geometry: Geometry, place: Place, box: Box, window: int, channel: int, lanes: Fixed
 ) -> Shares:
     x = source.x + (place[0] * geometry.cells + channel)
-    return dy, reduce_box(x, geometry, box, (x, source.like_sites), lanes)[1]
+    return dy, reduce_box(x, geometry, box, source.kinds, lanes)[1]
 
 
 def _shares_indexed(
@@ -79,7 +80,7 @@ def _hand_out(shares: Shares, dx: Pointer, geometry: Geometry, box: Box, low: in
     while walk[0] < minimum(end, high):
         if walk[0] >= low:
             target, share = dx + walk[0] * geometry.channels, _share_of(shares, walk[0])
-            store(target, share if is_tiling else share + load_like(share, target))
+            store_floats(target, share if is_tiling else share + widened(load_like(share, target)))
         walk = walk_on(walk, box, steps)
 
 
@@ -87,7 +88,7 @@ def _hand_out(shares: Shares, dx: Pointer, geometry: Geometry, box: Box, low: in
 def pool_interleaved_backward(
     dy: Pointer, source: Any, dx: Pointer, geometry: Geometry, bands: Bands, lanes: Fixed, first: int, last: int
 ) -> None:
-    """The type of `source` says which pool it is."""
+    """The type of `source` says which pool it is. `dx` may be half precision only if no windows overlap."""
     channels, outer = geometry.channels, bands.outer
     for plane in range(quotient(first, bands.per_plane), quotient(last - 1, bands.per_plane) + 1):
         top = (first - minimum(plane * bands.per_plane, first)) * bands.thickness
@@ -105,7 +106,7 @@ def pool_interleaved_backward(
             for start in range(0, channels, width_of(lanes)):
                 channel = minimum(start, channels - width_of(lanes))
                 window = site * channels + channel
-                gradients = load_channels(dy + window, lanes)
+                gradients = widened(load_channels(dy + window, lanes))
                 if channel < start and not bands.is_tiling:  # the vector before has added these lanes
                     gradients = select(first_lanes(gradients, start - channel), 0, gradients)
                 shares = _shares(source, gradients, geometry, place, box, window, channel, lanes)

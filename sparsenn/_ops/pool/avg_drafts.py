@@ -64,9 +64,10 @@ def draft(axes: int, request: Request, x: Form, *options: Any) -> Choice:
 
     def dense(traversal: Traversal) -> Route:
         make = partial(dense_average.forward, traversal, geometry, dtype, divisors)
-        prepare, model = _by_cells(make, traversal, planes, x, result), _DENSE[traversal.name]
+        model, written = _DENSE[traversal.name], traversal.writing(result)
+        prepare = _by_cells(make, traversal, planes, x, written)
         work, workspace = traversal.work_for(planes) | {"windows": result.size}, buffer_bytes(traversal, dtype) + copied
-        return dense_route(model, prepare, planes, [x], result, entries, work, workspace)
+        return dense_route(model, prepare, planes, [x], written, entries, work, workspace)
 
     pieces = in_smaller_planes(pooling) if divisors.uniform else pooling
     prepare = _by_entries(sparse.average_forward, divisors, pieces, result)
@@ -92,13 +93,15 @@ def draft_backward(axes: int, request: Request, dy: Form, x: Form, *options: Any
     else:
         model, make = _INTERLEAVED_BACKWARD, dense_average.by_channels
         work, workspace = interleaved(geometry, dtype.itemsize).work_for(planes), 0
+    # Overlapping windows must add up in float32.
+    written = result.with_halves() if geometry.channels > 1 and geometry.overlap == 1 else result
     work["cells"], shares = scaled(dtype, result.size), dy.entries * growth
-    by_cells = _by_cells(partial(make, geometry, dtype, divisors), None, planes, dy, result)
+    by_cells = _by_cells(partial(make, geometry, dtype, divisors), None, planes, dy, written)
     pieces = in_smaller_planes(pooling) if divisors.uniform else pooling
     by_entries = _by_entries(sparse.average_backward, divisors, pieces, result)
     summing, pair_bytes = sparse_work.summing_work(pieces, shares), sparse.workspace_bytes(pieces, shares)
     return request.produce(
         result,
-        dense_route(model, by_cells, planes, [dy], result, shares, work, workspace + copied),
+        dense_route(model, by_cells, planes, [dy], written, shares, work, workspace + copied),
         sparse_route(sparse_work.AVERAGE_BACKWARD, by_entries, dy, result, summing, pair_bytes + copied, growth),
     )

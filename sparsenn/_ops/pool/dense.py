@@ -66,6 +66,11 @@ def _needs_steps(geometry: Geometry, search: Search | None, dtype: DType) -> boo
     return search is not None and sum(search.traversal.work.values()) / pieces > _MOST_UNBROKEN_WORK
 
 
+def takes_halves(geometry: Geometry, search: Search | None, dtype: DType) -> bool:
+    """Whether backward reads and writes half precision in place. Overlapping windows must add up in float32."""
+    return _goes_by_bands(geometry, search) and geometry.overlap == 1 and not _needs_steps(geometry, search, dtype)
+
+
 def _in_steps(geometry: Geometry, search: Search | None, dtype: DType, planes: int, seconds: float) -> Run:
     """The threads search a step of windows together, and then one adds their gradients in order."""
     wide, step = sum_type(dtype, geometry.overlap), -(-_STEP_WINDOWS // geometry.channels) * geometry.channels
@@ -96,8 +101,8 @@ def _by_bands(geometry: Geometry, search: Search | None, dtype: DType, planes: i
     launch = Launch(pool_interleaved_backward, planes * bands.per_plane, seconds)
     if search is None:
         return lambda dy, indices, dx: launch((dy, Indexed(indices), dx, geometry, bands, lanes))
-    sites = like(search.site_type)
-    return lambda dy, x, dx: launch((dy, Searched(x, sites), dx, geometry, bands, lanes))
+    kinds = like(search.dtype), like(search.site_type)
+    return lambda dy, x, dx: launch((dy, Searched(x, kinds), dx, geometry, bands, lanes))
 
 
 def _by_planes(geometry: Geometry, search: Search | None, dtype: DType, planes: int, seconds: float) -> Run:

@@ -10,7 +10,8 @@ from ..._planning.costs import Model
 from ..._planning.dispatch import Choice, Request, Route, Run
 from ..._storage.convert import read_positions
 from ..._storage.forms import Form
-from ..._storage.operands import DType, compute_type, float_type, is_ready, native, require_shape
+from ..._storage.halves import is_float
+from ..._storage.operands import DType, float_type, is_ready, native, require_shape
 from ..._storage.result import Result
 from ..._storage.sparse import Array, Operand, Sparse
 from ..drivers.blocks import Compute, in_blocks
@@ -61,11 +62,12 @@ def draft(axes: int, request: Request, x: Form, *options: Any) -> Choice:
     indexing, index_bytes = {"indices": result.size * has_indices}, INDEX_TYPE.itemsize * result.size * has_indices
 
     def by_cells(search: Search) -> Route:
-        prepare = partial(_dense, search, has_indices, pooling, x, result)
+        written = search.traversal.writing(result)
+        prepare = partial(_dense, search, has_indices, pooling, x, written)
         work = search.traversal.work_for(planes) | indexing | {"windows": result.size}
         workspace = buffer_bytes(search.traversal, dtype) + index_bytes + sparse.retyping_bytes(x, dtype)
         entries = x.entries * sparse_work.mean_overlap(pooling)
-        return dense_route(_DENSE[search.traversal.name], prepare, planes, [x], result, entries, work, workspace)
+        return dense_route(_DENSE[search.traversal.name], prepare, planes, [x], written, entries, work, workspace)
 
     pieces = pooling if has_indices else in_smaller_planes(pooling)
 
@@ -86,7 +88,7 @@ def draft(axes: int, request: Request, x: Form, *options: Any) -> Choice:
 
 def _compared_type(x: Form, dtype: DType) -> DType:
     """`dtype` if that holds `x` exactly. Wider integers are compared as they are, as in the forward op."""
-    return dtype if x.dtype.kind == "f" or x.dtype.itemsize < dtype.itemsize else compute_type(native(x.dtype))
+    return dtype if is_float(x.dtype) or x.dtype.itemsize < dtype.itemsize else native(x.dtype)
 
 
 def _planes_of(x: Operand, dtype: DType, start: int, stop: int) -> Array:
@@ -114,6 +116,7 @@ def _dense_backward(search: Search | None, pooling: Pooling, inputs: list[Form],
 
 def _dense_backward_route(search: Search | None, pooling: Pooling, dy: Form, source: Form, result: Result) -> Route:
     dtype, planes = result.compute, pooling.planes
+    result = result.with_halves() if dense.takes_halves(pooling.geometry, search, dtype) else result
     read_as = INDEX_TYPE if search is None else search.dtype
     work: dict[str, float] = {"windows": dy.size, **(search.traversal.work_for(planes) if search else {})}
     workspace = dense.backward_bytes(pooling.geometry, search, dtype, planes) + sparse.retyping_bytes(dy, dtype)

@@ -19,6 +19,7 @@ from ..._planning.dispatch import Route
 from ..._runtime.thread_count import get_num_threads
 from ..._runtime.threads import per_thread
 from ..._storage.operands import FLOAT64, DType
+from ..._storage.result import Result
 from ..._storage.sparse import INT32_MAX, Array
 from .geometry import most_cells, most_cells_along
 
@@ -49,6 +50,10 @@ class Traversal(NamedTuple):
     work: Work  # for one plane
     buffer_size: int = 0
     table_size: int = 0
+
+    def writing(self, result: Result) -> Result:
+        """The interleaved kernels convert half precision themselves."""
+        return result.with_halves() if self.name == "interleaved" else result
 
     def work_for(self, planes: int) -> Work:
         return {kind: amount * planes for kind, amount in self.work.items()}

@@ -150,7 +150,7 @@ def max_backward(
         return _run(kernel, csr, sources, _lookup_for(pooling), types, (x,), pooling, result, seconds)
     # A dense `x` is read only in the windows of those entries.
     positions = np.empty(len(csr.data), np.int64)
-    winners = Indexed(source) if searched is None else Searched(to_dense(source, searched), positions)
+    winners = Indexed(source) if searched is None else Searched(to_dense(source, searched))
     run_kernel(locate_winners, (lead.csr, winners, geometry, positions), len(positions), seconds)
     types, located = (result.compute, FLOAT64), max_kernels.Located(positions)
     return _run(kernel, csr, _alone(lead), NoLookup(), types, (located,), pooling, result, seconds)
