@@ -159,6 +159,30 @@ def test_half_precision_with_channels_last_is_rounded_once(name, options, rng):
         assert_same(backward(y, x, **options), backward(np.float32(y), np.float32(x), **options).astype(half))
 
 
+@pytest.mark.parametrize(("axes", "shape"), [(2, (2, 5, 6, 3)), (2, (1, 1, 6, 2)), (2, (5, 6, 3)), (1, (9, 3))])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_view_of_channels_last_memory_is_pooled_as_it_lies(axes, shape, dtype, rng):
+    memory = random_array(rng, shape, 0.8, dtype)
+    x = np.moveaxis(memory, -1, -1 - axes)
+    for kind, (forward, _) in (("max", max_pools(axes)), ("avg", avg_pools(axes))):
+        with kernels_run() as names:
+            y = forward(x, **HALVING)
+        assert f"{kind}_pool_interleaved_forward" in names
+        assert y.flags.c_contiguous
+        assert_close(y, getattr(reference, f"{kind}_pool")(axes, x, **HALVING))
+        out = np.empty_like(y)
+        assert forward(x, **HALVING, out=out) is out
+        assert_same(out, y)
+        assert_close(
+            forward(x[..., ::-1], **HALVING), getattr(reference, f"{kind}_pool")(axes, x[..., ::-1], **HALVING)
+        )
+
+
+def test_a_volume_with_no_channel_axis_is_not_taken_for_such_a_view(rng):
+    x = np.moveaxis(random_array(rng, (4, 6, 2), 1, np.float32), -1, 0)
+    assert_same(pool.max_pool3d(x, 2, input_shape=x.shape), reference.max_pool(3, x[None], kernel_size=2)[0])
+
+
 def test_16_bit_integers_are_not_taken_for_half_precision():
     x = np.int16([[-2, 300], [-1, 7]])
     assert_same(pool.max_pool1d(x, 2, **LAST), np.int16([[-1, 300]]))

@@ -18,6 +18,7 @@ from . import dense_average, sparse, sparse_work
 from .bands import in_smaller_planes
 from .geometry import Pooling, PoolOptions, divisors_of, most_cells
 from .methods import Traversal, best_first, buffer_bytes, dense_models, interleaved, prepared, traversals
+from .transposed import transposing_routes
 
 _DENSE = dense_models("avg_pool", 1, overhead=2e-6, cells=1e-10, windows=1e-10)
 _BACKWARD = {"overhead": 3e-6, "cells": 1.5e-10}
@@ -61,21 +62,22 @@ def draft(axes: int, request: Request, x: Form, *options: Any) -> Choice:
     result = request.result(pooling.result_shape, float_type(x), [x], sparse=x.is_sparse)
     geometry, planes, dtype = pooling.geometry, pooling.planes, result.compute
     copied, entries = sparse.retyping_bytes(x, dtype), x.entries * sparse_work.mean_overlap(pooling)
+    make = partial(dense_average.forward, dtype, divisors)
 
     def dense(traversal: Traversal) -> Route:
-        make = partial(dense_average.forward, traversal, geometry, dtype, divisors)
         model, written = _DENSE[traversal.name], traversal.writing(result)
-        prepare = _by_cells(make, traversal, planes, x, written)
+        prepare = _by_cells(partial(make, traversal, geometry), traversal, planes, x, written)
         work, workspace = traversal.work_for(planes) | {"windows": result.size}, buffer_bytes(traversal, dtype) + copied
         return dense_route(model, prepare, planes, [x], written, entries, work, workspace)
 
     pieces = in_smaller_planes(pooling) if divisors.uniform else pooling
     prepare = _by_entries(sparse.average_forward, divisors, pieces, result)
     work = sparse_work.pairing_work(pieces, x.entries)
+    transposing = transposing_routes(_DENSE["interleaved"], make, pooling, x, result)
     workspace = sparse.workspace_bytes(pieces, x.entries * geometry.overlap) + copied
     return request.produce(
         result,
-        *best_first([dense(traversal) for traversal in traversals(geometry, dtype.itemsize)]),
+        *best_first([*transposing, *map(dense, traversals(geometry, dtype.itemsize))]),
         sparse_route(sparse_work.AVERAGE, prepare, x, result, work, workspace, geometry.overlap, worth_scanning=False),
     )
 

@@ -19,7 +19,7 @@ from .methods import LONGEST_FLOAT32_SUM, Run, Traversal, as_runs, channel_lanes
 
 
 def forward(
-    traversal: Traversal, geometry: Geometry, dtype: DType, divisors: Divisors, planes: int, seconds: float
+    dtype: DType, divisors: Divisors, traversal: Traversal, geometry: Geometry, planes: int, seconds: float
 ) -> Run:
     """`run(x, y)`."""
     argument = method_argument(traversal, geometry, dtype.itemsize, planes)

@@ -15,9 +15,13 @@ from ..windows import Stepping, Unflattened, in_three_axes, is_sequence, steppin
 class Pooling(NamedTuple):
     geometry: Geometry
     planes: int
-    tensor_shape: Shape
+    tensor: Unflattened
     result_shape: Shape
     steps: tuple[Stepping, ...]
+
+    @property
+    def tensor_shape(self) -> Shape:
+        return self.tensor.shape
 
 
 def _fewest_cells(slide: Slide) -> int:
@@ -105,7 +109,7 @@ class PoolOptions(NamedTuple):
         pooled.require_addressable()
         channels = max(tensor.channels, 1) if tensor.channels_last else 1  # per plane
         planes = math.prod(tensor.batch) * tensor.channels // channels
-        return Pooling(geometry_of(slides, channels), planes, tensor.shape, pooled.array_shape, steps)
+        return Pooling(geometry_of(slides, channels), planes, tensor, pooled.array_shape, steps)
 
 
 class Window(NamedTuple):

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from sparsenn_kernels.pool.geometry import Geometry
+
 from ..._arguments import flag
 from ..._planning.costs import Model
 from ..._planning.dispatch import Choice, Request, Route, Run
@@ -21,7 +23,8 @@ from .bands import in_smaller_planes
 from .dense import Search
 from .geometry import Pooling, PoolOptions
 from .indices import INDEX_TYPE
-from .methods import best_first, buffer_bytes, dense_models, prepared, traversals
+from .methods import Traversal, best_first, buffer_bytes, dense_models, prepared, traversals
+from .transposed import transposing_routes
 
 _DENSE = dense_models("max_pool", 1, overhead=2e-6, cells=1e-10, windows=5e-11, indices=1.8e-9)
 _DENSE_BACKWARD = dense_models("max_pool_backward", 2.5, overhead=3e-6, cells=2.2e-10, windows=4e-10)
@@ -47,6 +50,10 @@ def _dense(search: Search, has_indices: bool, pooling: Pooling, x: Form, result:
     return in_blocks(bind, pooling.planes, [x], result, seconds)
 
 
+def _maxima(dtype: DType, traversal: Traversal, geometry: Geometry, planes: int, seconds: float) -> Run:
+    return Search(traversal, geometry, dtype).over(range(planes * geometry.windows), planes, seconds, False)
+
+
 def _with_indices(run: Run, result: Result) -> Run:
     def run_both(out: Array | None, x: Operand) -> tuple[Any, Array]:
         indices = np.empty(result.shape, INDEX_TYPE)
@@ -69,6 +76,9 @@ def draft(axes: int, request: Request, x: Form, *options: Any) -> Choice:
         entries = x.entries * sparse_work.mean_overlap(pooling)
         return dense_route(_DENSE[search.traversal.name], prepare, planes, [x], written, entries, work, workspace)
 
+    make = partial(_maxima, dtype)
+    transposing = [] if has_indices else transposing_routes(_DENSE["interleaved"], make, pooling, x, result)
+    searches = [Search(each, geometry, dtype) for each in traversals(geometry, dtype.itemsize)]
     pieces = pooling if has_indices else in_smaller_planes(pooling)
 
     def by_entries(seconds: float) -> Run:
@@ -79,7 +89,7 @@ def draft(axes: int, request: Request, x: Form, *options: Any) -> Choice:
     workspace = sparse.workspace_bytes(pieces, x.entries * geometry.overlap) + sparse.retyping_bytes(x, dtype)
     choice = request.produce(
         result,
-        *best_first([by_cells(Search(each, geometry, dtype)) for each in traversals(geometry, dtype.itemsize)]),
+        *best_first([*transposing, *map(by_cells, searches)]),
         sparse_route(sparse_work.MAX, by_entries, x, result, work, workspace + index_bytes, geometry.overlap, False),
         advice="leave out return_indices, which are dense, since backward can find them itself" * has_indices,
     )
