@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from .lang.jit import helper
-from .lang.memory import lanes_of, load
+from .lang.jit import helper, inlined
+from .lang.memory import lanes_of, load, prefetch
 from .lang.values import Pointer
 from .lang.vector import (
     count_bits,
@@ -17,6 +17,7 @@ from .lang.vector import (
 )
 from .runs import fill, lower_bound, unequal_bits
 from .runtime.kernel import kernel
+from .runtime.launch import range_kernel
 
 CANONICAL, UNSORTED, BAD_INDPTR, BAD_INDEX = range(4)
 
@@ -132,18 +133,35 @@ def align(source: Csr, out: Csr, first_row: int, last_row: int) -> None:
             out.data[rest] = 0
 
 
-@kernel
-def transpose_csr(x: Csr, out: Csr) -> None:
-    """`out.indptr` arrives as zeros, with one element to spare."""
-    for entry in range(x.indptr[x.rows]):
-        out.indptr[x.indices[entry] + 2] += 1
-    for column in range(x.columns):
-        out.indptr[column + 2] += out.indptr[column + 1]
+@inlined
+def _entries_within(x: Csr, row: int, left: int, right: int) -> tuple[int, int]:
+    start, stop = x.indptr[row], x.indptr[row + 1]
+    if left > 0:
+        start = lower_bound(x.indices, start, stop, left)
+    return start, lower_bound(x.indices, start, stop, right) if right < x.columns else stop
+
+
+@range_kernel
+def count_columns(x: Csr, counts: Pointer, width: int, first: int, last: int) -> None:
+    """Adds each column's entries to its count. An item is a band of `width` columns."""
     for row in range(x.rows):
-        for entry in range(x.indptr[row], x.indptr[row + 1]):
-            place = out.indptr[x.indices[entry] + 1]
-            out.indices[place], out.data[place] = row, x.data[entry]
-            out.indptr[x.indices[entry] + 1] = place + 1
+        start, stop = _entries_within(x, row, first * width, last * width)
+        for entry in range(start, stop):
+            counts[x.indices[entry]] += 1
+
+
+@range_kernel
+def transpose_csr(x: Csr, out: Csr, width: int, first: int, last: int) -> None:
+    """`out.indptr[column + 1]` arrives as where that column starts, and ends as where it stops."""
+    for band in range(first, last):
+        for row in range(x.rows):
+            start, stop = _entries_within(x, row, band * width, (band + 1) * width)
+            for entry in range(start, stop):
+                place = out.indptr[x.indices[entry] + 1]
+                prefetch(out.indices + (place + 16))
+                prefetch(out.data + (place + 16))
+                out.indices[place], out.data[place] = row, x.data[entry]
+                out.indptr[x.indices[entry] + 1] = place + 1
 
 
 @kernel

@@ -38,7 +38,8 @@ def _draft_backward(request: Request, dy: Form, x: Form) -> Choice:
     require_shape("dy", dy, x.shape, "x")
     # The gradient is nonzero only where both are, so the sparse path follows the sparser one.
     lead = min((x, dy), key=lambda form: (not form.is_sparse, form.entries))
-    result = request.result(x.shape, float_type(dy, x), [dy, x], sparse=lead.is_sparse)
+    stored = [form for form in (dy, x) if form.is_sparse and not form.is_frame]
+    result = request.result(x.shape, float_type(dy, x), stored, sparse=bool(stored))
     return request.produce(
         result,
         by_cells(_DENSE_BACKWARD, kernels.relu_dense_backward, [dy, x], lead, result),

@@ -7,21 +7,21 @@ import numpy as np
 from sparsenn_kernels import csr as kernels
 from sparsenn_kernels.csr import Csr
 
-from .._runtime.memory import require_memory
+from .._runtime.memory import get_memory_limit, require_memory
 from .._runtime.threads import for_ranges
 from .assembly import Assembly, Part, filter_entries, for_rows
-from .halves import is_half
+from .copying import SECONDS_PER_BYTE as SECONDS_PER_BYTE
+from .copying import copier_for
+from .copying import copy_into as copy_into
+from .halves import for_kernel, is_half
 from .operands import DType, is_ready
-from .sparse import Array, Operand, Sparse, empty_csr, index_type, positions_of, refold, with_values
+from .sampling import count_nonzeros, elements_at
+from .sparse import Array, Operand, Sparse, empty_csr, positions_of, refold, with_values
+from .sparse import csr_bytes as csr_bytes
+from .sparse import transposed as transposed
 
 BLOCK_BYTES = 1 << 20  # of a dense array, converted at a time
-SECONDS_PER_BYTE = 0.04e-9  # to pass over memory once
 SECONDS_PER_ENTRY = 1.2e-9
-
-
-def copy_into(target: Array, source: Array) -> None:
-    with np.errstate(over="ignore"):  # beyond float16's range is inf, as if it had been computed so
-        np.copyto(target, source, casting="unsafe")
 
 
 def _copy_positions(x: Array, start: int, stop: int, block: Array) -> None:
@@ -58,10 +58,12 @@ def typed(csr: Csr, dtype: DType) -> Csr:
 def expand_into(out: Array, x: Array | Csr) -> Array:
     """Fills a contiguous array with the same row-major positions of `x`."""
     flat = out.reshape(-1)
-    if is_half(out.dtype) and isinstance(x, Csr):
-        flat[:] = 0
-        with np.errstate(over="ignore"):
-            flat[positions_of(x)] = x.data
+    if isinstance(x, Csr):
+        if is_half(out.dtype):  # the kernel only moves the values, so it can take them as bits
+            copy_into(halves := np.empty(len(x.data), out.dtype), x.data)
+            flat, x = for_kernel(flat), with_values(x, for_kernel(halves))
+    elif (copy := copier_for(out, x)) is not None:
+        copy(out, x)
         return out
     seconds = out.nbytes * SECONDS_PER_BYTE + (
         len(x.data) * SECONDS_PER_ENTRY if isinstance(x, Csr) else x.size * 3e-10
@@ -108,7 +110,10 @@ def _compress(x: Array, dtype: DType, rows: int, columns: int) -> Csr:
         block = read_positions(x, start, stop, np.empty(stop - start, dtype)) if flat is None else flat[start:stop]
         part = compress_part(assembly, block, start, stop)
         entries += len(part.data)  # the density was a sample, or not measured at all
-        require_memory(f"a sparse copy of an array of shape {x.shape}", 2 * entries * (4 + dtype.itemsize))
+        if 2 * csr_bytes(rows, entries, dtype) > get_memory_limit():
+            require_memory(
+                f"a sparse copy of an array of shape {x.shape}", 2 * csr_bytes(rows, count_nonzeros(x), dtype)
+            )
         return part
 
     return assembly.join(
@@ -123,10 +128,6 @@ def to_csr(x: Operand, dtype: DType, layout: tuple[int, int] | None = None) -> C
     return _compress(x, dtype, *(layout or (math.prod(x.shape[:-1]), x.shape[-1] if x.ndim else 1)))
 
 
-def csr_bytes(rows: float, entries: float, dtype: DType) -> float:
-    return 8 * rows + entries * (4 + dtype.itemsize)
-
-
 def has_zeros(values: Array) -> bool:
     return bool((values == 0).any())  # several times faster than counting floats
 
@@ -135,13 +136,6 @@ def without_zeros(csr: Csr) -> Csr:
     if not has_zeros(csr.data):
         return csr
     return filter_entries(csr, lambda out, first, last: kernels.drop_zeros(csr, out, first, last), SECONDS_PER_ENTRY)
-
-
-def transposed(csr: Csr) -> Csr:
-    indptr = np.zeros(csr.columns + 2, np.int64)
-    out = Csr(indptr, np.empty(len(csr.data), index_type(csr.rows)), np.empty_like(csr.data), csr.columns, csr.rows)
-    kernels.transpose_csr(csr, out)
-    return out._replace(indptr=indptr[:-1])
 
 
 def values_at(pattern: Csr, x: Operand, dtype: DType) -> Array:
@@ -162,6 +156,6 @@ def values_at(pattern: Csr, x: Operand, dtype: DType) -> Array:
             3 * entries * SECONDS_PER_ENTRY,
         )
     else:
-        copy_into(out.data, x.flat[positions_of(pattern)])
+        copy_into(out.data, elements_at(x, positions_of(pattern)))
     values: Array = out.data
     return values

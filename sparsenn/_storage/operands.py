@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import scipy.sparse
 
+from .containers import is_pydata, read_container, unreadable
 from .halves import is_float, is_half
 from .sampling import estimate_nonzeros
 from .sparse import Array, Operand, Sparse
@@ -53,14 +54,19 @@ def operand(name: str, value: Any) -> Operand:
             return read_sparse(name, value)
         if is_lazy(value):
             raise LazyOperandError
+        if is_pydata(value):
+            _check_dtype(name, value.dtype)
+        value = read_container(name, value)
+        if isinstance(value, Sparse):
+            return value
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(0)")
         if value is None:
             raise TypeError(f"{name} must be an array, got None")
         try:
             value = np.asarray(value)
-        except (ValueError, RuntimeError) as error:
-            raise ValueError(f"{name} can't be read as an array: {error}") from None
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise unreadable(name, value, error) from None
     _check_dtype(name, value.dtype)
     array: Array = value
     return array

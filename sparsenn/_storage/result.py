@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from sparsenn_kernels.csr import Csr
 
@@ -12,7 +13,7 @@ from .convert import copy_into, csr_bytes, expand_into, has_zeros, to_csr, witho
 from .forms import Form
 from .halves import is_half
 from .operands import FLOAT32, DType, compute_type
-from .sparse import Array, Shape, empty_csr, layout_of, on_copied_pattern, to_scipy
+from .sparse import Array, Shape, empty_csr, layout_of, on_copied_pattern, to_container
 
 OutFormat = Literal["dense", "csr"] | None
 
@@ -41,7 +42,7 @@ class Result(NamedTuple):
     dtype: DType  # what the caller gets
     compute: DType  # what the kernels use
     is_sparse: bool
-    is_matrix: bool
+    container: type | None  # the class of a sparse result, if not one of SciPy's array classes
     has_out: bool
     takes_halves: bool = False  # whether its kernel reads and writes half precision itself
 
@@ -56,6 +57,9 @@ class Result(NamedTuple):
         out_format: Any = None,
     ) -> "Result":
         """`sparse` is the op's own rule, which `out` and `out_format` override."""
+        containers = [x.container for x in inputs if x is not None and x.is_sparse]
+        if containers[:1] == [np.ndarray]:  # a sparse frame, which counts as dense
+            sparse = False
         if out_format is not None:
             _check_format(out_format, shape, out is not None)
             sparse = out_format == "csr"
@@ -63,9 +67,13 @@ class Result(NamedTuple):
             _check_out(out, shape, dtype)
             sparse = False
         compute = compute_type(dtype)
-        is_matrix = sparse and next((x.is_matrix for x in inputs if x is not None and x.is_sparse), False)
+        container = next((kind for kind in containers if kind is not np.ndarray), None)
         returned = compute if sparse else dtype  # SciPy has no float16
-        return cls(shape, math.prod(shape), returned, compute, sparse, is_matrix, out is not None)
+        return cls(shape, math.prod(shape), returned, compute, sparse, container, out is not None)
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.container is scipy.sparse.csr_matrix
 
     @property
     def is_direct(self) -> bool:
@@ -111,7 +119,7 @@ class Result(NamedTuple):
     def from_csr(self, csr: Csr, out: Array | None) -> Any:
         """`csr` has the result's row-major positions, in any layout, and shares nothing with an input."""
         if self.is_sparse:
-            return to_scipy(csr, self.shape, self.is_matrix)
+            return to_container(csr, self.shape, self.container)
         return expand_into(self.allocate(out), csr)
 
     def from_pattern(self, pattern: Csr, values: Array, out: Array | None) -> Any:

@@ -1,4 +1,4 @@
-"""Estimates how many entries of a dense array are nonzero."""
+"""Counts or estimates how many entries of a dense array are nonzero."""
 
 from functools import cache, lru_cache
 
@@ -23,11 +23,29 @@ def _positions(size: int) -> Array:
     return (_fractions() * size).astype(np.intp)
 
 
+def elements_at(x: Array, positions: Array) -> Array:
+    """`x.flat[positions]`, which fails beyond 32 axes."""
+    x = np.atleast_1d(x.squeeze())
+    elements: Array = x[np.unravel_index(positions, x.shape)]
+    return elements
+
+
+def without_repeats(x: Array) -> Array:
+    """A view in which each broadcast axis has one element."""
+    return x[(*[slice(1 if stride == 0 else None) for stride in x.strides], ...)]
+
+
+def count_nonzeros(x: Array) -> int:
+    """Exactly, in time that follows the memory that `x` holds."""
+    distinct = without_repeats(x)
+    return int(np.count_nonzero(distinct)) * (x.size // max(distinct.size, 1))
+
+
 def estimate_nonzeros(x: Array) -> int:
     size = x.size
     if size <= _COUNTED_EXACTLY:
         return int(np.count_nonzero(x.astype(bool)))
     if not x.flags.forc:
         x = x.transpose(np.argsort(x.strides)[::-1])  # most such arrays are contiguous in some order
-    sample = x.ravel("K").take(_positions(size)) if x.flags.forc else x.flat[_positions(size)]
+    sample = x.ravel("K").take(_positions(size)) if x.flags.forc else elements_at(x, _positions(size))
     return int(np.count_nonzero(sample.astype(bool))) * size // _SAMPLE

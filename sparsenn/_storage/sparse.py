@@ -1,6 +1,7 @@
 """A checked sparse operand, and the way back to SciPy."""
 
 import math
+import sys
 from functools import lru_cache
 from typing import Any
 
@@ -8,11 +9,17 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
+from sparsenn_kernels import csr as kernels
 from sparsenn_kernels.csr import Csr
+
+from .._runtime.memory import require_memory
+from .._runtime.threads import run_kernel
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
+_BAND_COLUMNS, _BAND_ENTRIES = 4096, 12  # a band of a transpose fits the cache, and repays searching each row for it
+_TRANSPOSE_SECONDS = 2e-9  # per entry and pass
 
 
 def index_type(largest: int) -> type[np.int32] | type[np.int64]:
@@ -36,27 +43,84 @@ def coarse(entries: int) -> int:
 class Sparse:
     """A sparse array of any shape, as a canonical CSR matrix whose `data` has exactly its entries.
 
-    Its arrays may be the caller's own, which `buffers` lists. Nothing writes to them.
+    A CSC matrix is held as `by_columns`, the CSR of its transpose, and is converted only if `csr` is asked for.
+    The arrays may be the caller's own, which `buffers` lists. Nothing writes to them.
     """
 
-    __slots__ = ("buffers", "csr", "dtype", "is_matrix", "ndim", "shape", "size")
+    __slots__ = (
+        "_csr",
+        "buffers",
+        "by_columns",
+        "container",
+        "dtype",
+        "entries",
+        "is_converted",
+        "key",
+        "ndim",
+        "rows",
+        "shape",
+        "size",
+    )
 
-    def __init__(self, csr: Csr, shape: Shape, is_matrix: bool = False, buffers: tuple[Any, ...] = ()) -> None:
-        self.csr, self.shape, self.is_matrix, self.buffers = csr, shape, is_matrix, buffers
+    def __init__(
+        self,
+        csr: Csr,
+        shape: Shape,
+        container: type | None = None,
+        buffers: tuple[Any, ...] = (),
+        is_transposed: bool = False,
+        is_converted: bool = False,
+    ) -> None:
+        """`container` is the class that a result comes back in, if that is not one of SciPy's array classes."""
+        self._csr, self.by_columns = (None, csr) if is_transposed else (csr, None)
+        self.shape, self.container, self.buffers = shape, container, buffers
         self.dtype: np.dtype[Any] = csr.data.dtype
-        self.ndim, self.size = len(shape), csr.rows * csr.columns
+        self.ndim, self.size, self.entries = len(shape), csr.rows * csr.columns, len(csr.data)
+        self.rows = csr.columns if is_transposed else csr.rows
+        self.is_converted = is_converted  # whether its arrays are a copy that the call made
+        # Equal for arrays of one form.
+        self.key = shape, self.dtype, csr.indices.dtype, container, is_transposed, is_converted, coarse(self.entries)
 
     @property
-    def entries(self) -> int:
-        return len(self.csr.data)
+    def csr(self) -> Csr:
+        if self._csr is None:
+            assert self.by_columns is not None
+            require_csr_memory("a CSR copy of a CSC matrix", self.rows, self.entries, self.dtype)
+            self._csr = transposed(self.by_columns)
+        return self._csr
 
     @property
-    def key(self) -> tuple[Any, ...]:
-        """Equal for arrays of one form."""
-        return self.shape, self.dtype, self.csr.indices.dtype, self.is_matrix, coarse(len(self.csr.data))
+    def values(self) -> Array:
+        """The entries' values, in the order that they are held in."""
+        values: Array = (self.by_columns or self.csr).data
+        return values
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.container is scipy.sparse.csr_matrix
 
 
 Operand = Array | Sparse
+
+
+def csr_bytes(rows: float, entries: float, dtype: np.dtype[Any]) -> float:
+    return 8 * rows + entries * (4 + dtype.itemsize)
+
+
+def require_csr_memory(subject: str, rows: int, entries: int, dtype: np.dtype[Any]) -> None:
+    require_memory(subject, csr_bytes(rows, entries, dtype))
+
+
+def transposed(csr: Csr) -> Csr:
+    entries = len(csr.data)
+    indptr = np.zeros(csr.columns + 2, np.int64)
+    out = Csr(indptr, np.empty(entries, index_type(csr.rows)), np.empty_like(csr.data), csr.columns, csr.rows)
+    bands = max(min(-(-csr.columns // _BAND_COLUMNS), entries // (_BAND_ENTRIES * csr.rows + 1)), 1)
+    width, seconds = -(-csr.columns // bands), entries * _TRANSPOSE_SECONDS
+    run_kernel(kernels.count_columns, (csr, indptr[2:], width), bands, seconds)
+    np.cumsum(indptr, out=indptr)
+    run_kernel(kernels.transpose_csr, (csr, out, width), bands, seconds)
+    return out._replace(indptr=indptr[:-1])
 
 
 def empty_csr(rows: int, columns: int, dtype: np.dtype[Any]) -> Csr:
@@ -115,3 +179,16 @@ def to_scipy(csr: Csr, shape: Shape, as_matrix: bool) -> Any:
         csr.indptr.astype(index, copy=False),
     )
     return result
+
+
+def to_container(csr: Csr, shape: Shape, container: Any) -> Any:
+    """`to_scipy`, for any sparse class that an operand can have."""
+    if container is None or container is scipy.sparse.csr_matrix:
+        return to_scipy(csr, shape, container is not None)
+    pydata = sys.modules["sparse"]
+    if len(shape) == 2 and container is pydata.GCXS:
+        matrix = to_scipy(csr, shape, False)
+        return container((matrix.data, matrix.indices, matrix.indptr), shape=shape, compressed_axes=(0,))
+    listed = to_scipy(csr, shape, False).tocoo()
+    coo = pydata.COO(np.array(listed.coords, np.intp), listed.data, shape, has_duplicates=False, sorted=True)
+    return coo if container is pydata.COO else container(coo)

@@ -14,13 +14,22 @@ import scipy.sparse
 from sparsenn_kernels import csr as kernels
 from sparsenn_kernels.csr import Csr
 
-from .sparse import INT64_MAX, Array, Sparse, index_type, layout_of
+from .._runtime.memory import require_memory
+from .halves import is_half
+from .sparse import INT64_MAX, Array, Sparse, csr_bytes, index_type, layout_of, positions_of
 
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
 
 class _MalformedError(Exception):
     pass
+
+
+def _require_copy(x: Any, entries: int, dtype: np.dtype[Any]) -> None:
+    """Before a conversion. SciPy's row pointers, of 4 or 8 bytes, are held beside our own."""
+    rows = layout_of(x.shape)[0]
+    nbytes = csr_bytes(rows, entries, dtype) + (4 * rows if index_type(max(entries, *x.shape)) is np.int32 else 0)
+    require_memory(f"a CSR copy of a {x.format.upper()} array of shape {x.shape}", nbytes)
 
 
 def _indices(name: str, value: Any) -> Array:
@@ -34,8 +43,8 @@ def _values(value: Any, ndim: int = 1) -> Array:
     array = np.asarray(value)
     if array.ndim != ndim:
         raise _MalformedError(f"data must be {ndim}-D, got shape {array.shape}")
-    if not array.dtype.isnative or array.dtype == np.float16:  # SciPy can hold these, but not work on them
-        return array.astype(np.float32 if array.dtype.char == "e" else array.dtype.newbyteorder("="))
+    if not array.dtype.isnative or is_half(array.dtype):  # SciPy can hold these, but not work on them
+        return array.astype(np.float32 if is_half(array.dtype) else array.dtype.newbyteorder("="))
     return np.ascontiguousarray(array)
 
 
@@ -57,19 +66,23 @@ def _compressed(x: Any, data: Array, major: int, minor: int) -> tuple[Csr, bool]
     return Csr(indptr, indices, data, major, minor), verdict == kernels.CANONICAL
 
 
-def _from_scipy_csr(x: Any) -> Csr:
-    rows, columns = layout_of(x.shape)
+def _from_compressed(x: Any, rows: int, columns: int) -> Csr:
     csr, is_canonical = _compressed(x, _values(x.data), rows, columns)
     if is_canonical:
         return csr
+    _require_copy(x, len(csr.data), csr.data.dtype)
     copy = scipy.sparse.csr_array((csr.data, csr.indices, csr.indptr), shape=(rows, columns), copy=True)
     copy.sum_duplicates()
-    return Csr(copy.indptr.astype(_INT64), copy.indices, copy.data, rows, columns)
+    return Csr(copy.indptr.astype(_INT64, copy=False), copy.indices, copy.data, rows, columns)
+
+
+def _from_scipy_csr(x: Any) -> Csr:
+    return _from_compressed(x, *layout_of(x.shape))
 
 
 def _from_csc(x: Any) -> Csr:
-    csc, _ = _compressed(x, _values(x.data), x.shape[1], x.shape[0])
-    return _from_scipy_csr(scipy.sparse.csc_array((csc.data, csc.indices, csc.indptr), shape=x.shape).tocsr())
+    """The transpose."""
+    return _from_compressed(x, x.shape[1], x.shape[0])
 
 
 def _from_bsr(x: Any) -> Csr:
@@ -77,6 +90,7 @@ def _from_bsr(x: Any) -> Csr:
     if 0 in data.shape[1:] or x.shape[0] % data.shape[1] or x.shape[1] % data.shape[2]:
         raise _MalformedError(f"blocks of shape {data.shape[1:]} don't tile the shape {x.shape}")
     bsr, _ = _compressed(x, data, x.shape[0] // data.shape[1], x.shape[1] // data.shape[2])
+    _require_copy(x, bsr.data.size, data.dtype)
     return _from_scipy_csr(scipy.sparse.bsr_array((bsr.data, bsr.indices, bsr.indptr), shape=x.shape).tocsr())
 
 
@@ -87,10 +101,14 @@ def _from_coo(x: Any) -> Csr:
     for axis, size in zip(coords, x.shape, strict=True):
         if len(axis) and not 0 <= axis.min() <= axis.max() < size:
             raise _MalformedError(f"indices must be from 0 to {size - 1}, got {axis.min()} to {axis.max()}")
+    _require_copy(x, len(data), data.dtype)
     if len(coords) != 2:
         if math.prod(x.shape) > INT64_MAX:
             raise _MalformedError(f"the shape {x.shape} has more than 2**63 positions")
-        positions = np.ravel_multi_index(coords, x.shape) if len(data) else np.empty(0, _INT64)
+        positions = np.zeros(len(data), _INT64)
+        for axis, size in zip(coords, x.shape, strict=True):  # NumPy's `ravel_multi_index` takes fewer axes than SciPy
+            positions *= size
+            positions += axis
         coords = (np.zeros(len(data), _INT32), positions.astype(index_type(math.prod(x.shape))))
     return _from_scipy_csr(scipy.sparse.coo_array((data, coords), shape=layout_of(x.shape)).tocsr())
 
@@ -100,12 +118,14 @@ def _from_dia(x: Any) -> Csr:
     if len(offsets) != len(data) or len(np.unique(offsets)) != len(offsets):
         raise _MalformedError(f"its {len(data)} diagonals need as many distinct offsets, got {offsets}")
     inside = (offsets > -x.shape[0]) & (offsets < x.shape[1])
+    _require_copy(x, int(inside.sum()) * min(data.shape[1], *x.shape), data.dtype)
     return _from_scipy_csr(scipy.sparse.dia_array((data[inside], offsets[inside]), shape=x.shape).tocsr())
 
 
 def _from_lil(x: Any) -> Csr:
     if len(x.rows) != x.shape[0] or list(map(len, x.rows)) != list(map(len, x.data)):
         raise _MalformedError("its rows and data must be lists of equal lengths, one for each row")
+    _require_copy(x, sum(map(len, x.rows)), x.dtype)
     return _from_scipy_csr(x.tocsr())
 
 
@@ -119,16 +139,38 @@ _READERS = {
 }
 
 
-def read_sparse(name: str, x: Any) -> Sparse:
+def _malformed(name: str, x: Any, error: _MalformedError) -> ValueError:
+    return ValueError(f"{name} is a malformed {x.format.upper()} array: {error}")
+
+
+def read_structure(name: str, x: Any, container: type | None, held: tuple[Any, ...]) -> Sparse:
+    """`x` has the attributes of a SciPy array of its `format`. `held` are the caller's buffers."""
+    layout = x.format
     try:
-        reader = _READERS.get(x.format)
+        reader = _READERS.get(layout)
         csr = reader(x) if reader else _from_coo(x.tocoo())
     except _MalformedError as error:
-        raise ValueError(f"{name} is a malformed {x.format.upper()} array: {error}") from None
+        raise _malformed(name, x, error) from None
+    is_in_place = layout in ("csr", "csc") and (csr.data is x.data or np.may_share_memory(csr.data, x.data))
+    return Sparse(csr, tuple(map(int, x.shape)), container, held, layout == "csc", not is_in_place)
+
+
+def read_sparse(name: str, x: Any) -> Sparse:
     held = (
         getattr(x, "data", None),
         getattr(x, "indices", None),
         getattr(x, "indptr", None),
         *getattr(x, "coords", ()),
     )
-    return Sparse(csr, tuple(map(int, x.shape)), isinstance(x, scipy.sparse.spmatrix), held)
+    return read_structure(name, x, None if isinstance(x, scipy.sparse.sparray) else scipy.sparse.csr_matrix, held)
+
+
+def compressed_positions(name: str, x: Any, sizes: list[int], row_axes: int) -> tuple[Array, Array]:
+    """The row-major positions and the values of a tensor of `sizes`, stored as CSR with its first axes as the rows."""
+    try:
+        if math.prod(sizes) > INT64_MAX:
+            raise _MalformedError(f"the shape {x.shape} has more than 2**63 positions")
+        csr, _ = _compressed(x, _values(x.data), math.prod(sizes[:row_axes]), math.prod(sizes[row_axes:]))
+    except _MalformedError as error:
+        raise _malformed(name, x, error) from None
+    return positions_of(csr), csr.data

@@ -56,7 +56,7 @@ def _following(
         return run
 
     work = add_work(*[lookup_work(x, lead.entries) for x in inputs if x is not lead])
-    workspace = (count - 1) * lead.entries * dtype.itemsize
+    workspace = sum(lead.entries * dtype.itemsize + x.csr_copy_bytes(dtype) for x in inputs if x is not lead)
     return sparse_route(model, prepare, lead, result, work, workspace, worth_scanning=worth_scanning)
 
 

@@ -26,17 +26,22 @@ def scan_work(dtype: DType, cells: float, entries: float) -> Work:
     return {"assemblies": 1, "scanned": scaled(dtype, cells), "found": entries, "busy_runs": busy_runs}
 
 
+def transposing_work(x: Form) -> Work:
+    """Making CSR of a CSC matrix."""
+    return {"transposed": x.entries, "transposed_rows": x.rows} if x.is_transposed else {}
+
+
 def densifying_work(x: Form, dtype: DType) -> Work:
     """Making `x` what a dense kernel reads."""
     if x.is_sparse:
-        return {"expanded": scaled(dtype, x.size), "scattered": x.entries}
+        return {"expanded": scaled(dtype, x.size), "scattered": x.entries, **transposing_work(x)}
     return {} if x.is_ready(dtype) else {"copied": scaled(dtype, x.size)}
 
 
 def lookup_work(x: Form, entries: float) -> Work:
     """Reading `x` at another operand's entries."""
     if x.is_sparse:
-        return {"alignments": 1, "merged": entries + x.entries}
+        return {"alignments": 1, "merged": entries + x.entries, **transposing_work(x)}
     return {"alignments": 1, "gathered": entries, "gathered_lines": min(entries, x.size * x.dtype.itemsize / 64)}
 
 
@@ -59,6 +64,7 @@ def dense_route(
     if result.is_sparse:
         parts.append(scan_work(dtype, result.size, min(result_entries, result.size)))
     nbytes = result.nbytes(result_entries) + block_bytes(items, inputs, result, group) + workspace
+    nbytes += sum(x.csr_copy_bytes(dtype) for x in inputs)
     return Route("dense", model, add_work(*parts), nbytes, prepare)
 
 
@@ -78,7 +84,7 @@ def sparse_route(
     costs as much as the op itself, it is not `worth_scanning`.
     """
     dtype, made = result.compute, min(lead.entries * growth, result.size)
-    parts = [{"overhead": 1.0, "rows": lead.rows, "entries": lead.entries}, work or {}]
+    parts = [{"overhead": 1.0, "rows": lead.rows, "entries": lead.entries}, transposing_work(lead), work or {}]
     copied_entries = 0.0
     if not lead.is_sparse:
         parts.append(scan_work(dtype, lead.size, lead.entries))
@@ -86,5 +92,5 @@ def sparse_route(
     if not result.is_sparse:
         parts.append({"filled": scaled(dtype, result.size), "scattered": made})
         copied_entries += 2 * made
-    nbytes = result.nbytes(made) + csr_bytes(lead.rows, copied_entries, dtype) + workspace
+    nbytes = result.nbytes(made) + csr_bytes(lead.rows, copied_entries, dtype) + lead.csr_copy_bytes(dtype) + workspace
     return Route("sparse", model, add_work(*parts), nbytes, prepare, lead, not (lead.is_sparse or worth_scanning))

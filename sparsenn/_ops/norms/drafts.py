@@ -17,6 +17,7 @@ from ..._storage.convert import copy_into, dense_or_full, to_csr, to_dense
 from ..._storage.forms import Form
 from ..._storage.operands import float_type, require_shape
 from ..._storage.result import Result
+from ..._storage.sampling import without_repeats
 from ..._storage.sparse import Array, Operand, Shape, Sparse, index_type, positions_of
 from ..drivers.along import Axis, along_route
 from ..drivers.routes import sparse_route
@@ -88,9 +89,11 @@ def _rms_by_entries(x: Form, weight: Form | None, axis: Axis, result: Result) ->
 
 
 def _is_finite(x: Operand | None) -> bool:
-    values = x.csr.data if isinstance(x, Sparse) else x
+    if x is None:
+        return True
+    values = x.values if isinstance(x, Sparse) else without_repeats(x)
     with np.errstate(invalid="ignore"):
-        return values is None or not values.size or bool(np.isfinite(values.min()) and np.isfinite(values.max()))
+        return not values.size or bool(np.isfinite(values.min()) and np.isfinite(values.max()))
 
 
 def _zeros_stay(x: Operand, weight: Operand | None, eps: float | None) -> bool:

@@ -16,7 +16,7 @@ from ..._storage.sparse import Array, Operand, Sparse, with_values
 from ..drivers.along import Axis
 from ..drivers.routes import dense_route, lookup_work, sparse_route
 from .dense import by_cells, for_cells
-from .sparse import Lanes, is_by_rows, lane_bytes, regrouping, spread
+from .sparse import Lanes, down_columns, is_by_rows, lane_bytes, regrouping, spread
 
 _DENSE = Model("softmax/dense", overhead=2e-6, cells=4e-10, lanes=5e-9, inner_cells=8e-10)
 _SPREAD = Model("softmax/sparse", overhead=3e-5, rows=1.6e-8, entries=5e-10, regrouped=1.6e-8)
@@ -43,7 +43,7 @@ def softmax(request: Request, x: Form, axis: Any) -> Choice:
 
 
 def sparse_softmax(request: Request, x: Form, axis: Any) -> Choice:
-    if not x.is_sparse:
+    if not x.is_sparse or x.is_frame:
         raise TypeError(
             "x must be a SciPy sparse array, got a dense one, which has no stored entries to keep to; "
             "use softmax, with -inf for the entries to leave out"
@@ -57,19 +57,23 @@ def sparse_softmax(request: Request, x: Form, axis: Any) -> Choice:
         return run if result.is_sparse else lambda out, x: result.from_pattern(x.csr, run(None, x).data, out)
 
     def by_entries(out: Array | None, x: Sparse) -> Any:
+        if x.by_columns is not None and along.inner != 1:
+            return result.from_csr(down_columns(x.by_columns, result.compute), out)
         lanes = Lanes(x, result.compute, along)
         return result.from_pattern(lanes.csr, lanes.softmax(0)[0], out)
 
+    work = {} if x.is_transposed else regrouping(x, along)
     return request.produce(
         result,
         dense_route(_DENSE, on_pattern, along.outer, [x], result, x.entries, along.dense_work()),
-        sparse_route(_OVER_ENTRIES, lambda seconds: by_entries, x, result, regrouping(x, along), lane_bytes(x, along)),
+        sparse_route(_OVER_ENTRIES, lambda seconds: by_entries, x, result, work, lane_bytes(x, along)),
     )
 
 
 def backward(request: Request, dy: Form, y: Form, axis: Any) -> Choice:
     require_shape("dy", dy, y.shape, "y")
-    along, result = Axis.of(y.shape, axis), request.result(y.shape, float_type(dy, y), [dy, y], sparse=y.is_sparse)
+    classed = [y] if dy.is_frame else [dy, y]
+    along, result = Axis.of(y.shape, axis), request.result(y.shape, float_type(dy, y), classed, sparse=y.is_sparse)
 
     def by_entries(out: Array | None, dy: Operand, y: Operand) -> Any:
         lanes = Lanes(y, result.compute, along)
@@ -82,8 +86,9 @@ def backward(request: Request, dy: Form, y: Form, axis: Any) -> Choice:
     cells = for_cells(result, along)
     dense = partial(by_cells, [dy, y], along, cells, pattern=y if y.is_sparse else None)
     work = regrouping(y, along) | lookup_work(dy, y.entries)
+    workspace = lane_bytes(y, along) + dy.csr_copy_bytes(result.compute)
     return request.produce(
         result,
         dense_route(_DENSE_BACKWARD, dense, along.outer, [dy, y], cells, y.entries, along.dense_work()),
-        sparse_route(_SPARSE_BACKWARD, lambda seconds: by_entries, y, result, work, lane_bytes(y, along)),
+        sparse_route(_SPARSE_BACKWARD, lambda seconds: by_entries, y, result, work, workspace),
     )

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsenn_kernels.csr import Csr
 from sparsenn_kernels.runtime.launch import RangeKernel
 from sparsenn_kernels.softmax import rows
 
@@ -12,7 +13,7 @@ from ..._runtime.threads import kernel_threads, per_thread, run_kernel
 from ..._storage.convert import SECONDS_PER_BYTE, SECONDS_PER_ENTRY, to_csr, transposed
 from ..._storage.forms import Form
 from ..._storage.result import Result
-from ..._storage.sparse import Array, Operand, positions_of, with_values
+from ..._storage.sparse import Array, Operand, Sparse, positions_of, with_values
 from ..drivers.along import Axis
 from ..drivers.blocks import Compute, in_blocks
 
@@ -65,6 +66,13 @@ class Lanes:
         """The entries' weights, and the weight of an unstored zero in each listed lane."""
         backgrounds = np.empty(len(self.indptr) - 1, self.csr.data.dtype)
         return self.run(rows.softmax_csr_forward, [self.csr.data], backgrounds, length), backgrounds
+
+
+def down_columns(by_columns: Csr, dtype: np.dtype[Any]) -> Csr:
+    """`sparse_softmax` over axis 0 of a CSC matrix, whose lanes are the rows that it is held in."""
+    shape = by_columns.rows, by_columns.columns
+    lanes = Lanes(Sparse(by_columns, shape), dtype, Axis(*shape, 1))
+    return transposed(with_values(by_columns, lanes.softmax(0)[0]))
 
 
 def regrouping(x: Form, axis: Axis) -> Work:
