@@ -212,6 +212,7 @@ def malformed(path):
         ("x.npz", lambda path: np.savez(path, a=[1], b=[2]), "holds 2 arrays; pass --key with one of a, b"),
         ("x.mtx", lambda path: path.write_text(MARKET + "3 3 2\n1 1 1.0\n"), "truncated"),
         ("x.mtx", lambda path: path.write_text(MARKET + "3 3 1\n9 1 1.0\n"), "out of bounds"),
+        ("x.mtx", lambda path: path.write_text(MARKET + "3 3 1\n1 1 1,5\n"), "',' on line 3"),
         ("x.mtx.gz", lambda path: path.write_bytes(gzip.compress(MARKET.encode() * 9)[:-9]), "truncated"),
         ("x.gz", lambda path: path.write_bytes(gzip.compress(b"1,2")), "doesn't hold a Matrix Market"),
         ("x.npz", malformed, "malformed"),

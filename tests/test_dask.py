@@ -1,6 +1,7 @@
 """Lazy results equal those in memory, for any chunking."""
 
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparsenn
+from sparsenn._planning.spec import SPECS
 from sparsenn._runtime import threads
-from support import assert_close, assert_same, dense, parts, random_array
+from support import assert_close, assert_same, dense, parts, python, random_array
 from table import every_op
 
 da = pytest.importorskip("dask.array")
@@ -39,20 +41,96 @@ def check(function, arrays, options, draw, must_be_sparse):
 
 
 @every_op
-@settings(max_examples=30)
+@settings(max_examples=min(settings().max_examples, 20))
 @given(data=st.data())
 def test_any_chunking_gives_the_same_result(op, data):
     (shapes, options), rng = op.draw(data.draw), np.random.default_rng(0)
     if op.needs_sparse:
         shapes, options = {"x": (7, 9)}, {"axis": options["axis"] % 2}
     inputs = {name: random_array(rng, shape, 0.5) for name, shape in shapes.items()}
-    extra = {"return_lse": True} if "query" in shapes else {"return_indices": True} if "stride" in options else {}
+    extra = {spec.extra.flag: True} if (spec := SPECS[op.name]).extra else {}
     y = dense(
         check(op.forward, inputs, options | (extra if data.draw(st.booleans()) else {}), data.draw, op.needs_sparse)
     )
-    if op.name != "linear":
-        saved = {"dy": random_array(rng, y.shape, 0.5)} | {name: inputs.get(name, y) for name in op.saved}
-        check(op.backward, saved, options, data.draw, op.needs_sparse)
+    saved = {"dy": random_array(rng, y.shape, 0.5)} | {name: inputs.get(name, y) for name in op.saved}
+    check(op.backward, saved, options, data.draw, op.needs_sparse)
+
+
+def test_sparse_weights_and_biases_sum_their_gradients_over_many_blocks(rng):
+    x, dy = random_array(rng, (70, 3, 6), 0.5), random_array(rng, (70, 3, 4))
+    dy[..., 0] = 0  # these entries of dweight are stored all the same
+    weight = sp.csr_array(random_array(rng, (4, 6), 0.6))
+    lazy = sparsenn.linear_backward(da.from_array(dy, 2), x, weight, need_dx=False)
+    _, dweight, dbias = sparsenn.linear_backward(dy, x, weight)
+    assert lazy[0] is None
+    assert_same(lazy[1].compute().indices, dweight.indices)
+    assert_close(lazy[1].compute(), dweight)
+    assert_close(lazy[2].compute(), dbias)
+
+
+@pytest.mark.parametrize("dropout_p", [0, 0.3])
+def test_attentions_biases_and_patterns_per_sample(rng, dropout_p):
+    q, edges = rng.standard_normal((4, 3, 9, 2)), sp.csr_array(rng.random((9, 9)) < 0.5)
+    for options in [
+        {"attn_mask": rng.standard_normal((3, 1, 9)), "need_dbias": True, "softcap": 2.0},
+        {"attn_mask": edges, "edge_bias": rng.standard_normal((3, edges.nnz)), "need_dbias": True},
+        {"attn_mask": sp.coo_array(rng.random((4, 1, 9, 9)) < 0.5)},
+        {"attn_mask": sp.coo_array(rng.random((3, 9, 9)) < 0.5)},
+    ]:
+        backward = partial(sparsenn.scaled_dot_product_attention_backward, dropout_p=dropout_p, seed=1, **options)
+        for lazy, expected in zip(backward(q, da.from_array(q, (3, 2, 5, 2)), q, q), backward(q, q, q, q), strict=True):
+            assert lazy.shape == expected.shape
+            assert_close(lazy.compute(), expected)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.parametrize("shape", [(5,), (7, 5), (7, 5, 3)])
+def test_a_loss_is_reduced_over_all_blocks(rng, reduction, shape):
+    x, losses = rng.standard_normal(shape), (*shape[:1], *shape[2:]) if len(shape) > 1 else ()
+    classes = np.where(rng.random(losses) < 0.3, -100, rng.integers(5, size=losses)) if losses else 2
+    dy = rng.standard_normal(losses) if reduction == "none" else 1.5
+    for target, weight in [(classes, None), (classes, rng.random(5)), (rng.random(shape), rng.random(5))]:
+        options = {"weight": weight, "reduction": reduction, "label_smoothing": 0.1}
+        for op in (sparsenn.cross_entropy, partial(sparsenn.cross_entropy_backward, dy)):
+            assert_close(op(da.from_array(x, 2), target, **options).compute(), op(x, target, **options))
+
+
+def test_a_norms_gradients_without_a_weight(rng):
+    x = rng.standard_normal((5, 3, 4))
+    lazy = sparsenn.layer_norm_backward(da.from_array(x[::-1], 2), x, (3, 4))
+    for found, expected in zip(lazy, sparsenn.layer_norm_backward(x[::-1], x, (3, 4)), strict=True):
+        assert_close(found.compute(), expected)
+
+
+def test_results_have_the_shape_and_storage_that_were_declared():
+    x = da.from_array(np.eye(4), 2)
+    undeclared = x.map_blocks(sp.csr_array, meta=x._meta)
+    for y in (
+        sparsenn.relu(undeclared),
+        sparsenn.relu(x, out_format="csr"),
+        sparsenn.relu(x[0].rechunk(-1), out_format="csr"),
+        sparsenn.relu(x.astype(np.float16), out_format="csr"),
+        sparsenn.relu(x[0, 0]),
+        sparsenn.softmax(x[:0]),
+    ):
+        found = y.compute()
+        assert (found.shape, found.dtype, sp.issparse(found)) == (y.shape, y.dtype, sp.issparse(y._meta))
+
+
+def test_array_expressions():
+    code = """
+        import dask.array as da
+        x = np.random.default_rng(0).standard_normal((6, 4, 8))
+        def model(x):
+            y = sparsenn.max_pool1d(sparsenn.dropout(sparsenn.relu(x), seed=1), 2)
+            y = sparsenn.scaled_dot_product_attention(y, y, y)
+            return y[1:5, ::2], *sparsenn.linear_backward(y, x, np.ones((4, 8)))
+        for lazy, expected in zip(model(da.from_array(x, 2)), model(x)):
+            np.testing.assert_allclose(lazy.compute(), expected)
+        print("expr" in da.Array.__module__)
+    """
+    if python(code, env={"DASK_ARRAY__QUERY_PLANNING": "True"}) == "False":
+        pytest.skip("this Dask has no array expressions")
 
 
 def test_vjp_carries_the_seed_and_lse(rng):
@@ -91,7 +169,10 @@ def test_errors_come_when_the_graph_is_built():
         (ValueError, "seed", lambda: sparsenn.dropout_backward(x)),
         (ValueError, "shape", lambda: sparsenn.relu_backward(x, x[:2])),
         (TypeError, "complex", lambda: sparsenn.relu(x.astype(complex))),
-        (TypeError, "linear_backward: Dask arrays aren't supported", lambda: sparsenn.linear_backward(x, x, x)),
+        (ValueError, "only in 2-D", lambda: sparsenn.relu(x[0], out_format="csr")),
+        (ValueError, "shape", lambda: sparsenn.linear(x, np.ones((4, 3)))),
+        (ValueError, "no window", lambda: sparsenn.max_pool1d(x, 5)),
+        (ValueError, "attn_mask", lambda: sparsenn.scaled_dot_product_attention(x, x, x, np.ones((3, 4), bool))),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,8 +38,13 @@ def _read_market(path: Path, opener: Callable[..., Any]) -> Any:
             raise UsageError(f"--input {path} is compressed, but doesn't hold a Matrix Market file; unpack it first")
         file.seek(0)
         # Unpacked here, since SciPy's reader can't pass on an error from a stream that it reads in threads.
-        text = io.BytesIO(file.read())
-    return scipy.io.mmread(text, spmatrix=False)
+        text = file.read()
+    # SciPy reads 1,5 and 1D5 as 1.
+    comments = re.match(rb"(\s*%.*)*", text)
+    if comments and (stray := re.compile(rb"[,dD]").search(text, comments.end())):
+        line = text.count(b"\n", 0, stray.start()) + 1
+        raise UsageError(f"--input {path} has {stray[0].decode()!r} on line {line}; write numbers as in 1234.5 or 1e-3")
+    return scipy.io.mmread(io.BytesIO(text), spmatrix=False)
 
 
 def _read(path: Path, key: str | None) -> Any:

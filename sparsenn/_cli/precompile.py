@@ -15,6 +15,7 @@ from .._ops.sampling import Dice, backward_arguments, generated
 from .._planning.calls import signature_of
 from .._planning.dispatch import Method
 from .._planning.spec import SPECS, Arguments, Op, OpSpec, Trial
+from .._planning.splits import Heads
 from .._storage.operands import DType
 from .._tools.estimates import planned
 from . import arguments
@@ -30,15 +31,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=arguments.DTYPES, nargs="+", action="extend", help="default: both")
 
 
-def _variations(op: Op, given: Arguments) -> Iterator[Arguments]:
-    """The call, and without its optional arrays, each with every flag turned in turn and with dropout."""
-    defaults = {name: parameter.default for name, parameter in signature_of(op).parameters.items()}
-    bare = {name: value for name, value in given.items() if defaults[name] is not None or not hasattr(value, "ndim")}
+def _with_each_flag_turned(op: Op, given: Arguments) -> Iterator[Arguments]:
+    yield given
+    for name, parameter in signature_of(op).parameters.items():
+        if isinstance(parameter.default, bool):
+            yield given | {name: not parameter.default}
+
+
+def _variations(spec: OpSpec, given: Arguments) -> Iterator[Arguments]:
+    """The call, and without its optional arrays, each with every flag turned in turn."""
+    optional = {name for name in spec.arrays if signature_of(spec.forward).parameters[name].default is None}
+    bare = {name: value for name, value in given.items() if name not in optional}
     for base in [given, bare] if len(bare) < len(given) else [given]:
-        yield base
-        yield from (base | {name: not default} for name, default in defaults.items() if isinstance(default, bool))
-    if "dropout_p" in defaults:
-        yield from (bare | {"dropout_p": 0.1, "seed": 0, "is_causal": is_causal} for is_causal in (False, True))
+        yield from _with_each_flag_turned(spec.forward, base)
+    if isinstance(spec.split, Heads):  # a bias, dropout and decoding each have steps of their own
+        query, keys = bare["query"], bare["key"].shape[-2]
+        bias, dropout = np.zeros((query.shape[-2], keys), query.dtype), {"dropout_p": 0.1, "seed": 0}
+        for change in ({"attn_mask": bias}, dropout, dropout | {"is_causal": True}, {"query": query[..., :1, :]}):
+            yield bare | change
 
 
 def _in_type(value: Any, dtype: DType) -> Any:
@@ -48,10 +58,12 @@ def _in_type(value: Any, dtype: DType) -> Any:
 
 def _calls(spec: OpSpec, dtype: DType) -> Iterator[Trial]:
     for density, is_dense in ((1.0, True), (0.02, True), (0.002, False)):
-        for given in _variations(spec.forward, generated(spec, spec.samples.shape, density, dtype, is_dense)):
-            with suppress(ValueError, TypeError):  # a flag that doesn't go with this sample
-                yield spec.backward, backward_arguments(spec, given, dtype)
-                yield spec.forward, given
+        for given in _variations(spec, generated(spec, spec.samples.shape, density, dtype, is_dense)):
+            yield spec.forward, given
+            with suppress(ValueError, TypeError, MemoryError):
+                backward = backward_arguments(spec, given, dtype)
+                switched = {gradient.switch: True for gradient in spec.gradients if gradient.switch}
+                yield from ((spec.backward, backward | change) for change in ({}, switched))
     for seed in range(_RANDOM_ROUNDS):
         for op, given in spec.samples.trials(spec, Dice(seed)):
             yield op, {name: _in_type(value, dtype) for name, value in given.items()}
@@ -59,7 +71,7 @@ def _calls(spec: OpSpec, dtype: DType) -> Iterator[Trial]:
 
 def _compile_op(name: str, dtype: str) -> None:
     for op, given in _calls(SPECS[name], np.dtype(dtype)):
-        with suppress(MemoryError):
+        with suppress(ValueError, TypeError, MemoryError):  # such as for a flag that doesn't go with this sample
             op(**given)
             choice = planned(partial(op, **given))
             for method, seconds in (choice.methods if choice else {}).items():
