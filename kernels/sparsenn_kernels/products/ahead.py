@@ -1,0 +1,80 @@
+"""Fetches the next block's operands while this one is multiplied.
+
+A burst of prefetches would stall like the loads that it replaces. So a driver lists addresses, and the inner loops
+ask for a few of them with each row.
+"""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from ..lang.jit import helper, inlined
+from ..lang.memory import CACHE_LINE, address_of
+from ..lang.numba_types import ADDRESS
+from ..lang.staging import primitive
+from ..lang.values import I32, Pointer, call_intrinsic, emit
+from ..lang.vector import minimum, quotient
+from .strided import Strided, flipped
+
+_RUN_BYTES = 4 * CACHE_LINE  # fetched for each address
+MOST_AHEAD = 4096
+
+
+class Ahead(NamedTuple):
+    addresses: Any
+    runs: int
+
+
+@primitive
+def _fetch_run(address: Any) -> None:
+    """Into the second-level cache, since the first holds the panel. Any address is safe."""
+    for line in range(0, _RUN_BYTES, CACHE_LINE):
+        pointer = emit.builder.inttoptr((address + line).ir, ADDRESS)
+        call_intrinsic("llvm.prefetch.p0", ir.VoidType(), [pointer, I32(0), I32(2), I32(1)])
+
+
+@helper
+def and_matrix(ahead: Ahead, matrix: Strided, rows: int, columns: int) -> Ahead:
+    """`ahead`, followed by a matrix that has a contiguous axis, as far as the list has room."""
+    if matrix.column_stride != 1:
+        matrix, rows, columns = flipped(matrix), columns, rows
+    if matrix.column_stride != 1 or columns <= 0:
+        return ahead
+    if matrix.row_stride == columns and rows > 0:
+        rows, columns = 1, rows * columns
+    count = ahead.runs
+    for row in range(rows):
+        line: Pointer = matrix.data + row * matrix.row_stride
+        start, stop = address_of(line) & -CACHE_LINE, address_of(line + columns)
+        for address in range(start, minimum(stop, start + (MOST_AHEAD - count) * _RUN_BYTES), _RUN_BYTES):
+            ahead.addresses[count] = minimum(address, ((stop - 1) & -CACHE_LINE) + CACHE_LINE - _RUN_BYTES)
+            count += 1
+    return Ahead(ahead.addresses, count)
+
+
+@inlined
+def share_of(ahead: Ahead, number: int, shares: int) -> Ahead:
+    first = quotient(ahead.runs * number, shares)
+    return Ahead(ahead.addresses + first, quotient(ahead.runs * (number + 1), shares) - first)
+
+
+@helper
+def and_share(ahead: Ahead, other: Ahead, number: int, shares: int) -> Ahead:
+    share = share_of(other, number, shares)
+    count = minimum(share.runs, MOST_AHEAD - ahead.runs)
+    for index in range(count):
+        ahead.addresses[ahead.runs + index] = share.addresses[index]
+    return Ahead(ahead.addresses, ahead.runs + count)
+
+
+@inlined
+def pace(ahead: Ahead, steps: int) -> int:
+    """The runs to fetch in each of so many steps, in 1/65536ths."""
+    rate: int = quotient(ahead.runs << 16, steps + (steps == 0))
+    return rate
+
+
+@inlined
+def fetch(ahead: Ahead, rate: int, step: int) -> None:
+    for index in range((step * rate) >> 16, ((step + 1) * rate) >> 16):
+        _fetch_run(ahead.addresses[index])

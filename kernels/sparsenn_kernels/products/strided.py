@@ -1,0 +1,127 @@
+"""Matrices of any strides, and copies between them."""
+
+from typing import Any, NamedTuple
+
+from ..lang.jit import helper, inlined
+from ..lang.memory import lanes_of, load, load_first, load_strided, splat, store, store_first
+from ..lang.staging import primitive
+from ..lang.values import Pointer, Vector
+from ..lang.vector import lane_count, minimum, shuffle
+from ..runs import copy
+
+Square = tuple[Vector, ...]  # a register for each of its lanes
+
+
+class Strided(NamedTuple):
+    data: Any
+    row_stride: int  # in elements
+    column_stride: int
+
+
+@inlined
+def from_cell(matrix: Strided, row: int, column: int) -> Strided:
+    corner = matrix.data + (row * matrix.row_stride + column * matrix.column_stride)
+    return Strided(corner, matrix.row_stride, matrix.column_stride)
+
+
+@inlined
+def flipped(matrix: Strided) -> Strided:
+    return Strided(matrix.data, matrix.column_stride, matrix.row_stride)
+
+
+def transposed(rows: list[Vector]) -> Square:
+    """Each stage swaps the off-diagonal blocks of one size."""
+    lanes = lane_count(rows[0])
+    for size in (1 << bit for bit in range(lanes.bit_length() - 1)):
+        upper = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
+        for top in (index for index in range(lanes) if not index & size):
+            first, second = rows[top], rows[top + size]
+            rows[top] = shuffle(first, second, upper)
+            rows[top + size] = shuffle(first, second, [lane + size for lane in upper])
+    return tuple(rows)
+
+
+@primitive
+def _transpose_square(target: Pointer, target_stride: int, source: Pointer, source_stride: int) -> None:
+    square = transposed([load(source + index * source_stride) for index in range(lanes_of(source))])
+    for index, values in enumerate(square):
+        store(target + index * target_stride, values)
+
+
+@primitive
+def _transpose_corner(
+    target: Pointer, target_stride: int, source: Pointer, source_stride: int, rows: Any, columns: Any
+) -> None:
+    """Part of a square. The spare rows repeat the last, and the spare columns are stored first, in its place."""
+    lanes = range(lanes_of(source))
+    square = transposed([load_first(source + minimum(rows - 1, index) * source_stride, columns) for index in lanes])
+    for index in reversed(lanes):
+        store_first(target + minimum(columns - 1, index) * target_stride, square[index], rows)
+
+
+@inlined
+def _transpose(target: Pointer, target_stride: int, source: Pointer, stride: int, rows: int, columns: int) -> None:
+    """The last square along an axis overlaps the one before it, if there is one."""
+    lanes = lanes_of(source)
+    height, width = minimum(rows, lanes), minimum(columns, lanes)
+    for top in range(0, rows, lanes):
+        row = minimum(top, rows - height)
+        for left in range(0, columns, lanes):
+            column = minimum(left, columns - width)
+            to, at = target + (column * target_stride + row), source + (row * stride + column)
+            if height == lanes and width == lanes:
+                _transpose_square(to, target_stride, at, stride)
+            else:
+                _transpose_corner(to, target_stride, at, stride, height, width)
+
+
+@inlined
+def copy_run(target: Pointer, source: Pointer, count: int) -> None:
+    """The arrays don't overlap, so the last vector can overlap the one before it."""
+    lanes = lanes_of(source)
+    if count < lanes:
+        copy(target, source, count)
+        return
+    for at in range(0, count - lanes, lanes):
+        store(target + at, load(source + at))
+    store(target + (count - lanes), load(source + (count - lanes)))
+
+
+@inlined
+def _gather_run(target: Pointer, source: Pointer, stride: int, count: int) -> None:
+    lanes = lanes_of(source)
+    for start in range(0, count, lanes):
+        at = minimum(start, count - lanes)
+        store(target + at, load_strided(splat(source, 0), source + at * stride, stride, lanes))
+
+
+@helper
+def copy_matrix(target: Strided, source: Strided, rows: int, columns: int) -> None:
+    """In vectors wherever both have a contiguous axis."""
+    if rows <= 0 or columns <= 0:
+        return
+    if columns == 1 or (rows > 1 and source.row_stride == 1 and source.column_stride != 1):
+        target, source, rows, columns = flipped(target), flipped(source), columns, rows
+    if source.column_stride == 1 and target.column_stride == 1:
+        if source.row_stride == columns and target.row_stride == columns:
+            rows, columns = 1, rows * columns
+        for row in range(rows):
+            copy_run(target.data + row * target.row_stride, source.data + row * source.row_stride, columns)
+    elif source.column_stride == 1 and target.row_stride == 1 and 4 * minimum(rows, columns) > lanes_of(source.data):
+        _transpose(target.data, target.column_stride, source.data, source.row_stride, rows, columns)
+    elif target.column_stride == 1 and columns >= lanes_of(source.data):
+        for row in range(rows):
+            _gather_run(
+                target.data + row * target.row_stride,
+                source.data + row * source.row_stride,
+                source.column_stride,
+                columns,
+            )
+    else:
+        if rows > columns:
+            target, source, rows, columns = flipped(target), flipped(source), columns, rows
+        for row in range(rows):
+            to, at = target.data + row * target.row_stride, source.data + row * source.row_stride
+            for _ in range(columns):
+                to[0] = at[0]
+                to, at = to + target.column_stride, at + source.column_stride
