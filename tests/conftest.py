@@ -10,7 +10,6 @@ from sparsenn._ops.pool import dense as dense_pool
 from sparsenn._ops.pool import sparse as sparse_pool
 from sparsenn._ops.softmax import dense as dense_softmax
 from sparsenn._runtime import threads
-from sparsenn._storage import blocks as old_blocks
 from sparsenn._storage import convert
 from support import PATHS
 
@@ -48,10 +47,7 @@ def tiny_pieces(monkeypatch):
     for name in ("_HANDOFF_SECONDS", "_GOOD_PIECE_SECONDS", "_SEAT_SECONDS", "_SMALLEST_CHUNK_SECONDS"):
         monkeypatch.setattr(threads, name, 1e-10)
     monkeypatch.setattr(sparse_pool, "_PAIRS_PER_PART", 5)
-    for module in (old_blocks, convert):
-        monkeypatch.setattr(module, "BLOCK_BYTES", 200)
-    monkeypatch.setattr(old_blocks, "_SMALLEST_STREAMED_BYTES", 0)
-    monkeypatch.setattr(old_blocks, "largest_cache_bytes", lambda: 0)
+    monkeypatch.setattr(convert, "BLOCK_BYTES", 200)
     monkeypatch.setattr(blocks, "_SMALLEST_STREAMED_BYTES", 0)
     monkeypatch.setattr(blocks, "largest_cache_bytes", lambda: 0)
     monkeypatch.setattr(dense_softmax, "_SHORTEST_STREAMED_ROW", 0)

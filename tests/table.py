@@ -1,6 +1,7 @@
 """Every record in `records`, for the generic tests to run over."""
 
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ import pytest
 import scipy.sparse as sp
 
 import records
-import sparsenn
 from support import random_array
 
 OPS = [
@@ -42,7 +42,7 @@ class Call:
 
     @property
     def has_out(self):
-        return self.function not in (sparsenn.linear_backward, sparsenn.scaled_dot_product_attention_backward)
+        return "out" in inspect.signature(self.function).parameters
 
 
 def _calls(op):

@@ -6,33 +6,10 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from reference import linear as reference
 from sparsenn import linear, linear_backward
-from support import assert_close, dense, random_array, run
+from support import assert_close, dense, run
 
 pytestmark = pytest.mark.kernels
-
-
-@pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"),
-    [(300, 1100, 150), (200, 300, 700), (2, 3000, 40), (70, 50, 2), (0, 3, 4), (3, 0, 4), (3, 4, 0)],
-)
-@pytest.mark.parametrize("order", ["C", "F"])
-@pytest.mark.parametrize(
-    "which", [(), ("x",), ("weight",), ("dy",), ("x", "weight"), ("dy", "weight"), ("dy", "x", "weight")], ids="+".join
-)
-def test_each_method(rows, inputs, outputs, order, which, path, rng, tiny_pieces):
-    shapes = {"dy": (rows, outputs), "x": (rows, inputs), "weight": (outputs, inputs)}
-    arrays = {
-        name: np.asarray(random_array(rng, shape, 0.06, np.float32), order=order) for name, shape in shapes.items()
-    }
-    dy, x, weight = (sp.csr_array(array) if name in which else array for name, array in arrays.items())
-    wide, bias = [array.astype(float) for array in arrays.values()], rng.standard_normal(outputs, np.float32)
-    assert_close(run(linear, x, weight, bias, path=path), reference.linear(*wide[1:], bias))
-    dx, dweight, dbias = reference.linear_backward(*wide)
-    expected = dx, dweight * (wide[2] != 0) if "weight" in which else dweight, dbias
-    for gradient, wanted in zip(run(linear_backward, dy, x, weight, path=path), expected, strict=True):
-        assert_close(gradient, wanted)
 
 
 def test_a_sparse_weights_gradient_keeps_its_pattern(path):

@@ -1,19 +1,22 @@
-"""Products with the rows of a dense table that a list of indices picks. Attention and linear share them.
+"""Products with the rows of a dense table that a list of indices picks.
 
 A table is (pointer, row stride), and its rows are `width` contiguous elements.
 """
 
 from typing import Any
 
+from .lang.floats import load_first_floats, load_floats, widened
 from .lang.jit import helper, inlined
 from .lang.memory import CACHE_LINE, lanes_of, load, load_first, load_like, prefetch, splat, store, store_first
 from .lang.staging import primitive
-from .lang.values import Pointer, Vector
+from .lang.values import Pointer, Vector, as_vector
 from .lang.vector import lane_count, minimum, multiply_add, sums_of
+from .products.panels import in_register
 from .tiles import Tile, zero_tile
 
 Table = tuple[Pointer, int]
 _AHEAD = 8  # rows
+RUN = 256  # a long sum is added up in runs of this many terms, so that it drifts no more than a BLAS product
 
 
 @primitive
@@ -29,6 +32,16 @@ def _prefetch_like(like: Vector, source: Pointer) -> None:
 
 
 @primitive
+def _zeros_like(like: Vector) -> Vector:
+    return as_vector(0, like.dtype, like.lanes)
+
+
+@primitive
+def _added(sums: Tile, others: Tile) -> Tile:
+    return tuple(one + other for one, other in zip(sums, others, strict=True))
+
+
+@primitive
 def _four_rows(table: Table, picks: Pointer, index: int, count: int) -> tuple[Pointer, ...]:
     data, stride = table
     return tuple(data + stride * picks[minimum(index + step, count - 1)] for step in range(4))
@@ -37,13 +50,13 @@ def _four_rows(table: Table, picks: Pointer, index: int, count: int) -> tuple[Po
 @primitive
 def _add_products(sums: Tile, vector: Pointer, rows: tuple[Pointer, ...], at: int) -> Tile:
     values = load(vector + at, 2)
-    return tuple(multiply_add(values, load(row + at, 2), total) for row, total in zip(rows, sums, strict=True))
+    return tuple(multiply_add(values, load_floats(row + at, 2), total) for row, total in zip(rows, sums, strict=True))
 
 
 @primitive
 def _add_last_products(sums: Tile, vector: Pointer, rows: tuple[Pointer, ...], at: int, count: int) -> Tile:
     values = load_first(vector + at, count, 0, 2)
-    tails = [load_first(row + at, count, 0, 2) for row in rows]
+    tails = [load_first_floats(row + at, count, 2) for row in rows]
     return tuple(multiply_add(values, tail, total) for tail, total in zip(tails, sums, strict=True))
 
 
@@ -55,9 +68,12 @@ def dot_rows(out: Pointer, vector: Pointer, table: Table, picks: Pointer, count:
     for index in range(0, count, 4):
         rows, sums = _four_rows(table, picks, index, count), zero_tile(vector, 4, 2)
         later = _four_rows(table, picks, index + _AHEAD, count)
-        for at in range(0, whole, panel):
-            _prefetch_rows(later, at)
-            sums = _add_products(sums, vector, rows, at)
+        for start in range(0, whole, RUN * panel):
+            run = zero_tile(vector, 4, 2)
+            for at in range(start, minimum(start + RUN * panel, whole), panel):
+                _prefetch_rows(later, at)
+                run = _add_products(run, vector, rows, at)
+            sums = _added(sums, run)
         if whole < width:
             sums = _add_last_products(sums, vector, rows, whole, width - whole)
         if index + 4 <= count:
@@ -72,10 +88,15 @@ def weighted_sum(
 ) -> Any:
     """start + weights @ table[picks], over as many columns as `start` has lanes. Far rows are prefetched."""
     total = start
-    for index in range(count):
-        if is_far:
-            _prefetch_like(start, data + stride * picks[minimum(index + _AHEAD, count - 1)])
-        total = multiply_add(weights[index], load_like(start, data + stride * picks[index]), total)
+    for first in range(0, count, RUN):
+        run = _zeros_like(start)
+        for index in range(first, minimum(first + RUN, count)):
+            if is_far:
+                _prefetch_like(start, data + stride * picks[minimum(index + _AHEAD, count - 1)])
+            run = multiply_add(
+                weights[index], widened(load_like(start, in_register(data + stride * picks[index]))), run
+            )
+        total += run
     return total
 
 
@@ -99,24 +120,10 @@ def add_weighted_rows(out: Pointer, weights: Pointer, table: Table, picks: Point
             out + at, load(out + at, 2) + weighted_sum(splat(out, 0, 2), weights, data + at, stride, picks, count, True)
         )
         at += 2 * lanes
-    if at < width:
+    for first in range(0, count if at < width else 0, RUN):
         total = splat(out, 0, 2)
-        for index in range(count):
+        for index in range(first, minimum(first + RUN, count)):
             total = multiply_add(
-                weights[index], load_first(data + (stride * picks[index] + at), width - at, 0, 2), total
+                weights[index], load_first_floats(data + (stride * picks[index] + at), width - at, 2), total
             )
         store_first(out + at, load_first(out + at, width - at, 0, 2) + total, width - at)
-
-
-@helper
-def add_to_rows(table: Table, picks: Pointer, weights: Pointer, vector: Pointer, count: int, width: int) -> None:
-    """table[picks[i]] += weights[i] * vector"""
-    data, stride = table
-    panel = lanes_of(vector, 2)
-    whole = width - width % panel
-    for index in range(count):
-        row, weight = data + stride * picks[index], weights[index]
-        for at in range(0, whole, panel):
-            store(row + at, multiply_add(weight, load(vector + at, 2), load(row + at, 2)))
-        for at in range(whole, width):
-            row[at] = multiply_add(weight, vector[at], row[at])

@@ -50,6 +50,12 @@ Model(
     transposed=4.4e-9,  # entries of a CSR matrix that is transposed
     transposed_rows=5e-9,
     copied=3e-10,  # dense cells put in another order
+    moved=5e-11,  # dense cells that a kernel copies in runs
+    moved_runs=1.5e-9,
+    turned=1.3e-10,  # the same, transposed in vectors
+    picked=3.5e-10,  # the same, one at a time
+    marked=2e-11,  # cached cells whose nonzeros become bits
+    staged_lines=1.5e-8,  # lines of a convolution's padded tiles
     stagings=2e-5,  # calls that convert an input or a result in blocks
     assemblies=2e-5,  # CSR matrices put together from parts
     alignments=1.5e-5,  # readings of one operand at another's entries

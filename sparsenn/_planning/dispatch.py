@@ -32,6 +32,7 @@ class Route(NamedTuple):
     prepare: Callable[[float], Run]  # is given its estimated seconds, by which it splits the work among threads
     lead: Form | float | None = None  # the operand whose entries it follows, or their density
     is_last_resort: bool = False  # "auto" takes it only if nothing else fits
+    handicap: float = 1.0  # how many times faster than the others it must be
 
 
 class Choice(NamedTuple):
@@ -99,7 +100,7 @@ class Request(NamedTuple):
         fitting = [number for number, estimate in enumerate(seconds) if estimate < math.inf]
         if not fitting:
             raise _refusal(allowed, routes, shape, advice)
-        fitting.sort(key=lambda number: (allowed[number].is_last_resort, seconds[number]))
+        fitting.sort(key=lambda number: (allowed[number].is_last_resort, seconds[number] * allowed[number].handicap))
         best, estimate = allowed[fitting[0]], seconds[fitting[0]]
 
         # The density that decided is that of the best sparse route, even if it lost.
@@ -118,13 +119,30 @@ class Request(NamedTuple):
         choice = self.choose(result.shape, *routes, advice=advice)
         return choice if result.size else choice._replace(prepare=lambda: result.empty)
 
-    def combine(self, choices: Sequence[Choice], prepare: Callable[[], Run]) -> Choice:
-        """One call of several steps that each chose for itself. It counts as sparse if any of them is."""
-        if not choices:
+    def gradients(self, dx: Choice | None, dweight: Choice | None, dbias: Choice) -> Choice:
+        """A layer's backward op, whose results each chose for itself, and are prepared as functions of the operands.
+
+        The call counts as sparse if either product is.
+        """
+        products = [choice for choice in (dx, dweight) if choice is not None]
+
+        def prepare() -> Run:
+            runs = [choice and choice.prepare() for choice in (dx, dweight, dbias)]
+            return lambda out, *operands: tuple([run and run(operands) for run in runs])
+
+        if not products:
             path = self.path if self.path in ("dense", "sparse") else "dense"
-            return Choice(path, None, "no product is needed", 0.0, {}, {}, prepare)
-        deciding = max(choices, key=lambda choice: (choice.path == "sparse", choice.lead is not None))
-        reason = "; ".join(dict.fromkeys(choice.reason for choice in choices))
-        seconds, work = sum(choice.seconds for choice in choices), add_work(*[choice.work for choice in choices])
-        methods = add_work(*[choice.methods for choice in choices])
+            return dbias._replace(path=path, reason="no product is needed", prepare=prepare)
+        deciding = max(products, key=lambda choice: (choice.path == "sparse", choice.lead is not None))
+        reason = "; ".join(dict.fromkeys(choice.reason for choice in products))
+        seconds, work = (
+            sum(choice.seconds for choice in (*products, dbias)),
+            add_work(dbias.work, *[choice.work for choice in products]),
+        )
+        # Forcing a route leaves a product that has none such as it was.
+        names = dict.fromkeys(name for choice in products for name in choice.methods)
+        methods = {
+            name: sum([choice.methods.get(name, choice.seconds) for choice in products], dbias.seconds)
+            for name in names
+        }
         return Choice(deciding.path, deciding.lead, reason, seconds, work, methods, prepare)

@@ -1,8 +1,6 @@
 """The gate: every array argument of every op passes through `operand`, once."""
 
-import math
 import sys
-from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,7 +8,6 @@ import scipy.sparse
 
 from .containers import is_pydata, read_container, unreadable
 from .halves import is_float, is_half
-from .sampling import estimate_nonzeros
 from .sparse import Array, Operand, Sparse
 from .structure import read_sparse
 
@@ -96,15 +93,3 @@ def compute_type(dtype: DType) -> DType:
 def is_ready(x: Operand, dtype: DType) -> bool:
     """Whether a dense kernel can read `x` as it is."""
     return not isinstance(x, Sparse) and x.dtype == dtype and x.flags.c_contiguous
-
-
-def density_of(x: Operand) -> float | Callable[[], float]:
-    """For a route: the share of stored entries, or a way to estimate the share of nonzeros."""
-    return x.entries / max(x.size, 1) if isinstance(x, Sparse) else lambda: estimate_nonzeros(x) / max(x.size, 1)
-
-
-def likeness_of(x: Operand | None) -> Hashable:
-    """Equal for operands that cost the same to work on, to within 4%."""
-    if isinstance(x, Sparse):
-        return x.shape, x.dtype, int(16 * math.log2(x.entries + 1))
-    return None if x is None else (x.shape, x.dtype, x.strides)

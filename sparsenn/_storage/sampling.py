@@ -4,8 +4,11 @@ from functools import cache, lru_cache
 
 import numpy as np
 
+from sparsenn_kernels.sampling import sample_nonzeros
+
 from .sparse import Array
 
+_KERNEL_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 _SAMPLE = 1024
 _COUNTED_EXACTLY = 4 * _SAMPLE
 
@@ -42,10 +45,12 @@ def count_nonzeros(x: Array) -> int:
 
 
 def estimate_nonzeros(x: Array) -> int:
-    size = x.size
-    if size <= _COUNTED_EXACTLY:
-        return int(np.count_nonzero(x.astype(bool)))
-    if not x.flags.forc:
+    if not x.flags.forc and x.ndim > 1:
         x = x.transpose(np.argsort(x.strides)[::-1])  # most such arrays are contiguous in some order
+    size = x.size
+    if x.dtype in _KERNEL_TYPES and x.flags.forc:
+        return sample_nonzeros(x, size)
+    if size <= _COUNTED_EXACTLY:
+        return int(np.count_nonzero(x))
     sample = x.ravel("K").take(_positions(size)) if x.flags.forc else elements_at(x, _positions(size))
-    return int(np.count_nonzero(sample.astype(bool))) * size // _SAMPLE
+    return int(np.count_nonzero(sample)) * size // _SAMPLE

@@ -13,8 +13,9 @@ from .._planning import costs
 from .._planning.dispatch import Choice, Method
 from .._planning.profile import profile_path, write_profile
 from .._planning.spec import SPECS, Trial
-from .._planning.trace import listening, untraced
+from .._planning.trace import untraced
 from .._runtime.thread_count import get_num_threads
+from .estimates import planned
 from .fitting import Timed, fit_rates
 from .timing import time_in_turns
 
@@ -23,23 +24,23 @@ _TRIAL_SECONDS = 0.01
 _HOPELESS = 5  # a route that is estimated to take this many times the best one's time isn't tried
 
 
-def choice_of(call: Callable[[], object]) -> Choice:
-    choices: list[Choice] = []
-    with listening(lambda decision, choice: choices.append(choice)):
-        call()
-    return choices[0]
+def _choice(call: Callable[[], object]) -> Choice:
+    choice = planned(call)
+    assert choice is not None
+    return choice
 
 
 def _time(trial: Trial) -> tuple[list[Timed], float]:
     """Each promising route's work and time, and how much of the first runs went on compiling."""
     op, arguments = trial
     start = time.perf_counter()
-    if not (first := choice_of(partial(op, **arguments))):
-        return [], 0.0
+    first = _choice(partial(op, **arguments))
     ranked = sorted(first.methods, key=first.methods.__getitem__)
     promising = ranked[:2] + [name for name in ranked[2:] if first.methods[name] < _HOPELESS * first.seconds]
     calls = {name: partial(op, **arguments, path=Method(name)) for name in promising}
-    works = {name: choice_of(call).work for name, call in calls.items()}
+    works = {name: _choice(call).work for name, call in calls.items()}
+    for call in calls.values():
+        call()
     first_runs, seconds = time.perf_counter() - start, time_in_turns(calls, _TRIAL_SECONDS)
     return [Timed(works[name], seconds[name]) for name in calls], max(first_runs - 3 * sum(seconds.values()), 0)
 
@@ -53,7 +54,7 @@ def measure(budget_seconds: float, report: Callable[[float], None]) -> list[list
                 with suppress(MemoryError):  # under a tight limit, fit what can be run
                     for trial in spec.samples.trials(spec, dice):
                         race, compiling = _time(trial)
-                        races += [race] if race else []
+                        races.append(race)
                         start += compiling
             spent = (time.perf_counter() - start) / budget_seconds
             report(min(spent, 1))

@@ -3,28 +3,20 @@
 The result is cut into cells of whole rows by `step` columns. Cell c * m + r is row r of strip c.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .csr import Csr
-from .lang.jit import helper, inlined
-from .lang.memory import cast, lanes_of, load, prefetch, scratch, store
-from .lang.values import Pointer, Vector
-from .lang.vector import lane_count, maximum, minimum, multiply_add, quotient
-from .picked_rows import add_weighted_rows, dot_rows, weighted_sum
-from .runs import copy, fill
-from .runtime.launch import range_kernel
-from .tiles import pack, transpose
+from ..csr import Csr
+from ..lang.jit import inlined
+from ..lang.memory import cast, lanes_of, load, prefetch, scratch, store
+from ..lang.values import Pointer, Vector
+from ..lang.vector import lane_count, maximum, minimum, multiply_add, quotient
+from ..picked_rows import RUN, add_weighted_rows, weighted_sum
+from ..runs import copy, fill
+from ..runtime.launch import range_kernel
+from .strided import Strided, copy_matrix, from_cell
 
 _ROWS = 16  # finished together, so that a transposed result is written in whole cache lines
 _WIDEST_PANEL = 128
-
-
-class Strided(NamedTuple):
-    """A dense matrix. One of the strides is 1, or for a bias, 0."""
-
-    data: Any
-    row_stride: int
-    column_stride: int
 
 
 class Operands(NamedTuple):
@@ -52,18 +44,21 @@ def _patch(operands: Operands, strip: int, first: int, last: int) -> _Patch:
 
 
 @inlined
-def _sparse_dot(a: Csr, row: int, vector: Pointer, stride: int) -> Any:
-    entry, stop = a.indptr[row], a.indptr[row + 1]
-    first = second = third = fourth = cast(vector, 0)  # four sums hide the latency of one
-    while entry + 4 <= stop:
-        first = multiply_add(a.data[entry], vector[stride * a.indices[entry]], first)
-        second = multiply_add(a.data[entry + 1], vector[stride * a.indices[entry + 1]], second)
-        third = multiply_add(a.data[entry + 2], vector[stride * a.indices[entry + 2]], third)
-        fourth = multiply_add(a.data[entry + 3], vector[stride * a.indices[entry + 3]], fourth)
-        entry += 4
-    for rest in range(entry, stop):
-        first = multiply_add(a.data[rest], vector[stride * a.indices[rest]], first)
-    return (first + second) + (third + fourth)
+def sparse_dot(a: Csr, row: int, vector: Pointer, stride: int) -> float:
+    entry, end, total = a.indptr[row], a.indptr[row + 1], 0.0
+    while entry < end:  # a long row is summed in runs, which are added in float64
+        stop = minimum(entry + RUN, end)
+        first = second = third = fourth = cast(vector, 0)  # four sums hide the latency of one
+        while entry + 4 <= stop:
+            first = multiply_add(a.data[entry], vector[stride * a.indices[entry]], first)
+            second = multiply_add(a.data[entry + 1], vector[stride * a.indices[entry + 1]], second)
+            third = multiply_add(a.data[entry + 2], vector[stride * a.indices[entry + 2]], third)
+            fourth = multiply_add(a.data[entry + 3], vector[stride * a.indices[entry + 3]], fourth)
+            entry += 4
+        for rest in range(entry, stop):
+            first = multiply_add(a.data[rest], vector[stride * a.indices[rest]], first)
+        entry, total = stop, total + ((first + second) + (third + fourth))
+    return total
 
 
 @range_kernel
@@ -90,7 +85,7 @@ def product_by_columns(operands: Operands, first: int, last: int) -> None:
         first_row, last_row, _, _ = _patch(operands, column, first, last)
         vector = b.data + column * b.column_stride
         for row in range(first_row, last_row):
-            total = _sparse_dot(a, row, vector, 1) if b.row_stride == 1 else _sparse_dot(a, row, vector, b.row_stride)
+            total = sparse_dot(a, row, vector, 1) if b.row_stride == 1 else sparse_dot(a, row, vector, b.row_stride)
             total += bias.data[row * bias.row_stride + column * bias.column_stride]
             out.data[row * out.row_stride + column * out.column_stride] = total
 
@@ -113,18 +108,8 @@ def _prefetch_patch(corner: Pointer, out: Strided, rows: int, width: int) -> Non
             prefetch(corner + (line * maximum(out.row_stride, out.column_stride) + at))
 
 
-@helper
-def _pack_panel(panel: Pointer, size: int, b: Strided, depth: int, column: int, width: int) -> None:
-    if width < size:
-        fill(panel, depth * size, 0)
-    if b.column_stride == 1:
-        pack((panel, size), (b.data + column, b.row_stride), depth, width, 1.0)
-    else:
-        transpose((panel, size), (b.data + column * b.column_stride, b.column_stride), width, depth, 1.0, False)
-
-
 @range_kernel
-def product_by_panels(operands: Operands, panel: Pointer, bands: int, first: int, last: int) -> None:
+def product_by_panels(operands: Operands, bands: int, panel: Pointer, first: int, last: int) -> None:
     """Copies a strip of `b`, 2, 4 or 8 registers wide, into a panel that stays in cache.
 
     Each item copies its panel anew, so items are not single cells: each strip is cut into `bands` of rows.
@@ -136,7 +121,8 @@ def product_by_panels(operands: Operands, panel: Pointer, bands: int, first: int
         band, column = item - strip * bands, strip * size
         width, last_row = minimum(columns - column, size), quotient(a.rows * (band + 1), bands)
         if item == first or band == 0:
-            _pack_panel(panel, size, b, a.columns, column, width)
+            fill(panel, a.columns * size * (width < size), 0)
+            copy_matrix(Strided(panel, size, 1), from_cell(b, 0, column), a.columns, width)
         fill(starts, size, cast(panel, 0) if bias.row_stride else bias.data[0])  # with no stride, it is one number
         if bias.column_stride:
             copy(starts, bias.data + column, width)
@@ -150,67 +136,51 @@ def product_by_panels(operands: Operands, panel: Pointer, bands: int, first: int
                 _multiply_panel(a, panel, load(starts, 4), bias, tile, row, rows)
             else:
                 _multiply_panel(a, panel, load(starts, 2), bias, tile, row, rows)
-            if out.column_stride == 1:
-                for index in range(rows):
-                    copy(corner + index * out.row_stride, tile + index * size, width)
-            else:
-                transpose((corner, out.column_stride), (tile, size), rows, width, 1.0, False)
+            copy_matrix(from_cell(out, row, column), Strided(tile, size, 1), rows, width)
 
 
 @range_kernel
-def product_of_csrs(a: Csr, b: Csr, bias: Strided, out: Strided, first_row: int, last_row: int) -> None:
+def product_of_csrs(
+    a: Csr, b: Csr, bias: Strided, out: Strided, totals: Pointer, first_row: int, last_row: int
+) -> None:
+    """`totals` has room for one row, in float64."""
     for row in range(first_row, last_row):
-        line, starts = out.data + row * out.row_stride, bias.data + row * bias.row_stride
-        for column in range(b.columns):
-            line[column * out.column_stride] = starts[column * bias.column_stride]
+        fill(totals, b.columns, 0)
         for entry in range(a.indptr[row], a.indptr[row + 1]):
             inner, value = a.indices[entry], a.data[entry]
             for other in range(b.indptr[inner], b.indptr[inner + 1]):
-                line[b.indices[other] * out.column_stride] += value * b.data[other]
-
-
-# The sampled products set out[i, j] = left[i] @ right[j], only for the entries of `out`.
+                totals[b.indices[other]] += value * b.data[other]
+        line, starts = out.data + row * out.row_stride, bias.data + row * bias.row_stride
+        for column in range(b.columns):
+            line[column * out.column_stride] = totals[column] + starts[column * bias.column_stride]
 
 
 @range_kernel
-def sample_dense_dense(left: Pointer, right: Pointer, depth: int, out: Csr, first_row: int, last_row: int) -> None:
+def scatter_rows(stored: Csr, b: Strided, totals: Pointer, columns: int, parts: int, first: int, last: int) -> None:
+    """`stored` is the transpose of `a`. Each part of its rows adds to float64 totals of its own, (m, n)."""
+    for part in range(first, last):
+        sums = totals + part * stored.columns * columns
+        fill(sums, stored.columns * columns, 0)
+        for row in range(quotient(stored.rows * part, parts), quotient(stored.rows * (part + 1), parts)):
+            factors = b.data + row * b.row_stride
+            if columns == 1:
+                factor = factors[0]
+                for entry in range(stored.indptr[row], stored.indptr[row + 1]):
+                    sums[stored.indices[entry]] += stored.data[entry] * factor
+                continue
+            for entry in range(stored.indptr[row], stored.indptr[row + 1]):
+                line, value = sums + columns * stored.indices[entry], stored.data[entry]
+                for column in range(columns):
+                    line[column] += value * factors[column * b.column_stride]
+
+
+@range_kernel
+def add_up_parts(
+    totals: Pointer, parts: int, rows: int, columns: int, bias: Strided, out: Strided, first_row: int, last_row: int
+) -> None:
     for row in range(first_row, last_row):
-        start, count = out.indptr[row], out.indptr[row + 1] - out.indptr[row]
-        dot_rows(out.data + start, left + row * depth, (right, depth), out.indices + start, count, depth)
-
-
-@range_kernel
-def sample_csr_dense(left: Csr, right: Strided, out: Csr, first_row: int, last_row: int) -> None:
-    for row in range(first_row, last_row):
-        for entry in range(out.indptr[row], out.indptr[row + 1]):
-            vector = right.data + right.row_stride * out.indices[entry]
-            out.data[entry] = _sparse_dot(left, row, vector, right.column_stride)
-
-
-@range_kernel
-def sample_dense_csr(left: Strided, right: Csr, out: Csr, first_row: int, last_row: int) -> None:
-    for row in range(first_row, last_row):
-        vector = left.data + row * left.row_stride
-        for entry in range(out.indptr[row], out.indptr[row + 1]):
-            out.data[entry] = _sparse_dot(right, out.indices[entry], vector, left.column_stride)
-
-
-@range_kernel
-def sample_csr_csr(left: Csr, right: Csr, zeros: Pointer, out: Csr, first_row: int, last_row: int) -> None:
-    """`zeros` has room for one row of `left`, and is left as it came."""
-    for row in range(first_row, last_row):
-        for entry in range(left.indptr[row], left.indptr[row + 1]):
-            zeros[left.indices[entry]] = left.data[entry]
-        for entry in range(out.indptr[row], out.indptr[row + 1]):
-            out.data[entry] = _sparse_dot(right, out.indices[entry], zeros, 1)
-        for entry in range(left.indptr[row], left.indptr[row + 1]):
-            zeros[left.indices[entry]] = 0
-
-
-@range_kernel
-def transpose_dense(source: Pointer, out: Pointer, rows: int, columns: int, first: int, last: int) -> None:
-    """Rows [first, last) of the transpose of a contiguous matrix."""
-    for column in range(first, last, _ROWS):
-        transpose(
-            (out + column * rows, rows), (source + column, columns), rows, minimum(last - column, _ROWS), 1.0, False
-        )
+        for column in range(columns):
+            total = 0.0 + bias.data[row * bias.row_stride + column * bias.column_stride]
+            for part in range(parts):
+                total += totals[(part * rows + row) * columns + column]
+            out.data[row * out.row_stride + column * out.column_stride] = total

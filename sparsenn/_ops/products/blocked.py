@@ -1,0 +1,189 @@
+"""The routes that multiply dense storage: in blocks, with or without skipping zeros, and for a few rows in place."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsenn_kernels.products import few_rows, matmul
+from sparsenn_kernels.products.strided import Strided
+from sparsenn_kernels.targets import tuning
+
+from ..._planning.costs import Model, add_work
+from ..._planning.dispatch import Route
+from ..._runtime.thread_count import get_num_threads
+from ..._runtime.threads import Launch
+from ..._storage.halves import for_kernel, is_half
+from ..._storage.operands import FLOAT32, native
+from ..._storage.sparse import Array
+from ..drivers.routes import scaled
+from .panels import SMALLEST_JOB, Paneling, ceil_divide, copy_work, evenly, in_parts, parts_for, round_up
+from .views import Product, Step, View
+from .workers import Workers, room_bytes, with_tables
+
+_SUMS = Model("product/few_row_sums", overhead=2e-6, products=4e-11, b_cells=7e-11, listed=1e-9)
+_SKIPPED_SUMS = Model("product/few_row_skips", overhead=2e-6, products=4.5e-11, b_cells=8e-11, listed=1e-9)
+_DOTS = Model("product/few_row_dots", overhead=2e-6, products=2.5e-11, b_cells=8e-11, dots=2e-9)
+_BLAS = Model("product/blas", overhead=2e-5, products=1.2e-11, operand_cells=3e-10, result_cells=5e-10)
+_MOST_JOB_ROWS, _ROW_UNIT, _FEWEST_JOB_ROWS = 528, 24, 96  # whole register tiles, of 4, 6 or 8 rows
+_MOST_FEW_ROWS = 32
+# BLAS's idle threads spin, and starve ours in the ops that follow. So it must be clearly faster, on a large product.
+_BLAS_HANDICAP, _FEWEST_BLAS_PRODUCTS = 1.05, 1 << 28
+
+
+def _blocking(product: Product, paneling: Paneling, threads: int) -> matmul.Blocking:
+    """Only the depth's cuts affect rounding, and they don't follow `threads`."""
+    rows, depth, columns = product.sizes
+    itemsize, width = product.dtype.itemsize, paneling.width
+    panel_depth, products = (
+        evenly(depth, paneling.depth, 64 if paneling.skips else 16),
+        rows * depth * paneling.columns / paneling.lanes,
+    )
+    sum_cells = 3 * tuning().block_bytes // 2 // itemsize
+    job_rows = evenly(rows, min(_MOST_JOB_ROWS, tuning().block_bytes // 4 // itemsize // panel_depth), _ROW_UNIT)
+    job_columns = evenly(columns, sum_cells // job_rows, width)
+
+    def jobs() -> int:
+        return ceil_divide(rows, job_rows) * ceil_divide(columns, job_columns)
+
+    is_small_result = jobs() == 1 and depth > 4 * (rows + columns)
+    parts = parts_for(
+        jobs() if is_small_result else 1 << 30,
+        ceil_divide(depth, panel_depth),
+        depth,
+        products,
+        rows * columns * itemsize,
+    )
+    wanted = min(threads, int(products / SMALLEST_JOB))
+    while wanted > 1 and (count := jobs() * parts) < 8 * wanted and count % wanted:
+        if job_columns > width and (job_columns > job_rows or job_rows <= _FEWEST_JOB_ROWS):
+            job_columns = min(
+                evenly(columns, ceil_divide(columns, ceil_divide(columns, job_columns) + 1) + width - 1, width),
+                job_columns - width,
+            )
+        elif job_rows > _ROW_UNIT:
+            job_rows = min(
+                round_up(ceil_divide(rows, ceil_divide(rows, job_rows) + 1), _ROW_UNIT), job_rows - _ROW_UNIT
+            )
+        else:
+            break
+    job_depth = round_up(ceil_divide(depth, parts), panel_depth)
+    return matmul.Blocking(
+        paneling.skips, rows, depth, columns, min(job_rows, rows), job_depth, job_columns, panel_depth, width
+    )
+
+
+def _cuts(blocking: matmul.Blocking) -> tuple[int, int, int]:
+    return (
+        ceil_divide(blocking.rows, blocking.job_rows),
+        ceil_divide(blocking.depth, blocking.job_depth),
+        ceil_divide(blocking.columns, blocking.job_columns),
+    )
+
+
+def blocked_route(product: Product, skips: bool) -> Route:
+    (a, b, out_steps, bias_steps, held_bytes), dtype = product, product.dtype
+    rows, depth, columns = product.sizes
+    paneling = Paneling.of(skips, columns, dtype)
+    priced = _blocking(product, paneling, 2)
+    down, parts, across = _cuts(priced)
+    panel_depth, width = min(priced.panel_depth, depth), min(paneling.width, columns)
+    work = add_work(
+        {"overhead": 1, "jobs": down * parts * across, "marked": scaled(dtype, rows * depth * across * skips)},
+        paneling.work(rows + 3 * down * (not skips), depth, a.form.density),
+        copy_work(
+            rows * depth * across, dtype, (panel_depth, 1), (a.row_step, a.column_step), (priced.job_rows, panel_depth)
+        ),
+        copy_work(depth * columns * down, dtype, (width, 1), (b.row_step, b.column_step), (panel_depth, width)),
+        copy_work(rows * columns * parts, dtype, out_steps, (width, 1), (priced.job_rows, width)),
+        a.view.work,
+        b.view.work,
+    )
+    nbytes = room_bytes(down * parts * across, *with_tables(matmul.workspace(priced), dtype))
+    nbytes += a.view.nbytes + b.view.nbytes + (parts > 1) * parts * rows * columns * dtype.itemsize
+
+    def prepare(seconds: float) -> Step:
+        blocking = _blocking(product, paneling, max(get_num_threads(), 2))
+        jobs = math.prod(_cuts(blocking))
+        workers = Workers(matmul.multiply_matrices, jobs, seconds, *with_tables(matmul.workspace(blocking), dtype))
+
+        def step(out: Array, operands: Sequence[Any], bias: Array) -> None:
+            factors = a.strided(operands), b.strided(operands), Strided(bias, *bias_steps)
+            in_parts(parts, out, lambda results: workers(*factors, Strided(results, *out_steps), blocking))
+
+        return step
+
+    return Route(paneling.path, paneling.model, work, held_bytes + nbytes, prepare, a.form if skips else None)
+
+
+def few_row_routes(product: Product, may_skip: bool) -> Iterator[Route]:
+    (a, b, out_steps, bias_steps, held_bytes), dtype = product, product.dtype
+    rows, depth, columns = product.sizes
+    is_row_major = (columns == 1 or out_steps[1] == 1) and (rows == 1 or out_steps[0] == columns)
+    if rows > _MOST_FEW_ROWS or a.column_step != 1 or not is_row_major or (bias_steps[0] and rows > 1):
+        return
+
+    # The kernels widen a half-precision `b` as they read it, if it lies as its copy would.
+    stored = View.of(b.form, native(b.form.dtype))
+    is_half_in_place = (
+        is_half(b.form.dtype) and dtype == FLOAT32 and stored.order is None and stored.steps == b.view.steps
+    )
+    b_view = stored if is_half_in_place else b.view
+
+    def read_b(operands: Sequence[Any]) -> Array:
+        return for_kernel(operands[b.form.position]) if is_half_in_place else b_view.read(operands)
+
+    def route(model: Model, by_dots: bool, skips: bool) -> Route:
+        kernel = few_rows.few_rows_by_dots if by_dots else few_rows.few_rows_by_sums
+        items = ceil_divide(columns, few_rows.DOT_COLUMNS if by_dots else few_rows.STRIP_COLUMNS)
+        sizes = few_rows.FewRows(
+            rows, depth, columns, a.row_step, b.column_step if by_dots else b.row_step, bias_steps[1], skips
+        )
+        density, cells = (
+            a.form.density if skips else 1,
+            scaled(dtype, round_up(depth, 16) * columns if by_dots else depth * round_up(columns, 16)),
+        )
+        own = {"overhead": 1, "products": rows * cells * density, "b_cells": cells * (1 - (1 - density) ** rows)}
+        own |= {"dots": rows * columns} if by_dots else {"listed": rows * depth}
+
+        def prepare(seconds: float) -> Step:
+            launch, read_a = Launch(kernel, items, seconds), a.view.read
+            return lambda out, operands, bias: launch((read_a(operands), read_b(operands), bias, out, sizes))
+
+        work, nbytes = add_work(own, a.view.work, b_view.work), held_bytes + a.view.nbytes + b_view.nbytes
+        return Route("sparse" if skips else "dense", model, work, nbytes, prepare, a.form if skips else None)
+
+    if b.row_step == 1:
+        yield route(_DOTS, True, False)
+    if b.column_step == 1:
+        yield route(_SUMS, False, False)
+        if may_skip:
+            yield route(_SKIPPED_SUMS, False, True)
+
+
+def suits_blas(product: Product) -> bool:
+    is_large = math.prod(product.sizes) >= _FEWEST_BLAS_PRODUCTS and min(product.sizes) > _MOST_FEW_ROWS
+    return is_large and all(min(side.row_step, side.column_step) == 1 for side in (product.a, product.b))
+
+
+def blas_route(product: Product) -> Route:
+    (a, b, _, bias_steps, held_bytes), dtype = product, product.dtype
+    rows, depth, columns = product.sizes
+
+    @np.errstate(all="ignore")  # no other route warns of overflow or NaN
+    def step(out: Array, operands: Sequence[Any], bias: Array) -> None:
+        result = np.matmul(a.array(operands), b.array(operands), out=out.reshape(rows, columns))
+        if bias_steps[1] or bias.flat[0]:
+            result += bias
+
+    cells = {
+        "products": rows * depth * columns,
+        "operand_cells": (rows + columns) * depth,
+        "result_cells": rows * columns,
+    }
+    work = add_work(
+        {"overhead": 1}, {kind: scaled(dtype, count) for kind, count in cells.items()}, a.view.work, b.view.work
+    )
+    nbytes = held_bytes + a.view.nbytes + b.view.nbytes
+    return Route("dense", _BLAS, work, nbytes, lambda seconds: step, handicap=_BLAS_HANDICAP)

@@ -1,0 +1,123 @@
+"""The shapes of panels, and the work of multiplying by them. Every dense-storage product is priced here."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from sparsenn_kernels.lang.target import vector_bytes
+from sparsenn_kernels.products.panels import WORD
+from sparsenn_kernels.targets import tuning
+
+from ..._planning.costs import Model, Work
+from ..._storage.operands import DType
+from ..._storage.sparse import Array
+from ..drivers.routes import scaled
+
+# A product is one register's multiply-add, a step one value of the left operand meeting one panel, and a sum one
+# register added to memory. A word is up to 64 values, and is busy if any is nonzero.
+TILES = Model("product/tiles", overhead=8e-6, jobs=5e-7, products=1.05e-10, steps=4e-11, sums=3e-10)
+SKIPPING = Model(
+    "product/skipping", overhead=1e-5, jobs=5e-7, products=1.3e-10, steps=3e-10, sums=5e-10, words=2e-9, busy_words=4e-9
+)
+WANTED_JOBS = 8  # where their number affects rounding, it can't follow the thread count
+SMALLEST_JOB = 1 << 17  # products
+_DEEPEST = 512
+_LONGEST_SUM, _MOST_PARTS, _PARTS_BYTES = 1 << 15, 256, 1 << 25
+
+
+def ceil_divide(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def round_up(size: int, unit: int) -> int:
+    return ceil_divide(size, unit) * unit
+
+
+def evenly(size: int, most: int, unit: int = 1) -> int:
+    """The step, in whole units, that cuts `size` into the fewest and most even pieces of at most about `most`."""
+    return round_up(ceil_divide(size, ceil_divide(size, max(most // unit, 1) * unit)), unit)
+
+
+class Paneling(NamedTuple):
+    """How a product's columns and depth are cut into panels."""
+
+    skips: bool
+    lanes: int
+    columns: int  # padded
+    width: int
+    depth: int  # the most that a panel has room for
+
+    @classmethod
+    def of(cls, skips: bool, columns: int, dtype: DType) -> "Paneling":
+        lanes, panel_registers = vector_bytes() // dtype.itemsize, tuning().panel_bytes // vector_bytes()
+        unit, widest = lanes << skips, tuning().tile_registers
+        if skips:  # a word's rows must fit, though a slight excess beats cutting in two
+            widest = min(panel_registers // WORD, tuning().skip_registers)
+            widest += 2 * (round_up(columns, unit) == (widest + 2) * lanes <= tuning().skip_registers * lanes)
+        width = evenly(columns, widest * lanes, unit) if skips else min(round_up(columns, unit), widest * lanes)
+        depth = min(max(panel_registers * lanes // width // WORD, 1) * WORD, _DEEPEST)
+        return cls(skips, lanes, round_up(columns, unit), width, depth)
+
+    @property
+    def model(self) -> Model:
+        return SKIPPING if self.skips else TILES
+
+    @property
+    def path(self) -> str:
+        return "sparse" if self.skips else "dense"
+
+    def work(self, rows: float, depth: float, density: float, run: float = math.inf) -> Work:
+        """The left operand's depth is contiguous in runs of `run`."""
+        registers, strips, panels = (
+            self.columns / self.lanes,
+            ceil_divide(self.columns, self.width),
+            -(-depth // self.depth),
+        )
+        if not self.skips:
+            return {
+                "products": rows * depth * registers,
+                "steps": rows * depth * strips,
+                "sums": rows * panels * registers,
+            }
+        run = min(run, depth)
+        nonzeros, words = rows * depth * density, rows * depth / run * math.ceil(run / WORD)
+        return {
+            "products": nonzeros * registers,
+            "steps": nonzeros * strips,
+            "sums": rows * panels * registers * -math.expm1(-density * depth / panels),
+            "words": words * strips,
+            "busy_words": words * strips * -math.expm1(-nonzeros / words),
+        }
+
+
+def copy_work(
+    cells: float, dtype: DType, target_steps: tuple[int, int], source_steps: tuple[int, int], sides: tuple[int, int]
+) -> Work:
+    """Of `copy_matrix` on matrices of about these sides."""
+    lanes = vector_bytes() // dtype.itemsize
+    for axis in (1, 0):
+        if target_steps[axis] == source_steps[axis] == 1 and sides[axis] > 1:
+            return {"moved": scaled(dtype, cells), "moved_runs": cells / sides[axis]}
+    if 1 in target_steps and 1 in source_steps and 4 * min(sides) > lanes:
+        return {"turned": scaled(dtype, cells) * math.prod([round_up(side, lanes) / side for side in sides])}
+    return {"picked": cells}
+
+
+def parts_for(jobs: int, most: int, terms: int, products: float, result_bytes: int) -> int:
+    """How many parts, each with a result of its own, a sum of so many terms needs: for threads, and for accuracy."""
+    for_threads = min(WANTED_JOBS // jobs, int(products / jobs / max(SMALLEST_JOB, 8 * result_bytes)))
+    for_accuracy = min(terms // _LONGEST_SUM, _MOST_PARTS, _PARTS_BYTES // result_bytes)
+    parts = max(min(max(for_threads, for_accuracy), most), 1)
+    return parts - (parts % 2) * (parts > 1)
+
+
+def in_parts(parts: int, out: Array, fill: Callable[[Array], None], make: Callable[..., Array] = np.empty) -> None:
+    """`fill` writes the parts' results one after another, and their sum goes to the contiguous `out`."""
+    if parts == 1:
+        fill(out)
+        return
+    fill(results := make((parts, out.size), out.dtype))
+    with np.errstate(all="ignore"):
+        np.add.reduce(results, axis=0, out=out.reshape(-1))

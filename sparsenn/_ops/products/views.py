@@ -1,0 +1,162 @@
+"""Operands as the product kernels read them: in place by their strides, unless they need converting."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsenn_kernels.csr import Csr
+from sparsenn_kernels.products.strided import Strided
+
+from ..._planning.costs import Work
+from ..._storage.convert import csr_bytes, to_csr, to_dense, transposed
+from ..._storage.forms import Form
+from ..._storage.operands import DType
+from ..._storage.sparse import Array, Shape
+from ..drivers.routes import densifying_work, scan_work
+
+Step = Callable[[Array, Sequence[Any], Array], None]  # (the result, the call's operands, the bias)
+
+
+def c_steps(shape: Shape, unit: int = 1) -> Shape:
+    return tuple([unit * math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+def memory_order(form: Form) -> Shape:
+    """The axes from the outermost in memory to the innermost."""
+    if form.is_contiguous or form.is_sparse or 0 in form.strides:
+        return tuple(range(form.ndim))
+    return tuple(sorted(range(form.ndim), key=lambda axis: -abs(form.strides[axis])))
+
+
+def steps_in_order(shape: Shape, order: Shape) -> Shape:
+    """Of a contiguous array whose axes lie in this order."""
+    steps = c_steps(tuple([shape[axis] for axis in order]))
+    return tuple([steps[order.index(axis)] for axis in range(len(shape))])
+
+
+def in_order(flat: Array, shape: Shape, order: Shape) -> Array:
+    return flat.reshape([shape[axis] for axis in order]).transpose([order.index(axis) for axis in range(len(shape))])
+
+
+def merged_step(shape: Sequence[int], steps: Sequence[int]) -> int | None:
+    """The step of these axes taken as one, if they can be."""
+    axes = [(size, step) for size, step in zip(shape, steps, strict=True) if size != 1]
+    is_even = all(outer == size * step for (_, outer), (size, step) in pairwise(axes))
+    return None if not is_even else axes[-1][1] if axes else 1
+
+
+class View(NamedTuple):
+    """An operand as a dense array of `dtype`."""
+
+    form: Form
+    dtype: DType
+    steps: Shape  # in elements
+    order: Shape | None  # the axes' order in its copy, if it needs one
+
+    @classmethod
+    def of(cls, form: Form, dtype: DType) -> "View":
+        if form.is_sparse or form.dtype != dtype or any(stride % dtype.itemsize for stride in form.strides):
+            return cls.copied(form, dtype, memory_order(form))
+        return cls(form, dtype, tuple([stride // dtype.itemsize for stride in form.strides]), None)
+
+    @classmethod
+    def copied(cls, form: Form, dtype: DType, order: Shape | None = None) -> "View":
+        order = order or tuple(range(form.ndim))
+        return cls(form, dtype, steps_in_order(form.shape, order), order)
+
+    def read(self, operands: Sequence[Any]) -> Array:
+        """An array whose first element is where `steps` count from."""
+        x: Array = operands[self.form.position]
+        if self.order is None:
+            return x
+        return to_dense(x if self.form.is_sparse else x.transpose(self.order), self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.order is None else self.form.size * self.dtype.itemsize
+
+    @property
+    def work(self) -> Work:
+        return {} if self.order is None else {"stagings": 1, **densifying_work(self.form, self.dtype)}
+
+
+class Matrix(NamedTuple):
+    """An operand with some of its axes flattened into rows and the others into columns."""
+
+    view: View
+    rows: int
+    columns: int
+    row_step: int
+    column_step: int
+    is_flipped: bool = False  # its rows are the operand's last axis
+
+    @classmethod
+    def of(cls, form: Form, dtype: DType) -> "Matrix":
+        """The last axis is the columns."""
+        view = View.of(form, dtype)
+        if (row_step := merged_step(form.shape[:-1], view.steps[:-1])) is None:
+            view, row_step = View.copied(form, dtype), form.shape[-1]
+        return cls(
+            view, math.prod(form.shape[:-1]), form.shape[-1], row_step, view.steps[-1] if form.shape[-1] > 1 else 1
+        )
+
+    @property
+    def T(self) -> "Matrix":
+        return Matrix(self.view, self.columns, self.rows, self.column_step, self.row_step, not self.is_flipped)
+
+    @property
+    def form(self) -> Form:
+        return self.view.form
+
+    def strided(self, operands: Sequence[Any]) -> Strided:
+        return Strided(self.view.read(operands), self.row_step, self.column_step)
+
+    def array(self, operands: Sequence[Any]) -> Array:
+        data = self.view.read(operands)
+        strides = (self.row_step * data.itemsize, self.column_step * data.itemsize)
+        return np.lib.stride_tricks.as_strided(data, (self.rows, self.columns), strides, writeable=False)
+
+    def csr(self, operands: Sequence[Any]) -> Csr:
+        layout = (self.columns, self.rows) if self.is_flipped else (self.rows, self.columns)
+        csr = to_csr(operands[self.form.position], self.view.dtype, layout)
+        return transposed(csr) if self.is_flipped else csr
+
+    @property
+    def csr_bytes(self) -> float:
+        form, dtype = self.form, self.view.dtype
+        is_reused = form.is_sparse and form.ndim <= 2 and form.dtype == dtype
+        copies = self.is_flipped + (0 if is_reused else 2 if not form.is_sparse else 4)
+        return csr_bytes(self.rows + self.columns * self.is_flipped, form.entries * copies, dtype)
+
+    @property
+    def csr_work(self) -> Work:
+        form = self.form
+        work = {} if form.is_sparse else scan_work(self.view.dtype, form.size, form.entries)
+        return work | ({"transposed": form.entries, "transposed_rows": self.rows} if self.is_flipped else {})
+
+
+class Product(NamedTuple):
+    """`a @ b + bias`, into a result with these steps."""
+
+    a: Matrix
+    b: Matrix
+    out_steps: tuple[int, int]
+    bias_steps: tuple[int, int] = (0, 0)
+    held_bytes: float = 0  # what the call holds besides this product's workspace
+
+    @property
+    def T(self) -> "Product":
+        """The same product as `b.T @ a.T`."""
+        return Product(self.b.T, self.a.T, self.out_steps[::-1], self.bias_steps[::-1], self.held_bytes)
+
+    @property
+    def dtype(self) -> DType:
+        return self.a.view.dtype
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """Rows, depth and columns."""
+        return self.a.rows, self.a.columns, self.b.columns
