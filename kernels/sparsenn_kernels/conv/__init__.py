@@ -1,0 +1,1 @@
+"""Convolution and its gradients. All three products are written on one geometry, a `Gather`."""

@@ -1,0 +1,141 @@
+"""A gather that follows the entries of a CSR source, one sample at a time.
+
+Each entry meets a row of weights for each window that holds it. A sample's target is held with its channels last, so
+that both are contiguous.
+"""
+
+from typing import Any, NamedTuple
+
+from ..csr import Csr, entry_at
+from ..lang.jit import helper, inlined
+from ..lang.memory import aligned, lanes_of, load, load_like, store
+from ..lang.values import Pointer
+from ..lang.vector import maximum, minimum, multiply_add, quotient
+from ..products.matmul import start_sums
+from ..products.strided import Strided, from_cell
+from ..runs import fill
+from ..runtime.launch import range_kernel
+from .geometry import Gather, Tile, Track, tap_weights, taps_of, unravel, windows_in
+from .tiles import exchange
+
+
+class Sample(NamedTuple):
+    channels_last: bool  # the order of the source's positions
+    pitch: int  # a group's outputs, padded to whole registers
+    parts: int  # of the samples, for the weight's gradient
+    weight_size: int
+
+
+@inlined
+def _whole(gather: Gather, image: int) -> Tile:
+    return Tile(image, 0, 0, 0, 1, gather.depth.windows, gather.height.windows, gather.width.windows)
+
+
+@inlined
+def _window(track: Track, coordinate: int, tap: int) -> int:
+    """The one whose tap reads this cell, or -1."""
+    reach = coordinate + track.before - tap * track.dilation
+    window = reach if track.stride == 1 else quotient(maximum(reach, 0), track.stride)
+    return window if reach >= 0 and window * track.stride == reach and window < track.windows else -1
+
+
+@inlined
+def _add_scaled(sums: Pointer, value: Any, factors: Pointer, count: int) -> None:
+    for at in range(0, count, lanes_of(factors)):
+        row = load(factors + at)
+        store(sums + at, multiply_add(value, row, load_like(row, sums + at)))
+
+
+@inlined
+def _meet_windows(
+    gather: Gather, sample: Sample, position: int, value: Any, held: Pointer, weights: Pointer, weighs: bool
+) -> None:
+    """`held` is (groups, windows, pitch), and `weights` (groups, taps, inputs, pitch).
+
+    It adds to `held`, or if it `weighs`, to `weights`.
+    """
+    depth, height, width, channels = gather.depth, gather.height, gather.width, gather.channels
+    inner = channels.groups * channels.inputs if sample.channels_last else depth.size * height.size * width.size
+    outer = quotient(position, inner)
+    cell, channel = (outer, position - outer * inner) if sample.channels_last else (position - outer * inner, outer)
+    layer, line, column = unravel(cell, height.size, width.size)
+    group = 0 if channels.groups == 1 else quotient(channel, channels.inputs)
+    held += group * depth.windows * height.windows * width.windows * sample.pitch
+    weights += (group * (taps_of(gather) - 1) * channels.inputs + channel) * sample.pitch
+    for i in range(depth.taps):
+        d = _window(depth, layer, i)
+        for j in range(height.taps if d >= 0 else 0):
+            h = _window(height, line, j)
+            for k in range(width.taps if h >= 0 else 0):
+                w = _window(width, column, k)
+                if w < 0:
+                    continue
+                outputs = held + ((d * height.windows + h) * width.windows + w) * sample.pitch
+                row = weights + ((i * height.taps + j) * width.taps + k) * channels.inputs * sample.pitch
+                if weighs:
+                    _add_scaled(row, value, outputs, sample.pitch)
+                else:
+                    _add_scaled(outputs, value, row, sample.pitch)
+
+
+@inlined
+def _meet_entries(
+    gather: Gather, sample: Sample, x: Csr, image: int, held: Pointer, weights: Pointer, weighs: bool
+) -> None:
+    size = quotient(x.rows * x.columns, gather.batch.size)
+    start, stop = image * size, (image + 1) * size
+    first, last = entry_at(x, start), entry_at(x, stop)
+    for row in range(quotient(start, x.columns), quotient(stop - 1, x.columns) + 1):
+        for entry in range(maximum(x.indptr[row], first), minimum(x.indptr[row + 1], last)):
+            _meet_windows(
+                gather, sample, row * x.columns + x.indices[entry] - start, x.data[entry], held, weights, weighs
+            )
+
+
+@helper
+def _exchange_groups(gather: Gather, tile: Tile, target: Pointer, held: Pointer, pitch: int, stores: bool) -> None:
+    outputs = gather.channels.outputs
+    for group in range(gather.channels.groups):
+        cells = Strided(held + group * windows_in(tile) * pitch, pitch, 1)
+        exchange(gather, tile, target, group * outputs, outputs, cells, 0, stores)
+
+
+@range_kernel
+def gather_entries(
+    gather: Gather,
+    x: Csr,
+    packed: Pointer,
+    bias: Strided,
+    target: Pointer,
+    sample: Sample,
+    held: Any,
+    first: int,
+    last: int,
+) -> None:
+    outputs = gather.channels.outputs
+    for image in range(first, last):
+        tile = _whole(gather, image)
+        for group in range(gather.channels.groups):
+            sums = held + group * windows_in(tile) * sample.pitch
+            start_sums(sums, sample.pitch, windows_in(tile), outputs, from_cell(bias, 0, group * outputs))
+        _meet_entries(gather, sample, x, image, held, aligned(packed), False)
+        _exchange_groups(gather, tile, target, held, sample.pitch, True)
+
+
+@range_kernel
+def weigh_entries(
+    gather: Gather, x: Csr, target: Pointer, out: Pointer, sample: Sample, held: Any, totals: Any, first: int, last: int
+) -> None:
+    """The weight's gradient, summed in float64 `totals`. The range is of parts, which have a result each."""
+    channels, images, taps = gather.channels, gather.batch.size, taps_of(gather)
+    fill(held, channels.groups * windows_in(_whole(gather, 0)) * sample.pitch, 0)
+    for part in range(first, last):
+        fill(totals, channels.groups * taps * channels.inputs * sample.pitch, 0)
+        for image in range(quotient(images * part, sample.parts), quotient(images * (part + 1), sample.parts)):
+            _exchange_groups(gather, _whole(gather, image), target, held, sample.pitch, False)
+            _meet_entries(gather, sample, x, image, held, totals, True)
+        for row in range(channels.groups * taps * channels.inputs):
+            group, tap, channel = unravel(row, taps, channels.inputs)
+            result = from_cell(tap_weights(gather, out + part * sample.weight_size, group, tap), channel, 0)
+            for output in range(channels.outputs):
+                result.data[output * result.column_stride] = totals[row * sample.pitch + output]

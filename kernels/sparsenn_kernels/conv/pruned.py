@@ -1,0 +1,147 @@
+"""A gather that follows the entries of a CSR weight, (groups * outputs, inputs * taps).
+
+The vectors lie along the windows. A few registers' worth of windows at a time are unfolded into a panel with a row for
+each (input, tap), and an output is the sum of the rows that its entries pick.
+"""
+
+from typing import Any, NamedTuple
+
+from ..csr import Csr
+from ..lang.jit import helper
+from ..lang.memory import lanes_of, load, scratch, splat, store
+from ..lang.staging import primitive
+from ..lang.values import Pointer
+from ..lang.vector import minimum, quotient
+from ..picked_rows import dot_rows, weighted_sum
+from ..products.ahead import MOST_AHEAD, Ahead, fetch, pace
+from ..products.strided import Strided, transposed
+from ..runs import fill
+from ..runtime.launch import range_kernel
+from .geometry import Gather, Tile, numbered_tile, tap_offset, taps_of, windows_in
+from .tiles import and_source, and_target, exchange, list_windows, stage_source
+
+PANEL_REGISTERS = 4
+_DOTS_AT_ONCE = 256
+
+
+class Unfolding(NamedTuple):
+    staged: int
+    pitch: int  # a tile's windows, padded to whole panels
+    tiles: int
+    parts: int  # of the tiles, for the weight's gradient
+
+
+def workspace(gather: Gather, unfolding: Unfolding, lanes: int) -> tuple[int, int]:
+    """Elements and int64s."""
+    panel = gather.channels.inputs * taps_of(gather) * PANEL_REGISTERS * lanes
+    return unfolding.staged + gather.channels.outputs * unfolding.pitch + panel, unfolding.pitch + MOST_AHEAD
+
+
+@primitive
+def _unfold_square(target: Pointer, stride: int, cells: Pointer, starts: Pointer, inputs: Any) -> None:
+    """Past the last input the rows are stored first, in its place."""
+    lanes = range(lanes_of(cells))
+    square = transposed([load(cells + starts[window]) for window in lanes])
+    for index in reversed(lanes):
+        store(target + minimum(inputs - 1, index) * stride, square[index])
+
+
+@helper
+def _unfold(gather: Gather, staged: Pointer, starts: Pointer, panel: Pointer) -> None:
+    lanes, width, inputs, taps = (
+        lanes_of(panel),
+        lanes_of(panel, PANEL_REGISTERS),
+        gather.channels.inputs,
+        taps_of(gather),
+    )
+    for tap in range(taps):
+        cells = staged + tap_offset(gather, tap)
+        for channel in range(0, inputs, lanes):
+            for window in range(0, width, lanes):
+                target = panel + ((channel * taps + tap) * width + window)
+                _unfold_square(target, taps * width, cells + channel, starts + window, inputs - channel)
+
+
+@helper
+def _stage(
+    gather: Gather, tile: Tile, source: Pointer, group: int, staged: Pointer, starts: Pointer, pitch: int
+) -> None:
+    """The spare windows repeat the first."""
+    stage_source(gather, tile, source, group * gather.channels.inputs, gather.channels.inputs, staged)
+    fill(starts, pitch, 0)
+    list_windows(gather, tile, starts)
+
+
+@range_kernel
+def gather_pruned(
+    gather: Gather,
+    source: Pointer,
+    weight: Csr,
+    bias: Strided,
+    target: Pointer,
+    unfolding: Unfolding,
+    work: Any,
+    tables: Any,
+    first: int,
+    last: int,
+) -> None:
+    """The range is of (group, tile)."""
+    inputs, outputs, pitch = gather.channels.inputs, gather.channels.outputs, unfolding.pitch
+    staged, sums, starts, width = work, work + unfolding.staged, tables, lanes_of(work, PANEL_REGISTERS)
+    panel = sums + outputs * pitch  # sums are (outputs, pitch)
+    for number in range(first, last):
+        group = quotient(number, unfolding.tiles)
+        index, channel = number - group * unfolding.tiles, group * outputs
+        tile = numbered_tile(gather, index)
+        _stage(gather, tile, source, group, staged, starts, pitch)
+        ahead = and_target(Ahead(starts + pitch, 0), gather, tile, target, channel, outputs)
+        if index + 1 < unfolding.tiles:
+            ahead = and_source(ahead, gather, numbered_tile(gather, index + 1), source, group * inputs, inputs)
+        step, rate = 0, pace(ahead, outputs * quotient(windows_in(tile) + width - 1, width))
+        for window in range(0, windows_in(tile), width):
+            _unfold(gather, staged, starts + window, panel)
+            for row in range(channel, channel + outputs):
+                fetch(ahead, rate, step)
+                entry, count = weight.indptr[row], weight.indptr[row + 1] - weight.indptr[row]
+                start = splat(work, bias.data[row * bias.column_stride], PANEL_REGISTERS)
+                total = weighted_sum(start, weight.data + entry, panel, width, weight.indices + entry, count, False)
+                store(sums + ((row - channel) * pitch + window), total)
+                step += 1
+        exchange(gather, tile, target, channel, outputs, Strided(sums, 1, pitch), 0, True)
+
+
+@range_kernel
+def weigh_pruned(
+    gather: Gather,
+    source: Pointer,
+    target: Pointer,
+    pattern: Csr,
+    totals: Pointer,
+    unfolding: Unfolding,
+    work: Any,
+    tables: Any,
+    first: int,
+    last: int,
+) -> None:
+    """Adds the gradient at each entry to float64 `totals`, (parts, entries). The range is of (part, group)."""
+    outputs, pitch, width = gather.channels.outputs, unfolding.pitch, lanes_of(work, PANEL_REGISTERS)
+    staged, held, starts, dots = work, work + unfolding.staged, tables, scratch(work, _DOTS_AT_ONCE)
+    panel = held + outputs * pitch
+    for number in range(first, last):
+        part = quotient(number, gather.channels.groups)
+        group, sums = number - part * gather.channels.groups, totals + part * pattern.indptr[pattern.rows]
+        first_tile = quotient(unfolding.tiles * part, unfolding.parts)
+        for index in range(first_tile, quotient(unfolding.tiles * (part + 1), unfolding.parts)):
+            tile = numbered_tile(gather, index)
+            _stage(gather, tile, source, group, staged, starts, pitch)
+            exchange(gather, tile, target, group * outputs, outputs, Strided(held, 1, pitch), 0, False)
+            for window in range(0, windows_in(tile), width):
+                _unfold(gather, staged, starts + window, panel)
+                real = minimum(windows_in(tile) - window, width)
+                for output in range(outputs):
+                    row, gradients = group * outputs + output, held + (output * pitch + window)
+                    for entry in range(pattern.indptr[row], pattern.indptr[row + 1], _DOTS_AT_ONCE):
+                        count = minimum(pattern.indptr[row + 1] - entry, _DOTS_AT_ONCE)
+                        dot_rows(dots, gradients, (panel, width), pattern.indices + entry, count, real)
+                        for at in range(count):
+                            sums[entry + at] += dots[at]
