@@ -3,6 +3,7 @@
 from ._ops.activations import gelu, gelu_backward, silu, silu_backward
 from ._ops.attention import scaled_dot_product_attention, scaled_dot_product_attention_backward
 from ._ops.attention import spec as _attention_spec  # noqa: F401
+from ._ops.conv import conv1d, conv1d_backward, conv2d, conv2d_backward, conv3d, conv3d_backward
 from ._ops.cross_entropy import cross_entropy, cross_entropy_backward
 from ._ops.dropout import dropout, dropout_backward
 from ._ops.linear import linear, linear_backward
@@ -10,6 +11,12 @@ from ._ops.linear import spec as _linear_spec  # noqa: F401
 from ._ops.log_softmax import log_softmax, log_softmax_backward
 from ._ops.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from ._ops.pool import (
+    avg_pool1d,
+    avg_pool1d_backward,
+    avg_pool2d,
+    avg_pool2d_backward,
+    avg_pool3d,
+    avg_pool3d_backward,
     max_pool1d,
     max_pool1d_backward,
     max_pool2d,
@@ -33,8 +40,20 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Decision",
+    "avg_pool1d",
+    "avg_pool1d_backward",
+    "avg_pool2d",
+    "avg_pool2d_backward",
+    "avg_pool3d",
+    "avg_pool3d_backward",
     "calibrate",
     "compare",
+    "conv1d",
+    "conv1d_backward",
+    "conv2d",
+    "conv2d_backward",
+    "conv3d",
+    "conv3d_backward",
     "cross_entropy",
     "cross_entropy_backward",
     "density",

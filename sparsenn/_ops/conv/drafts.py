@@ -1,0 +1,146 @@
+"""The checks of a convolution, and the plans of its results."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsenn_kernels.csr import Csr
+
+from ..._arguments import flag
+from ..._planning.costs import add_work
+from ..._planning.dispatch import Choice, Request, Route, Run
+from ..._storage.convert import csr_bytes, to_csr, to_dense, values_at
+from ..._storage.forms import Form
+from ..._storage.operands import DType, compute_type, float_type, require_shape
+from ..._storage.result import Result
+from ..._storage.sparse import Array, Shape, on_copied_pattern, to_scipy
+from ..drivers.routes import scan_work
+from ..products.bias import bias_route
+from ..products.routes import empty_sum_routes, no_bias
+from ..products.views import Step, View, c_steps, in_order, memory_order, steps_in_order
+from .geometry import Convolution, Options, windows_of
+from .routes import gather_routes, pattern_route, phase_rows, same_rows, weight_routes
+from .sparse_result import unfolding_route
+
+
+def _finished(route: Route, finish: Callable[[Step], Run]) -> Route:
+    return route._replace(prepare=lambda seconds: finish(route.prepare(seconds)))
+
+
+def forward(axes: int, request: Request, x: Form, weight: Form, bias: Form | None, *options: Any) -> Choice:
+    convolution = Convolution.of(axes, x.shape, weight.shape, Options(*options))
+    y = convolution.y
+    if bias is not None:
+        require_shape("bias", bias, weight.shape[:1], "the weight's first axis")
+    result = request.result(y.array_shape, float_type(x, weight, bias), [x, weight, bias])
+    dtype, held = result.compute, result.buffered_nbytes
+
+    def filling(step: Step) -> Run:
+        def run(out: Array | None, *operands: Any) -> Any:
+            buffer = result.buffer(out)
+            biases = no_bias(dtype) if bias is None else to_dense(operands[2], dtype)
+            step(buffer.reshape(y.shape) if convolution.is_empty else buffer, operands, biases)
+            return result.from_buffer(buffer, out)
+
+        return run
+
+    if convolution.is_empty:
+        routes = empty_sum_routes(held, (-1, *[1] * axes * (not y.channels_last)))
+    else:
+        source, filters = View.of(x, dtype), View.of(weight, dtype)
+        gather = convolution.forward(source.steps, c_steps(result.shape), filters.steps)
+        bias_step = int(bias is not None and bias.size > 1)
+        routes = [
+            *gather_routes(request, [gather], source, filters, convolution, [same_rows], result.size, bias_step, held)
+        ]
+    compressing = scan_work(dtype, result.size, result.size * min(x.density * 8, 1)) if result.is_sparse else {}
+    routes = [_finished(route._replace(work=add_work(route.work, compressing)), filling) for route in routes]
+    advice = ""
+    if x.is_sparse and bias is None and not convolution.is_empty:
+        routes += [unfolding_route(convolution, x, weight, result)] if result.is_sparse else []
+        advice = "" if result.is_sparse else "pass out_format='csr', which follows the entries of x"
+    return request.produce(result, *routes, advice=advice)
+
+
+def _draft_dx(request: Request, convolution: Convolution, dy: View, x: Form, weight: View, dtype: DType) -> Choice:
+    result, steps = Result.of(x.shape, dtype), c_steps(x.shape)
+    gathers = [] if convolution.is_empty else convolution.backward(steps, dy.steps, weight.steps)
+    allocate = np.empty if sum(map(windows_of, gathers)) * convolution.x.channels == x.size else np.zeros
+
+    def filling(step: Step) -> Run:
+        def run(operands: Sequence[Any]) -> Any:
+            step(buffer := allocate(x.shape, result.compute), operands, no_bias(result.compute))
+            return result.from_buffer(buffer, None)
+
+        return run
+
+    routes = empty_sum_routes(result.buffered_nbytes)
+    if gathers:
+        as_rows = phase_rows(convolution, steps, dy.steps)
+        routes = [*gather_routes(request, gathers, dy, weight, convolution, as_rows, x.size, 0, result.buffered_nbytes)]
+    return request.choose(x.shape, *[_finished(route, filling) for route in routes])
+
+
+def _draft_dweight(
+    request: Request, convolution: Convolution, dy: View, x: View, weight: Form, dtype: DType, held_bytes: float
+) -> Choice:
+    flat, order, zero = Result.of((weight.size,), dtype), memory_order(weight), no_bias(x.dtype)
+    is_matrix = next((form.is_matrix for form in (dy.form, x.form, weight) if form.is_sparse), False)
+    layout: Shape = (weight.shape[0], math.prod(weight.shape[1:]))
+    held_bytes += 2 * csr_bytes(layout[0], weight.entries, x.dtype) if weight.is_sparse else 0
+
+    def pattern_of(operands: Sequence[Any]) -> Csr:
+        stored = operands[weight.position]
+        return on_copied_pattern(
+            to_csr(stored, stored.dtype, (layout[0], layout[1])), np.empty(stored.entries, x.dtype)
+        )
+
+    def in_full(step: Step) -> Run:
+        def run(operands: Sequence[Any]) -> Any:
+            step(buffer := np.zeros(weight.size, x.dtype), operands, zero)
+            if not weight.is_sparse:
+                return in_order(flat.from_buffer(buffer, None), weight.shape, order)
+            pattern = pattern_of(operands)
+            return to_scipy(pattern._replace(data=values_at(pattern, buffer, x.dtype)), weight.shape, is_matrix)
+
+        return run
+
+    def at_entries(step: Callable[..., None]) -> Run:
+        def run(operands: Sequence[Any]) -> Any:
+            step(gradient := pattern_of(operands), operands, zero)
+            return to_scipy(gradient, weight.shape, is_matrix)
+
+        return run
+
+    held = held_bytes + flat.buffered_nbytes
+    if convolution.is_empty:
+        return request.choose(weight.shape, *[_finished(route, in_full) for route in empty_sum_routes(held)])
+    routes = [
+        _finished(route, in_full)
+        for route in weight_routes(request, convolution, x, dy, steps_in_order(weight.shape, order), held)
+    ]
+    if weight.is_sparse:
+        routes.append(_finished(pattern_route(convolution, x, dy, weight, held_bytes), at_entries))
+    return request.choose(weight.shape, *routes)
+
+
+def backward(
+    axes: int, request: Request, dy: Form, x: Form, weight: Form, need_dx: Any, need_dweight: Any, *options: Any
+) -> Choice:
+    convolution = Convolution.of(axes, x.shape, weight.shape, Options(*options))
+    y, dtype = convolution.y, float_type(dy, x, weight)
+    require_shape("dy", dy, y.array_shape, "the output")
+    upstream, inputs, filters = (View.of(form, compute_type(dtype)) for form in (dy, x, weight))
+    dx = _draft_dx(request, convolution, upstream, x, filters, dtype) if flag("need_dx", need_dx) else None
+    held = x.size * dtype.itemsize if dx else 0
+    dweight = (
+        _draft_dweight(request, convolution, upstream, inputs, weight, dtype, held)
+        if flag("need_dweight", need_dweight)
+        else None
+    )
+    channel_axis = len(y.shape) - 1 if y.channels_last else len(y.batch)
+    return request.gradients(
+        dx, dweight, request.choose(weight.shape[:1], bias_route(dy, y.shape, channel_axis, dtype))
+    )

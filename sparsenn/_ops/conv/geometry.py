@@ -1,0 +1,166 @@
+"""From a convolution's arguments to the gathers that compute it and its gradients."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from sparsenn_kernels.conv.geometry import Channels, Gather, Track
+from sparsenn_kernels.windows import Slide
+
+from ..._arguments import integer
+from ..._storage.sparse import Shape
+from ..products.panels import ceil_divide
+from ..products.views import c_steps
+from ..windows import Unflattened, in_three_axes, is_sequence, steppings, tensor_of
+
+_KERNEL_NAMES = {1: "kL", 2: "kH, kW", 3: "kD, kH, kW"}
+
+
+class Options(NamedTuple):
+    """A call's arguments, unchecked."""
+
+    stride: Any
+    padding: Any
+    dilation: Any
+    groups: Any
+    channels_last: Any
+    input_shape: Any
+    weight_shape: Any
+
+
+def filter_shape(axes: int, shape: Shape, given: Any) -> Shape:
+    """What a weight of this shape stands for."""
+    spelled = f"(out, in / groups, {_KERNEL_NAMES[axes]})"
+    if given is None:
+        if len(shape) != axes + 2:
+            hint = "; for a flattened one, pass weight_shape" if len(shape) == 2 else ""
+            raise ValueError(f"weight must have shape {spelled}, got {shape}{hint}")
+        return shape
+    if not is_sequence(given):
+        raise TypeError(f"weight_shape must be a sequence of integers, got {given!r}")
+    full = tuple([integer("weight_shape", size, 0) for size in given])
+    if len(full) != axes + 2 or shape not in (full, (full[0], math.prod(full[1:]))):
+        raise ValueError(
+            f"weight_shape={full} must be {spelled}, and weight that flattened after out, got shape {shape}"
+        )
+    return full
+
+
+def _unflattened_steps(shape: Shape, split: int | None, steps: Shape) -> Shape:
+    return steps if split is None else (*c_steps(shape[:split], steps[0]), *c_steps(shape[split:], steps[1]))
+
+
+class Steps(NamedTuple):
+    """An array's steps along a tensor's axes, or a weight's with its outputs as the batch."""
+
+    batch: int
+    channel: int
+    spatial: Shape  # three of them
+
+    @classmethod
+    def of(cls, tensor: Unflattened, array_steps: Shape) -> "Steps":
+        steps = _unflattened_steps(tensor.shape, tensor.split, array_steps)
+        first, channel = tensor.first_spatial, -1 if tensor.channels_last else tensor.first_spatial - 1
+        spatial = (0,) * (3 - tensor.axes) + steps[first : first + tensor.axes]
+        return cls(steps[0] if tensor.batch else 0, steps[channel], spatial)
+
+
+def _phases(slide: Slide, dy_step: int, dx_step: int, weight_step: int) -> Iterator[tuple[Track, int, int]]:
+    """The track of each phase of an axis's stride that a tap reaches, with its first cell and its first tap."""
+    size, windows, kernel, stride, before, dilation = slide
+    stride = stride if windows > 1 else (kernel - 1) * dilation + 1  # then no cell meets a tap that it doesn't use
+    common = math.gcd(stride, dilation)
+    period = stride // common  # taps this far apart reach the same phase
+    for first_tap in range(min(kernel, period)):
+        phase, taps = (first_tap * dilation - before) % stride, ceil_divide(kernel - first_tap, period)
+        last_tap = first_tap + (taps - 1) * period
+        if phase < size:
+            cells, start = ceil_divide(size - phase, stride), (last_tap * dilation - before - phase) // stride
+            steps = (dy_step, dx_step * stride * (cells > 1), -weight_step * period * (taps > 1))
+            yield (
+                Track(windows, cells, taps, 1, start, dilation // common, *steps),
+                phase * dx_step,
+                last_tap * weight_step,
+            )
+
+
+class Convolution(NamedTuple):
+    x: Unflattened
+    y: Unflattened
+    weight: Unflattened  # its outputs stand as the batch
+    slides: tuple[Slide, Slide, Slide]
+    groups: int
+
+    @classmethod
+    def of(cls, axes: int, x_shape: Shape, weight_shape: Shape, options: Options) -> "Convolution":
+        x = tensor_of(x_shape, options.input_shape, axes, options.channels_last, is_per_channel=False)
+        outputs, inputs, *kernel = full = filter_shape(axes, weight_shape, options.weight_shape)
+        groups = integer("groups", options.groups, 1)
+        if outputs % groups:
+            raise ValueError(f"groups={groups} must divide the weight's {outputs} output channels")
+        if inputs * groups != x.channels:
+            other = x.shape[len(x.batch) if x.channels_last else -1]
+            hint = f"; if that axis is {other} long, pass channels_last={not x.channels_last}" * (
+                other == inputs * groups
+            )
+            raise ValueError(
+                f"a weight of shape {full} with groups={groups} needs x to have {inputs * groups} channels, "
+                f"got {x.channels} in shape {x.shape}{hint}"
+            )
+        if 0 in kernel:
+            raise ValueError(f"weight's kernel must be at least 1 along each axis, got shape {full}")
+        along = steppings(axes, kernel, options.stride, options.padding, options.dilation, allow_causal=axes == 1)
+        slides = [step.over(size, allow_only_padding=True) for step, size in zip(along, x.spatial, strict=True)]
+        y = x.resized([slide.windows for slide in slides], outputs)
+        x.require_addressable()
+        y.require_addressable()
+        return cls(
+            x, y, Unflattened(full, axes, False, 1 if len(weight_shape) == 2 else None), in_three_axes(slides), groups
+        )
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.x.shape or 0 in self.y.shape
+
+    def _steps(self, x: Shape, y: Shape, weight: Shape) -> tuple[Steps, Steps, Steps]:
+        return Steps.of(self.x, x), Steps.of(self.y, y), Steps.of(self.weight, weight)
+
+    def _batch(self, source: Steps, target: Steps) -> Track:
+        images = math.prod(self.x.batch)
+        return Track(images, images, 1, 1, 0, 1, source.batch, target.batch, 0)
+
+    def forward(self, x_steps: Shape, y_steps: Shape, weight_steps: Shape) -> Gather:
+        """From `x` to `y`, given the three arrays' steps."""
+        x, y, weight = self._steps(x_steps, y_steps, weight_steps)
+        outputs, inputs = self.weight.shape[0] // self.groups, self.weight.shape[1]
+        depth, height, width = (
+            Track(*slide, *steps)
+            for slide, *steps in zip(self.slides, x.spatial, y.spatial, weight.spatial, strict=True)
+        )
+        channels = Channels(
+            self.groups, inputs, outputs, x.channel, y.channel, outputs * weight.batch, weight.channel, weight.batch
+        )
+        return Gather(self._batch(x, y), depth, height, width, channels, 0, 0)
+
+    def backward(self, x_steps: Shape, y_steps: Shape, weight_steps: Shape) -> list[Gather]:
+        """From `y` to `x`. Cells that no tap reaches, and taps that reach no cell, are in none of them."""
+        x, y, weight = self._steps(x_steps, y_steps, weight_steps)
+        outputs, inputs = self.weight.shape[0] // self.groups, self.weight.shape[1]
+        channels = Channels(
+            self.groups, outputs, inputs, y.channel, x.channel, outputs * weight.batch, weight.batch, weight.channel
+        )
+        by_axis = [_phases(*axis) for axis in zip(self.slides, y.spatial, x.spatial, weight.spatial, strict=True)]
+        gathers = []
+        for phases in itertools.product(*by_axis):
+            (depth, height, width), cells, taps = zip(*phases, strict=True)
+            gathers.append(Gather(self._batch(y, x), depth, height, width, channels, sum(cells), sum(taps)))
+        return gathers
+
+
+def tracks_of(gather: Gather) -> tuple[Track, ...]:
+    return gather[:4]
+
+
+def windows_of(gather: Gather) -> int:
+    return math.prod([track.windows for track in tracks_of(gather)])

@@ -1,0 +1,171 @@
+"""The routes of a convolution's three products."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from sparsenn_kernels.conv.geometry import Gather, taps_of
+from sparsenn_kernels.csr import Csr
+
+from ..._planning.dispatch import Request, Route
+from ..._storage.convert import csr_bytes, to_csr
+from ..._storage.forms import Form
+from ..._storage.sparse import Shape, entry_rows
+from ..drivers.routes import scan_work
+from ..products.routes import dense_storage_routes, may_lead
+from ..products.views import Matrix, Product, View, c_steps, merged_step
+from . import gathering, weighing
+from .geometry import Convolution, tracks_of, windows_of
+from .method import Reader, cheapest, route_of
+from .tiling import with_long_lines
+
+
+def dense(view: View) -> Reader:
+    return Reader(view.read, view.work, view.nbytes)
+
+
+def _as_csr(view: View, layout: tuple[int, int] | None = None) -> Reader:
+    form, dtype = view.form, view.dtype
+
+    def read(operands: Sequence[Any]) -> Csr:
+        return to_csr(operands[form.position], dtype, layout)
+
+    work = {} if form.is_sparse else scan_work(dtype, form.size, form.entries)
+    is_reused = form.is_sparse and form.dtype == dtype and layout in (None, form.shape)
+    return Reader(read, work, 0 if is_reused else 4 * csr_bytes(form.rows, form.entries, dtype))
+
+
+def _is_depthwise(gather: Gather) -> bool:
+    return gather.channels.inputs == gather.channels.outputs == 1 and gather.channels.groups > 1
+
+
+def _as_matrices(gather: Gather, source: View, target: View | None) -> tuple[Matrix, tuple[int, int]] | None:
+    """If the gather is a plain product, its source as (windows, inputs), and the target's steps."""
+    tracks, channels = tracks_of(gather), gather.channels
+    if channels.groups > 1 or gather.target_start or gather.weight_start:
+        return None
+    if any((track.taps, track.stride, track.before, track.size) != (1, 1, 0, track.windows) for track in tracks):
+        return None
+    sizes = [track.size for track in tracks]
+    source_step = merged_step(sizes, [track.source_step for track in tracks])
+    target_step = merged_step(sizes, [track.target_step for track in tracks])
+    if source_step is None or target_step is None:
+        return None
+    return Matrix(source, windows_of(gather), channels.inputs, source_step, channels.source_step), (
+        target_step,
+        channels.target_step,
+    )
+
+
+def _without_densifying(routes: Iterator[Route], *views: View) -> Iterator[Route]:
+    """The sparse path never makes a sparse operand dense just to skip its zeros."""
+    has_csr = any(view.form.is_sparse for view in views)
+    return (route for route in routes if route.path == "dense" or not has_csr)
+
+
+def gather_routes(
+    request: Request,
+    gathers: list[Gather],
+    source: View,
+    weight: View,
+    convolution: Convolution,
+    as_rows: Sequence[Callable[[Csr], Csr]],
+    target_size: int,
+    bias_step: int,
+    held_bytes: float,
+) -> Iterator[Route]:
+    """`as_rows` has a function for each gather, which makes its CSR weight from the convolution's."""
+    dtype, readers, channels = source.dtype, [dense(source), dense(weight)], gathers[0].channels
+    joined = [with_long_lines(gather) for gather in gathers]
+    is_whole = len(gathers) == 1 and windows_of(gathers[0]) * channels.outputs == target_size
+    if is_whole and (plain := _as_matrices(gathers[0], source, None)):
+        factor = Matrix(weight, channels.inputs, channels.outputs, channels.input_step, channels.output_step)
+        product = Product(plain[0], factor, plain[1], (0, bias_step), held_bytes)
+        yield from _without_densifying(dense_storage_routes(request, product), source, weight)
+    else:
+        yield route_of([cheapest(gathering.by_panels(gather, dtype, None)) for gather in joined], readers, held_bytes)
+        if may_lead(request, source.form) and not source.form.is_sparse:
+            methods = [cheapest(gathering.by_panels(gather, dtype, source.form)) for gather in joined]
+            yield route_of(methods, readers, held_bytes, source.form)
+    if _is_depthwise(gathers[0]):
+        yield route_of([gathering.across_groups(gather, dtype) for gather in gathers], readers, held_bytes)
+    if source.form.is_sparse:
+        methods = [
+            gathering.by_source_entries(gather, dtype, source.form, convolution.x.channels_last) for gather in gathers
+        ]
+        yield route_of(methods, [_as_csr(source), dense(weight)], held_bytes, source.form)
+    if may_lead(request, weight.form):
+        methods = [
+            gathering.by_weight_entries(gather, dtype, weight.form.density, rows)
+            for gather, rows in zip(joined, as_rows, strict=True)
+        ]
+        entries = _as_csr(weight, (convolution.weight.shape[0], math.prod(convolution.weight.shape[1:])))
+        if as_rows[0] is not same_rows:
+            reordering = {"assemblies": 8 * len(gathers), "transposed": 8 * weight.form.entries * len(gathers)}
+            entries = Reader(entries.read, entries.work | reordering, entries.nbytes + 80 * weight.form.entries)
+        yield route_of(methods, [dense(source), entries], held_bytes, weight.form)
+
+
+def same_rows(weight: Csr) -> Csr:
+    return weight
+
+
+def _phase_rows(numbering: Gather, weight: Csr) -> Csr:
+    """A phase's weight, (groups * outputs, inputs * taps). The steps of `numbering` are those of a C-ordered weight."""
+    channels, taps = numbering.channels, taps_of(numbering)
+    all_taps, places = channels.output_step, np.full(channels.output_step, -1)
+    tap_steps = [np.arange(track.taps) * track.weight_step for track in tracks_of(numbering)[1:]]
+    places[numbering.weight_start + sum(np.ix_(*tap_steps), np.int64(0)).ravel()] = np.arange(taps)
+    (group, source), (target, tap) = np.divmod(entry_rows(weight), channels.inputs), np.divmod(weight.indices, all_taps)
+    kept = places[tap] >= 0
+    coordinates = (group * channels.outputs + target)[kept], (source * taps + places[tap])[kept]
+    shape = (channels.groups * channels.outputs, channels.inputs * taps)
+    rows = scipy.sparse.csr_array((weight.data[kept], coordinates), shape=shape)
+    return Csr(rows.indptr.astype(np.int64), rows.indices, rows.data, *shape)
+
+
+def phase_rows(convolution: Convolution, x_steps: Shape, y_steps: Shape) -> list[Callable[[Csr], Csr]]:
+    numberings = convolution.backward(x_steps, y_steps, c_steps(convolution.weight.array_shape))
+    return [partial(_phase_rows, numbering) for numbering in numberings]
+
+
+def weight_routes(
+    request: Request, convolution: Convolution, x: View, dy: View, steps: Shape, held_bytes: float
+) -> Iterator[Route]:
+    """Into a contiguous gradient of zeros, with these steps."""
+    dtype, size = x.dtype, math.prod(convolution.weight.shape)
+    forward, phases = convolution.forward(x.steps, dy.steps, steps), convolution.backward(x.steps, dy.steps, steps)
+    channels = forward.channels
+    if plain := _as_matrices(forward, x, dy):
+        upstream = Matrix(dy, windows_of(forward), channels.outputs, *plain[1])
+        product = Product(upstream.T, plain[0], (channels.output_step, channels.input_step), (0, 0), held_bytes)
+        yield from _without_densifying(dense_storage_routes(request, product), x, dy)
+    if _is_depthwise(forward):
+        yield route_of([weighing.across_groups(forward, dtype, size)], [dense(x), dense(dy)], held_bytes)
+    for gathers, source, target in [([forward], x, dy), (phases, dy, x)]:
+        joined, readers = [with_long_lines(gather) for gather in gathers], [dense(source), dense(target)]
+        if not plain and len(gathers) == 1:
+            yield route_of([weighing.by_panels(joined[0], dtype, size, None)], readers, held_bytes)
+        if not plain and gathers and may_lead(request, target.form) and not target.form.is_sparse:
+            yield route_of(
+                [weighing.by_panels(gather, dtype, size, target.form) for gather in joined],
+                readers,
+                held_bytes,
+                target.form,
+            )
+        if gathers and source.form.is_sparse:
+            methods = [
+                weighing.by_source_entries(gather, dtype, size, source.form, convolution.x.channels_last)
+                for gather in gathers
+            ]
+            yield route_of(methods, [_as_csr(source), dense(target)], held_bytes, source.form)
+
+
+def pattern_route(convolution: Convolution, x: View, dy: View, weight: Form, held_bytes: float) -> Route:
+    """The gradient of a sparse weight, computed only at its entries."""
+    gather = with_long_lines(convolution.forward(x.steps, dy.steps, c_steps(weight.shape)))
+    return route_of([weighing.on_pattern(gather, x.dtype, weight)], [dense(x), dense(dy)], held_bytes, weight)

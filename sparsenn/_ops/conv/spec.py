@@ -1,0 +1,113 @@
+"""What the tools and adapters know of the convolutions."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..._planning.spec import Arguments, Gradient, Op, OpSpec, Samples, Trial, declare
+from ..._planning.splits import Windows
+from ..._storage.operands import FLOAT32, DType
+from ..._storage.sparse import Shape
+from ..sampling import Dice, normal, random_csr
+from ..windows import steppings, tensor_of
+from . import ops
+from .geometry import filter_shape
+
+_MOST_TRIAL_PRODUCTS = 4e8
+
+
+def _shape(axes: int, arguments: Arguments) -> Shape:
+    x = tensor_of(
+        tuple(arguments["x"].shape),
+        arguments.get("input_shape"),
+        axes,
+        arguments.get("channels_last", False),
+        is_per_channel=False,
+    )
+    outputs, _, *kernel = filter_shape(axes, tuple(arguments["weight"].shape), arguments.get("weight_shape"))
+    options = [arguments.get(name, default) for name, default in [("stride", 1), ("padding", 0), ("dilation", 1)]]
+    along = steppings(axes, 1, *options, allow_causal=axes == 1)
+    windows = [
+        step._replace(kernel=taps).windows(size) for step, taps, size in zip(along, kernel, x.spatial, strict=True)
+    ]
+    return x.resized(windows, outputs).array_shape
+
+
+def _arguments(axes: int, x: Any, shape: Shape | None, dtype: DType) -> Arguments:
+    """A padded kernel of 3, to as many channels but at least 32. A matrix is by default one channel of one image."""
+    tensor = shape or (
+        (1, 1, *x.shape) if x.ndim == axes == 2 else (x.shape[0], 1, x.shape[1]) if x.ndim == 2 else x.shape
+    )
+    channels = tensor[-axes - 1] if len(tensor) > axes else 1
+    if tensor == (1, 1, *x.shape):
+        x = x.reshape((1, -1))
+    weight = normal((max(channels, 32), channels, *[3] * axes), dtype)
+    return {"x": x, "weight": weight, "padding": 1, "input_shape": tensor}
+
+
+def _trials(axes: int, spec: OpSpec, dice: Dice) -> Iterator[Trial]:
+    for _ in range(3 if axes == 2 else 1):
+        yield from _layer_trials(axes, spec, dice)
+
+
+def _layer_trials(axes: int, spec: OpSpec, dice: Dice) -> Iterator[Trial]:
+    inputs, outputs = (
+        dice.pick(*choices) for choices in [(1, 3, 16, 24, 32, 64, 64, 128, 256), (8, 20, 32, 64, 64, 128, 256)]
+    )
+    kernel, stride, groups = dice.pick(1, 3, 3, 3, 5 if axes < 3 else 2), dice.pick(1, 1, 1, 2), 1
+    if dice.chance(0.1):
+        inputs = groups = outputs
+    windows = dice.size(2e6, _MOST_TRIAL_PRODUCTS) / (inputs / groups * outputs * kernel**axes)
+    cells = min(max(windows * stride**axes, 5**axes), 1e6 / max(inputs, outputs))
+    side = max(round(min(dice.spread(49, 3000), cells) ** (1 / axes)), 2)
+    images, channels_last = max(int(cells / side**axes), 1), dice.chance(0.6)
+    shape = (images, *[side] * axes, inputs) if channels_last else (images, inputs, *[side] * axes)
+    weight_shape = (outputs, inputs // groups, *[kernel] * axes)
+    options = {"stride": stride, "padding": kernel // 2, "groups": groups, "channels_last": channels_last}
+    options |= {"input_shape": shape, "weight_shape": weight_shape}
+
+    def make(shape: Shape, storage: str) -> Any:
+        if storage == "full":
+            return normal(_per_sample(shape), FLOAT32)
+        x = random_csr(
+            *_per_sample(shape), dice.spread(0.03, 1) if storage == "zeros" else dice.spread(1e-3, 0.3), FLOAT32
+        )
+        return x if storage == "csr" else x.toarray()
+
+    kinds = dice.pick(*[("zeros", "full")] * 4, ("csr", "full"), ("full", "csr"), ("full", "pruned"))
+    arguments = {"x": make(shape, kinds[0]), "weight": make(weight_shape, kinds[1]), **options}
+    if kinds[1] == "full" and dice.chance(0.3):
+        filters = np.moveaxis(np.moveaxis(arguments["weight"].reshape(weight_shape), 1, -1).copy(), -1, 1)
+        arguments["weight"] = filters
+    yield spec.forward, arguments
+    # One product at a time, so that each time belongs to one route.
+    dy = make(spec.shape(arguments), dice.pick("full", "zeros", "zeros", "zeros", "csr"))
+    yield spec.backward, arguments | {"dy": dy, dice.pick("need_dx", "need_dx", "need_dweight"): False}
+
+
+def _per_sample(shape: Shape) -> tuple[int, int]:
+    return shape[0], math.prod(shape[1:])
+
+
+def _declare(axes: int, forward: Op, backward: Op, shape: Shape, names: str) -> None:
+    declare(
+        forward=forward,
+        backward=backward,
+        arrays=("x", "weight", "bias"),
+        gradients=(
+            Gradient("x", "need_dx", reads=("weight",)),
+            Gradient("weight", "need_dweight", reads=("x",)),
+            Gradient("bias", reads=()),
+        ),
+        shape=partial(_shape, axes),
+        samples=Samples(shape, names, _per_sample, partial(_arguments, axes), partial(_trials, axes)),
+        split=Windows(axes, shared=("weight", "bias")),
+    )
+
+
+_declare(1, ops.conv1d, ops.conv1d_backward, (8, 64, 1024), "N,C,L")
+_declare(2, ops.conv2d, ops.conv2d_backward, (4, 128, 28, 28), "N,C,H,W")
+_declare(3, ops.conv3d, ops.conv3d_backward, (2, 32, 12, 12, 12), "N,C,D,H,W")
