@@ -77,6 +77,15 @@ def test_half_unaligned_and_mixed_inputs(kernel, rng):
     check_kernel([dy.astype(np.float32), q.astype(np.int8), k[:, ::-1], unaligned], kernel)
 
 
+@every_kernel
+def test_bfloat16_with_a_bias(kernel, rng):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    arrays, bias = make(rng, bfloat16, queries=5, width=37), rng.random((5, 150)).astype(bfloat16)
+    results = step(arrays, kernel, False, attn_mask=bias, need_dbias=True)
+    wide = [x.astype(np.float32) for x in arrays]
+    assert_same(results, tuple(x.astype(bfloat16) for x in step(wide, kernel, False, attn_mask=bias, need_dbias=True)))
+
+
 def test_decoding_from_a_half_cache_converts_only_what_it_reads(rng):
     _, q, k, v = make(rng, np.float16, (4,), 1, 4096, 64)
     expected = attention(q, k[:, :200], v[:, :200], is_causal=True, query_offset=199)

@@ -28,7 +28,7 @@ from .problem import (
     padded,
 )
 from .products import LEFT_KEYS_BY_QUERIES, RIGHT_KEYS_BY_QUERIES, Product
-from .tile import Space, add_product, bias_ahead, drop, fill_registers, load_block, nothing_ahead, space_fields
+from .tile import Space, add_product, drop, fill_registers, load_block, next_tile_ahead, nothing_ahead, space_fields
 
 BACKWARD_MATRICES = 5
 
@@ -68,8 +68,8 @@ def _dbias_ahead(gradients: Gradients, start: int) -> tuple[Pointer, int, int]:
 def _load_statistics(problem: Problem, results: Softmaxed, block: Block, held: _Held) -> None:
     row, value_width = block.head * problem.queries + block.first, problem.value_width
     for query in range(block.size):
-        held.shifts[query] = results.shifts[row + query]
-        held.inverses[query] = reciprocal_or_zero(results.totals[row + query])
+        held.shifts[query] = results.statistics[2 * (row + query)]
+        held.inverses[query] = reciprocal_or_zero(results.statistics[2 * (row + query) + 1])
         dy = held.dy_rows + query * padded(held.dy_rows, value_width)
         held.means[query] = dot(dy, results.output + (row + query) * value_width, value_width)
     for query in range(block.size, block.lanes):
@@ -129,7 +129,7 @@ def _add_tile(
     add_product(problem, product, LEFT_KEYS_BY_QUERIES, keys, space.words, idle)
     key_rows, step = fetched(problem.key, block.head, keys.first, width, space.key_rows)
     product = Product(held.dq_columns, BLOCK, key_rows, 1, step, slopes, BLOCK, width, keys.size, block.lanes)
-    ahead = bias_ahead(problem, block, keys.first - keys.trimmed + BLOCK)
+    ahead = next_tile_ahead(problem, block, keys.first - keys.trimmed + BLOCK)
     add_product(problem, product, RIGHT_KEYS_BY_QUERIES, keys, space.words, ahead)
 
 

@@ -10,21 +10,30 @@ from typing import Any
 import numpy as np
 
 from ..lang.jit import inlined
-from ..lang.loops import repeat
-from ..lang.memory import CACHE_LINE, lanes_of, load, load_first, lowest, scratch, store
+from ..lang.loops import State, fold
+from ..lang.memory import lanes_of, load, lowest, scratch, splat, store
 from ..lang.staging import primitive
 from ..lang.values import Pointer, Vector, as_vector
-from ..lang.vector import count_up, lane_count, low_bits, maximum, minimum, multiply_add, quotient, select, sums_of
+from ..lang.vector import (
+    count_up,
+    halves,
+    lane_count,
+    low_bits,
+    maximum,
+    minimum,
+    multiply_add,
+    quotient,
+    select,
+    sums_of,
+)
 from ..routines import call
 from ..runtime.launch import range_kernel
-from ..tiles import Tile, zero_tile
 from .masks import Keys, keys_fields
 from .moves import fetch
 from .problem import (
     BLOCK,
     SPAN,
     Block,
-    Heads,
     Problem,
     Softmaxed,
     block_fields,
@@ -34,37 +43,46 @@ from .problem import (
 )
 from .products import LEFT_QUERIES_BY_KEYS, Product, prefetch_far
 from .rows import exponentiate_row
-from .tile import Space, add_product, fill_registers, find, nothing_ahead, space_fields
+from .tile import Space, add_product, fill_registers, find, rows_ahead, space_fields
 
-Rows = tuple[Pointer, ...]
-
-
-@primitive
-def _rows(data: Pointer, stride: int, first: int, last: int, count: int) -> Rows:
-    """Past the end, row `last` repeats."""
-    return tuple(data + stride * minimum(first + step, last) for step in range(count))
+_KEYS_AT_ONCE = 4
 
 
-@primitive
-def _load_all(rows: Rows, at: int) -> Tile:
-    return tuple(load(row + at) for row in rows)
+def _dot_products(queries: list[Pointer], keys: list[Pointer], registers: Any, ahead: Pointer, step: Any) -> State:
+    """For each query and key in turn, a vector whose lanes add up to their product.
 
+    Prefetches in a burst would stall, so each turn of the loop asks for the next `step` bytes `ahead`.
+    """
+    lanes, requests = lanes_of(keys[0]), _KEYS_AT_ONCE // len(queries)
 
-@primitive
-def _load_tails(rows: Rows, at: int, count: int) -> Tile:
-    return tuple(load_first(row + at, count) for row in rows)
+    def add_products(index: Vector, sums: State) -> State:
+        for request in range(requests):
+            prefetch_far(ahead + (index * step + request * quotient(step, requests)))
+        pairs = itertools.product(*[[load(row + index * lanes) for row in rows] for rows in (queries, keys)])
+        return [multiply_add(query, key, total) for (query, key), total in zip(pairs, sums, strict=True)]
 
-
-@primitive
-def _add_products(sums: Tile, queries: Tile, keys: Tile) -> Tile:
-    pairs = itertools.product(queries, keys)
-    return tuple(multiply_add(left, right, total) for (left, right), total in zip(pairs, sums, strict=True))
+    return fold(registers, [splat(keys[0], 0)] * (len(keys) * len(queries)), add_products)
 
 
 @primitive
-def _store_sums(scores: Pointer, sums: Tile) -> None:
-    store(scores, sums_of(sums[:4]))
-    store(scores + BLOCK, sums_of(sums[4:]))
+def _score_some(
+    scores: Pointer,
+    queries: tuple[Pointer, int],
+    height: int,
+    keys: tuple[Pointer, int],
+    count: int,
+    ahead: Pointer,
+    step: int,
+) -> Any:
+    """`height` queries against four keys; past `count`, the last repeats. Returns how far `ahead` has come."""
+    (query, stride), (key, key_stride) = queries, keys
+    query_rows = [query + index * stride for index in range(height)]
+    key_rows = [key + minimum(index, count - 1) * key_stride for index in range(_KEYS_AT_ONCE)]
+    registers = quotient(stride, lanes_of(scores))
+    totals = sums_of(tuple(_dot_products(query_rows, key_rows, registers, ahead, step)))
+    for index, row in enumerate(halves(totals) if height == 2 else [totals]):
+        store(scores + index * BLOCK, row)
+    return ahead + registers * step
 
 
 @primitive
@@ -74,32 +92,22 @@ def _set_lanes(like: Vector, word: Any) -> Any:
     return (as_vector(1, dtype, lanes) << count_up(dtype, lanes)) & word != 0
 
 
-@primitive
-def _prefetch_rows(heads: Heads, head: int, row: int, count: int, nbytes: int) -> None:
-    def prefetch_row(index: Vector) -> None:
-        start = heads.data + (heads.offsets[head] + (row + index) * heads.stride)
-        repeat(quotient(nbytes + (CACHE_LINE - 1), CACHE_LINE), lambda line: prefetch_far(start + line * CACHE_LINE))
-
-    repeat(count, prefetch_row)
-
-
 @inlined
 def _score(problem: Problem, block: Block, keys: Keys, space: Space) -> None:
-    """Two queries meet four keys at a time. Memory sets the pace, so meanwhile the next tile's rows are fetched."""
-    width, scores, head = problem.width, space.scores, block.head
-    stride, whole = padded(scores, width), width & -lanes_of(scores)
-    k, key_stride = fetch(problem.key, head, keys.first, keys.size, width, space.key_rows)
-    for key in range(0, keys.size, 4):
-        _prefetch_rows(problem.key, head, keys.first + keys.size + key, 4, width * problem.key.itemsize)
-        _prefetch_rows(problem.value, head, keys.first + key, 4, problem.value_width * problem.value.itemsize)
-        key_rows = _rows(k, key_stride, key, keys.size - 1, 4)
+    """Memory sets the pace, so meanwhile the tile's values are fetched, unless their rows lie apart."""
+    width, scores, head, stride = problem.width, space.scores, block.head, padded(space.scores, problem.width)
+    key_rows, key_stride = fetch(problem.key, head, keys.first, keys.size, width, space.key_rows, True)
+    ahead, value_stride, value_bytes = rows_ahead(problem.value, block, keys.first, problem.value_width)
+    turns = maximum(((block.size + 1) >> 1) * quotient(stride, lanes_of(scores)), 1)  # for each four keys
+    step = quotient(_KEYS_AT_ONCE * value_bytes + turns - 1, turns) if value_stride == value_bytes else 0
+    for key in range(0, keys.size, _KEYS_AT_ONCE):
+        four = (key_rows + key * key_stride, key_stride)
         for query in range(0, block.size, 2):
-            query_rows, sums = _rows(space.query_columns, stride, query, block.size - 1, 2), zero_tile(scores, 8, 1)
-            for at in range(0, whole, lanes_of(scores)):
-                sums = _add_products(sums, _load_all(query_rows, at), _load_all(key_rows, at))
-            if whole < width:
-                sums = _add_products(sums, _load_all(query_rows, whole), _load_tails(key_rows, whole, width - whole))
-            _store_sums(scores + (query * BLOCK + key), sums)
+            out, queries = scores + (query * BLOCK + key), (space.query_columns + query * stride, stride)
+            if query + 1 < block.size:
+                ahead = _score_some(out, queries, 2, four, keys.size - key, ahead, step)
+            else:
+                ahead = _score_some(out, queries, 1, four, keys.size - key, ahead, step)
     if keys.is_biased or problem.softcap:
         bias = space.bias_rows + keys.trimmed
         call(
@@ -149,6 +157,7 @@ def attention_few_forward(problem: Problem, results: Softmaxed, work: Pointer, f
                     exponentiate_row(scores, keys.size, peaks + query, totals + query, sums + query * stride, stride)
                 values, step = fetch(problem.value, head, keys.first, keys.size, value_width, value_rows, True)
                 product = Product(sums, stride, space.scores, BLOCK, 1, values, step, queries, keys.size, stride)
-                add_product(problem, product, LEFT_QUERIES_BY_KEYS, keys, space.words, nothing_ahead(work))
+                next_keys = rows_ahead(problem.key, block, tile + BLOCK, width)
+                add_product(problem, product, LEFT_QUERIES_BY_KEYS, keys, space.words, next_keys)
             is_first = span == start and problem.first_key == 0
             call(steps.merge, results, head * queries, queries, value_width, is_first, sums, stride, peaks, totals)

@@ -13,7 +13,7 @@ from .masks import Keys, keys_fields
 from .moves import fetch
 from .problem import BLOCK, SPAN, Block, Problem, Softmaxed, block_fields, keys_in_reach, padded
 from .products import RIGHT_KEYS_BY_QUERIES, Product
-from .tile import Space, add_product, bias_ahead, drop, fill_registers, load_block, space_fields
+from .tile import Space, add_product, drop, fill_registers, load_block, next_tile_ahead, space_fields
 
 FORWARD_MATRICES = 2
 _KEYS_AT_ONCE = 4  # to fill the gaps in exp's long chain of steps
@@ -91,7 +91,7 @@ def attention_dense_forward(problem: Problem, results: Softmaxed, work: Pointer,
                 product = Product(
                     sums, BLOCK, values, 1, step, space.scores, BLOCK, value_width, keys.size, block.lanes
                 )
-                ahead = bias_ahead(problem, block, tile + BLOCK)
+                ahead = next_tile_ahead(problem, block, tile + BLOCK)
                 add_product(problem, product, RIGHT_KEYS_BY_QUERIES, keys, space.words, ahead)
             call(steps.turn, value_rows, stride, sums, BLOCK, value_width, block.size)
             row, is_first = head * problem.queries + block.first, span == start and problem.first_key == 0

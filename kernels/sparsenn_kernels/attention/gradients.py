@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from ..lang.jit import inlined
 from ..lang.loops import when
-from ..lang.memory import lanes_of, load_like, splat
+from ..lang.memory import lanes_of, load_like, prefetch, splat
 from ..lang.staging import primitive
 from ..lang.vector import minimum, quotient, select
 from ..routines import call, routine
 from ..runs import fill, load_upto, store_upto
+from .lists import ENTRIES_AHEAD
 from .masks import Keys
 from .problem import BLOCK, Block, Floats, Heads, Mask, Problem, Stored, Words
 from .sums import KeySums
@@ -162,5 +163,6 @@ def add_edge_tile(
 @routine
 def add_bias_list(dbias: BiasGradient, start: int, places: Words, count: int, slopes: Floats) -> None:
     out = dbias.data + start
+    prefetch(out + (places[count - 1] + ENTRIES_AHEAD))
     for index in range(count):
         out[places[index]] += slopes[index]

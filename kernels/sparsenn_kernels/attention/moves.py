@@ -6,11 +6,11 @@ from ..lang.floats import load_first_like, widened
 from ..lang.loops import when
 from ..lang.memory import lanes_of, load_like, splat, store
 from ..lang.staging import primitive
-from ..lang.values import Pointer, Vector, as_vector, emit
+from ..lang.values import Pointer, Vector, as_vector
 from ..lang.vector import select
 from ..routines import call, routine
 from ..tiles import load_transposed
-from .problem import Floats, Heads, Stored, bytes_of, padded, retyped, row_of
+from .problem import Floats, Heads, Stored, bytes_of, either, padded, retyped, row_of
 
 
 @primitive
@@ -52,35 +52,31 @@ def turn(target: Floats, target_stride: int, source: Floats, stride: int, rows: 
             _turn_square(target + (left * target_stride + top), target_stride, source + (top * stride + left), stride)
 
 
-def _is_in_place(heads: Heads, like: Pointer, width: int) -> Any:
-    """Rows far apart would share a few cache sets, so only those that are already packed are read in place."""
-    return (heads.itemsize == like.dtype.itemsize) & (heads.stride == width * like.dtype.itemsize)
+def _locate(heads: Heads, head: int, first: int, width: int, spare: Pointer, is_read_once: bool) -> tuple[Any, ...]:
+    """Whether the rows are read in place, where they start, and their stride.
 
-
-def _location(is_in_place: Any, rows: Pointer, width: int, spare: Pointer, stride: int) -> tuple[Pointer, int]:
-    start = Pointer(emit.builder.select(is_in_place.ir, rows.ir, spare.ir), spare.dtype)
-    return start, select(is_in_place, width, stride)
+    A product needs them packed, since rows far apart would share a few cache sets. A kernel that reads them
+    once, in vectors, needs only whole registers.
+    """
+    itemsize, rows, stride = spare.dtype.itemsize, row_of(heads, head, first, spare), padded(spare, width)
+    is_in_place = (heads.itemsize == itemsize) & (stride == width if is_read_once else heads.stride == width * itemsize)
+    own_stride = heads.stride >> (itemsize.bit_length() - 1)
+    return is_in_place, either(is_in_place, rows, spare), select(is_in_place, own_stride, stride)
 
 
 @primitive
 def fetch(
-    heads: Heads, head: int, first: int, count: int, width: int, spare: Pointer, needs_padding: bool = False
+    heads: Heads, head: int, first: int, count: int, width: int, spare: Pointer, is_read_once: bool = False
 ) -> tuple[Pointer, int]:
     """Some rows as (pointer, stride). If they must be copied, it is to `spare`, padded to whole registers."""
-    rows, stride, is_in_place = (
-        row_of(heads, head, first, spare),
-        padded(spare, width),
-        _is_in_place(heads, spare, width),
-    )
-    if needs_padding:
-        is_in_place &= stride == width
+    is_in_place, rows, stride = _locate(heads, head, first, width, spare, is_read_once)
     with when(~is_in_place):
-        call(heads.pack, spare, stride, rows, heads.stride, count, width, 1.0)
-    return _location(is_in_place, rows, width, spare, stride)
+        call(heads.pack, spare, stride, row_of(heads, head, first, spare), heads.stride, count, width, 1.0)
+    return rows, stride
 
 
 @primitive
 def fetched(heads: Heads, head: int, first: int, width: int, spare: Pointer) -> tuple[Pointer, int]:
     """What an earlier `fetch` returned."""
-    rows = row_of(heads, head, first, spare)
-    return _location(_is_in_place(heads, spare, width), rows, width, spare, padded(spare, width))
+    _, rows, stride = _locate(heads, head, first, width, spare, False)
+    return rows, stride

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..lang.memory import lanes_of
 from ..lang.staging import primitive
-from ..lang.values import Pointer
+from ..lang.values import Pointer, emit
 from ..lang.vector import maximum, minimum
 from ..random_bits import Dropout
 
@@ -26,7 +26,7 @@ SPAN = 64 * BLOCK  # keys whose terms are summed apart before they join a row's 
 class Heads(NamedTuple):
     """One matrix per head, with contiguous rows. Heads that broadcast share an offset."""
 
-    data: Bytes
+    data: Bytes  # or the array itself, if query, key and value are all in the compute type
     offsets: Words  # in bytes, like the stride
     stride: int
     pack: int  # `moves.pack_rows` for the stored type
@@ -46,6 +46,7 @@ class Mask(NamedTuple):
     itemsize: int  # of a dense mask's values, or of a pattern's indices
     indptr: Words
     indices: Indices
+    foreseen: int  # how many entries there are, if their rows are worth fetching ahead; or 0
     first_rows: Words  # per head: where its pattern starts in `indptr`
     bands: Words  # pairs (low, high): query i sees keys from i + low up to but excluding i + high
     band_stride: int  # 0 if all heads share one
@@ -55,7 +56,7 @@ class Mask(NamedTuple):
 class Steps(NamedTuple):
     """The addresses of the routines that a call needs, and 0 for the others, which are then never compiled."""
 
-    score: int = 0  # `tile.score_tile` or `lists.score_list`
+    score: int = 0
     find: int = 0  # `masks.find_keys`, or `lists.list_dense`
     exclude: int = 0
     modify: int = 0
@@ -88,8 +89,7 @@ class Softmaxed(NamedTuple):
     """The forward results, contiguous. A weight is exp(score - shift) / total; total is 0 with no key."""
 
     output: Floats  # (heads, queries, value_width)
-    shifts: Floats  # (heads, queries)
-    totals: Floats
+    statistics: Floats  # (heads, queries, 2): the shift and the total
 
 
 class Block(NamedTuple):
@@ -124,6 +124,10 @@ def bytes_of(source: Pointer) -> Pointer:
     return Pointer(source.ir, np.dtype(np.uint8))
 
 
+def either(condition: Any, if_true: Pointer, if_false: Pointer) -> Pointer:
+    return Pointer(emit.builder.select(condition.ir, if_true.ir, if_false.ir), if_false.dtype)
+
+
 @primitive
 def itemsize_of(like: Pointer) -> int:
     return like.dtype.itemsize
@@ -132,7 +136,7 @@ def itemsize_of(like: Pointer) -> int:
 @primitive
 def row_of(heads: Heads, head: int, row: int, like: Pointer) -> Pointer:
     """Its elements are like `like`'s only if that is the stored type."""
-    return retyped(heads.data + (heads.offsets[head] + row * heads.stride), like)
+    return retyped(bytes_of(heads.data) + (heads.offsets[head] + row * heads.stride), like)
 
 
 @primitive

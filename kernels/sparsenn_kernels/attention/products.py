@@ -1,18 +1,20 @@
 """Products of small matrices, accumulated in registers."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from ..lang.loops import State, fold, repeat, when
+from ..lang.loops import State, fold, when
 from ..lang.memory import CACHE_LINE, lanes_of, load, load_first, splat, store, store_first
 from ..lang.staging import primitive
-from ..lang.values import I32, INT64, Pointer, Vector, as_vector, call_intrinsic, emit
+from ..lang.target import vector_bytes
+from ..lang.values import I32, INT64, Pointer, Vector, as_vector, call_intrinsic
 from ..lang.vector import minimum, multiply_add, quotient, select, to_bits
 from ..routines import routine
 from ..runs import load_upto
 from ..targets import tuning
-from .problem import Bytes, Floats, Words, bytes_of
+from .problem import Bytes, Floats, Words, bytes_of, either
 
 # Which operand is the tile of (query, key) pairs, and how it is held. The other operand's rows are data.
 RIGHT_KEYS_BY_QUERIES, LEFT_KEYS_BY_QUERIES, LEFT_QUERIES_BY_KEYS = range(3)
@@ -48,17 +50,15 @@ def prefetch_far(source: Pointer) -> None:
     call_intrinsic("llvm.prefetch.p0", ir.VoidType(), [source.address, I32(0), I32(2), I32(1)])
 
 
-def _sum_tile(product: Product, rows: list[Any], column: Any, registers: int, ahead: Ahead, number: Any) -> State:
-    """The `number`th tile of a product fetches that line of each row ahead."""
+def _sum_tile(product: Product, rows: list[Any], column: Any, registers: int, ahead: Ahead, lines: int) -> State:
+    """Meanwhile it fetches the first `lines` of each row ahead."""
     lefts = [product.left + row * product.left_stride for row in rows]
-    is_fetching = number * CACHE_LINE < ahead.nbytes
-    idle = bytes_of(product.right)
-    fetched = (ahead.data + number * CACHE_LINE).address
-    start = idle.moved_to(emit.builder.select(is_fetching.ir, fetched, idle.address))
-    stride = select(is_fetching, ahead.stride, 0)
+    is_fetching = ahead.nbytes > 0
+    start, stride = either(is_fetching, ahead.data, bytes_of(product.right)), select(is_fetching, ahead.stride, 0)
 
     def add_outer_product(level: Vector, sums: State) -> State:
-        prefetch_far(start + level * stride)
+        for line in range(lines):
+            prefetch_far(start + (level * stride + line * CACHE_LINE))
         right = load(product.right + (level * product.right_stride + column), registers)
         at = level * product.left_step
         return [multiply_add(left[at], right, total) for left, total in zip(lefts, sums, strict=True)]
@@ -80,52 +80,67 @@ def _store_tile(targets: list[Pointer], sums: State, accumulates: Any, registers
             store_first(row, total, count)
 
 
-def _row_runs(rows: Any, registers: int) -> list[tuple[int, Any, Any]]:
-    """(height, first row, number of tiles) for each height of tile that a panel is cut into."""
-    height = tuning().tile_rows if registers == tuning().tile_registers else _NARROW
-    if height in (_SHORT, _NARROW):
-        return [(height, 0, quotient(rows + (height - 1), height))]
-    tall = quotient(rows + (height - _SHORT - 1), height)
-    spare = rows - tall * height
-    tall -= (tall > 0) & (spare > 0) & (spare + height <= 2 * _SHORT)  # 4 + 4 rows waste less than 6 + 4
-    return [(height, 0, tall), (_SHORT, tall * height, quotient(rows - tall * height + (_SHORT - 1), _SHORT))]
+class _Run(NamedTuple):
+    """Register tiles of one height, one below the other."""
+
+    height: int
+    first_row: Any
+    tiles: Any
+    may_overhang: bool  # if so, the last row stands in for those below it
 
 
-def _multiply_panel(product: Product, accumulates: Any, ahead: Ahead, column: Any, registers: int) -> None:
-    """A panel of the right operand stays in the first-level cache while the left one passes."""
-    runs = _row_runs(product.rows, registers)
-    earlier_tiles = quotient(column, lanes_of(product.out, registers)) * runs[0][2]
-    for height, first, count in runs:
+def _runs(rows: Any, registers: int) -> list[_Run]:
+    if registers < tuning().tile_registers:
+        return [_Run(_NARROW, 0, quotient(rows + (_NARROW - 1), _NARROW), True)]
+    height = tuning().tile_rows
+    tall = quotient(rows, height)
+    tall -= (tall > 0) & (rows - tall * height == 2 * _SHORT - height)  # 4 + 4 rows waste less than 6 + 2
+    short = quotient(rows - tall * height + (_SHORT - 2), _SHORT)
+    done = tall * height + short * _SHORT
+    return [_Run(height, 0, tall, False), _Run(_SHORT, tall * height, short, True), _Run(1, done, rows - done, False)]
 
-        def multiply_tile(index: Vector, height: int = height, first: Any = first) -> None:
-            top = index * height + first
-            rows = [minimum(top + step, product.rows - 1) for step in range(height)]
-            sums = _sum_tile(product, rows, column, registers, ahead, earlier_tiles + quotient(top, runs[0][0]))
-            targets, left = (
-                [product.out + (row * product.out_stride + column) for row in rows],
-                product.columns - column,
-            )
-            with when(registers > 1 or left >= lanes_of(product.out)):
-                _store_tile(targets, sums, accumulates, registers)
-            if registers == 1:
-                with when(left < lanes_of(product.out)):
-                    _store_tile(targets, sums, accumulates, 1, left)
 
-        repeat(count, multiply_tile)
+def _multiply_panel(
+    product: Product, accumulates: Any, ahead: Ahead, registers: int, first: Any, number: Vector, fetched: State
+) -> State:
+    """A panel of the right operand stays in the first-level cache while the left one passes.
+
+    `fetched` holds how many bytes of each row ahead have been asked for.
+    """
+    lanes = lanes_of(product.out, registers)
+    column = first + number * lanes
+    columns_left = product.columns - column
+
+    def multiply_tile(run: _Run, index: Vector, fetched: State) -> State:
+        top = index * run.height + run.first_row
+        rows = [minimum(top + step, product.rows - 1) if run.may_overhang else top + step for step in range(run.height)]
+        # With few rows there are few tiles, so each fetches as much as it reads.
+        lines = max(registers * vector_bytes() // CACHE_LINE, 1) if run.height <= _SHORT else 1
+        asked: Any = fetched[0]
+        rest = Ahead(ahead.data + asked, ahead.stride, ahead.nbytes - asked)
+        sums = _sum_tile(product, rows, column, registers, rest, lines)
+        targets = [product.out + (row * product.out_stride + column) for row in rows]
+        with when(registers > 1 or columns_left >= lanes):
+            _store_tile(targets, sums, accumulates, registers)
+        if registers == 1:
+            with when(columns_left < lanes):
+                _store_tile(targets, sums, accumulates, 1, columns_left)
+        return [asked + lines * CACHE_LINE]
+
+    for run in _runs(product.rows, registers):
+        fetched = fold(run.tiles, fetched, partial(multiply_tile, run))
+    return fetched
 
 
 @primitive
 def _multiply(product: Product, accumulates: int, ahead: Ahead) -> None:
     """Panels are as wide as the columns allow."""
     done = as_vector(0, INT64, None)
+    fetched: State = [done]
     for registers in sorted({tuning().tile_registers, 2, 1}, reverse=True):
         lanes = lanes_of(product.out, registers)
         panels = quotient(product.columns - done + (lanes - 1 if registers == 1 else 0), lanes)
-
-        def multiply_panel(index: Vector, first: Any = done, lanes: int = lanes, registers: int = registers) -> None:
-            _multiply_panel(product, accumulates, ahead, first + index * lanes, registers)
-
-        repeat(panels, multiply_panel)
+        fetched = fold(panels, fetched, partial(_multiply_panel, product, accumulates, ahead, registers, done))
         done += panels * lanes
 
 

@@ -14,7 +14,8 @@ from ..runs import dot
 from ..runtime.launch import range_kernel
 from ..softmax.formulas import reciprocal_or_zero, shift_for
 from .gradients import Gradients, Schedule, Task, Unit, close_slab, open_slab, task_fields, unit_fields
-from .lists import LIST_CAPACITY, Listed, add_to_listed, add_weighted, dot_listed, listed_fields, table_of
+from .lists import LIST_CAPACITY, NEXT_KEY, ROWS_AHEAD, Listed, listed_fields, prefetch_upcoming, score_list
+from .picked import add_to_listed, add_weighted, dot_listed, prefetch_row, table_of
 from .problem import (
     PATTERN,
     SPAN,
@@ -64,12 +65,13 @@ def attention_csr_forward(problem: Problem, results: Softmaxed, sums: Pointer, f
         head = quotient(row, problem.queries)
         query, is_first = row - head * problem.queries, problem.first_key == 0
         first, stop = keys_in_reach(problem, head, query, 1)
+        prefetch_row(results.output + (row + ROWS_AHEAD) * value_width, value_width)
         while is_first or first < stop:  # a span of allowed keys at a time
             fill_registers(sums, stride, 0)
             peak[0], total[0], summed = lowest(sums), 0, 0
             while first < stop and summed < SPAN:
-                count = call(steps.score, problem, head, query, first, stop, listed)
-                first, summed = listed.next_key[0], summed + count
+                count = score_list(problem, head, query, first, stop, listed)
+                first, summed = listed.state[NEXT_KEY], summed + count
                 if count == 0:
                     continue
                 exponentiate_row(listed.scores, count, peak, total, sums, stride)
@@ -97,10 +99,14 @@ def _add_list(
     row, keys, slopes = head * problem.queries + query, listed.keys, scratch(dq, LIST_CAPACITY)
     dk, dv = gradients.sums.dk + unit.first_row * width, gradients.sums.dv + unit.first_row * value_width
     dy = row_of(gradients.dy, head, query, dq)
-    following = (bytes_of(dv), value_width * itemsize_of(dv))
-    dot_listed(slopes, dy, value_width, 1.0, table_of(problem.value, head), following, keys, count)
+    prefetch_row(row_of(gradients.dy, head, query + ROWS_AHEAD, dq), value_width)
+    prefetch_row(results.output + (row + ROWS_AHEAD) * value_width, value_width)
+    prefetch_row(gradients.dq + (row + ROWS_AHEAD) * width, width)
+    dk_bytes, dv_bytes = width * itemsize_of(dk), value_width * itemsize_of(dv)
+    dot_listed(slopes, dy, value_width, 1.0, table_of(problem.value, head), keys, count)
 
-    shift, inverse = results.shifts[row], reciprocal_or_zero(results.totals[row])
+    prefetch_upcoming((bytes_of(dk), dk_bytes), dk_bytes, listed)
+    shift, inverse = results.statistics[2 * row], reciprocal_or_zero(results.statistics[2 * row + 1])
     weights = applied = listed.scores
     for at in range(0, count, lanes_of(dq)):
         store(weights + at, exp(load(weights + at) - shift) * inverse)
@@ -118,6 +124,7 @@ def _add_list(
         call(gradients.through_cap, slopes, 1, count, listed.cap_slopes)
 
     add_weighted(dq, width, slopes, table_of(problem.key, head), keys, count)
+    prefetch_upcoming((bytes_of(dv), dv_bytes), dv_bytes, listed)
     add_to_listed(dk, width, slopes, problem.scale, row_of(problem.query, head, query, dq), keys, count)
     add_to_listed(dv, value_width, applied, 1.0, dy, keys, count)
     if gradients.count_additions:
@@ -129,7 +136,7 @@ def attention_csr_backward(
     problem: Problem, results: Softmaxed, gradients: Gradients, schedule: Schedule, sums: Pointer, first: int, last: int
 ) -> None:
     """The range is of tasks."""
-    steps, width, stride = problem.steps, problem.width, padded(sums, problem.width)
+    width, stride = problem.width, padded(sums, problem.width)
     listed = Listed(*listed_fields(sums))
     for number in range(first, last):
         task = Task(*task_fields(problem, schedule, number))
@@ -144,8 +151,8 @@ def attention_csr_backward(
                     fill_registers(sums, stride, 0)
                     summed = 0
                     while key < stop and summed < SPAN:
-                        count = call(steps.score, problem, unit.head, query, key, stop, listed)
-                        key, summed = listed.next_key[0], summed + count
+                        count = score_list(problem, unit.head, query, key, stop, listed)
+                        key, summed = listed.state[NEXT_KEY], summed + count
                         if count:
                             _add_list(problem, results, gradients, unit, query, listed, count, sums)
                     call(gradients.store_rows, dq, 1, width, is_first, sums, stride, problem.scale)

@@ -35,14 +35,15 @@ def merge_rows(
     """Adds a span of keys to some rows' results. `sums` and `totals` are of weights exp(score - peak)."""
     for index in range(count):
         row = first + index
+        statistics = results.statistics + 2 * row
         peak, total, old_share, new_share = peaks[index], totals[index], cast(sums, 0), cast(sums, 1)
         if not is_first:
-            old_peak = select(results.totals[row] == 0, lowest(sums), results.shifts[row])
+            old_peak = select(statistics[1] == 0, lowest(sums), statistics[0])
             peak = maximum(old_peak, peak)
-            old_share = results.totals[row] * exp(old_peak - shift_for(peak))
+            old_share = statistics[1] * exp(old_peak - shift_for(peak))
             new_share = exp(peaks[index] - shift_for(peak))
             total = old_share + new_share * total
-        results.shifts[row], results.totals[row] = shift_for(peak), total
+        statistics[0], statistics[1] = shift_for(peak), total
         out, inverse = results.output + row * width, reciprocal_or_zero(total)
         for at in range(0, width, lanes_of(sums)):
             values = load(sums + (index * stride + at)) * (new_share * inverse)

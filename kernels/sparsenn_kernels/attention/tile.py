@@ -16,7 +16,7 @@ from ..random_bits import counter_at
 from ..routines import call, routine
 from .masks import Keys, keys_fields
 from .moves import fetch
-from .problem import BLOCK, DENSE, TILE, Block, Floats, Heads, Problem, Words, bytes_of, padded, row_of
+from .problem import BLOCK, DENSE, TILE, Block, Floats, Heads, Problem, Words, bytes_of, either, padded, row_of
 from .products import Product
 from .readers import position_of
 
@@ -73,12 +73,24 @@ def nothing_ahead(like: Pointer) -> RowsAhead:
 
 
 @primitive
-def bias_ahead(problem: Problem, block: Block, key: int) -> RowsAhead:
-    """The block's rows of a dense mask, from `key` on. They lie too far apart for the CPU to foresee."""
+def rows_ahead(heads: Heads, block: Block, first: int, width: int) -> RowsAhead:
+    """A head's keys or values from `first` on, for its first block. The others find them in cache."""
+    start = bytes_of(heads.data) + (heads.offsets[block.head] + first * heads.stride)
+    return start, heads.stride, select(block.first == 0, width * heads.itemsize, 0)
+
+
+@primitive
+def next_tile_ahead(problem: Problem, block: Block, key: int) -> RowsAhead:
+    """The block's rows of a dense mask from `key` on, which lie too far apart for the CPU to foresee; or the keys."""
     mask = problem.mask
-    is_spread = (mask.kind == DENSE) & (mask.row_stride != 0) & (key < problem.keys)
+    is_spread = (mask.kind == DENSE) & (mask.row_stride != 0) & (block.size == BLOCK)
     start = mask.values + position_of(mask, select(is_spread, block.head, 0), block.first, key) * mask.itemsize
-    return start, mask.row_stride * mask.itemsize, select(is_spread, (BLOCK + 1) * mask.itemsize, 0)
+    rows, stride, nbytes = rows_ahead(problem.key, block, key, problem.width)
+    return (
+        either(is_spread, start, rows),
+        select(is_spread, mask.row_stride * mask.itemsize, stride),
+        select(is_spread, (BLOCK + 1) * mask.itemsize, nbytes),
+    )
 
 
 @primitive
@@ -98,7 +110,7 @@ def score_tile(problem: Problem, block: Block, first: int, count: int, follows: 
         return 0
     rows, stride = fetch(problem.key, block.head, keys.first, keys.size, width, space.key_rows)
     product = Product(space.scores, BLOCK, rows, stride, 1, space.query_columns, BLOCK, keys.size, width, block.lanes)
-    call(steps.multiply, product, False, nothing_ahead(rows))
+    call(steps.multiply, product, False, rows_ahead(problem.value, block, keys.first, problem.value_width))
     if keys.is_biased:
         call(steps.turn, space.bias, BLOCK, space.bias_rows + keys.trimmed, BLOCK, block.size, keys.size)
     if keys.is_biased or problem.softcap:

@@ -8,21 +8,15 @@ from ..._planning.public import op
 from ..._storage.operands import operand
 from ..._storage.result import OutFormat
 from ..._storage.sparse import Array
-from ..seeds import dropout_settings
+from ..seeds import OFF, dropout_settings
 from .drafts import draft_backward, draft_forward
 from .masks import checked_edges
 
 Window = tuple[int | None, int | None] | None
+# An integer offset, like the seed, is no part of a plan's key, so that each step of decoding finds the same plan.
 _OPERANDS = ("query", "key", "value", "attn_mask?", "edge_bias?", "query_offset?")
 _forward = Planner("scaled_dot_product_attention", draft_forward, *_OPERANDS)
 _backward = Planner("scaled_dot_product_attention_backward", draft_backward, "dy", "output?", "lse?", *_OPERANDS)
-
-
-def _restrictions(attn_mask: Any, edge_bias: Any, query_offset: Any) -> tuple[Any, Any, Any]:
-    """The last three operands. An integer offset is none, so that each step of decoding finds the same plan."""
-    if edge_bias is not None:
-        attn_mask, edge_bias = checked_edges(attn_mask, edge_bias)
-    return attn_mask, edge_bias, None if type(query_offset) is int else operand("query_offset", query_offset)
 
 
 @op
@@ -60,9 +54,16 @@ def scaled_dot_product_attention(
     >>> sparsenn.scaled_dot_product_attention(zeros, zeros, value, is_causal=True).ravel()
     array([1. , 1.5, 2. ])
     """
-    operands = (query, key, value, *_restrictions(attn_mask, edge_bias, query_offset))
-    dropout = dropout_settings("dropout_p", dropout_p, True, seed, 0, False)
-    options = (dropout.threshold > 0, is_causal, scale, enable_gqa, window, softcap, return_lse)
+    if edge_bias is not None:
+        attn_mask, edge_bias = checked_edges(attn_mask, edge_bias)
+    offsets = None if type(query_offset) is int else operand("query_offset", query_offset)
+    operands = (query, key, value, attn_mask, edge_bias, offsets)
+    is_undropped = seed is None and type(dropout_p) is float and not dropout_p
+    dropout = OFF if is_undropped else dropout_settings("dropout_p", dropout_p, True, seed, 0, False)
+    options: tuple[Any, ...] = ()  # the defaults, which cost a small call nothing to look up
+    are_flags_off = is_causal is False and enable_gqa is False and return_lse is False
+    if not (is_undropped and are_flags_off and scale is None and window is None and softcap is None):
+        options = (return_lse, dropout.threshold > 0, is_causal, scale, enable_gqa, window, softcap)
     return _forward.run(operands, options, path, out, out_format, query_offset, dropout, [])
 
 
@@ -99,8 +100,11 @@ def scaled_dot_product_attention_backward(
     >>> dv.ravel()
     array([1.5, 0.5])
     """
-    operands = (dy, output, lse, query, key, value, *_restrictions(attn_mask, edge_bias, query_offset))
+    if edge_bias is not None:
+        attn_mask, edge_bias = checked_edges(attn_mask, edge_bias)
+    offsets = None if type(query_offset) is int else operand("query_offset", query_offset)
+    operands = (dy, output, lse, query, key, value, attn_mask, edge_bias, offsets)
     dropout = dropout_settings("dropout_p", dropout_p, True, seed, 0, True)
-    options = (dropout.threshold > 0, is_causal, scale, enable_gqa, window, softcap, need_dbias)
+    options = (need_dbias, dropout.threshold > 0, is_causal, scale, enable_gqa, window, softcap)
     gradients: tuple[Array, ...] = _backward.run(operands, options, path, None, None, query_offset, dropout, [])
     return gradients

@@ -9,8 +9,9 @@ from sparsenn_kernels.attention import gradients as kernels
 from sparsenn_kernels.attention import modifier, sums
 from sparsenn_kernels.attention.backward import BACKWARD_MATRICES, attention_dense_backward
 from sparsenn_kernels.attention.gradients import BiasGradient, Gradients
-from sparsenn_kernels.attention.problem import BLOCK, Mask, Problem, Softmaxed
+from sparsenn_kernels.attention.problem import BLOCK, Heads, Mask, Problem, Softmaxed
 from sparsenn_kernels.attention.rows import attention_csr_backward
+from sparsenn_kernels.lang.memory import CACHE_LINE
 
 from ..._runtime.thread_count import get_num_threads
 from ..._runtime.threads import Launch, kernel_threads, per_thread, run_kernel
@@ -28,6 +29,14 @@ from .schedule import BiasShape, Cuts
 
 Differentiate = Callable[[Problem, Softmaxed, Operand], tuple[Array, ...]]
 _LONGEST_ROUND_SECONDS = 0.02  # of one task
+
+
+def _on_cache_line(shape: Shape, dtype: DType) -> Array:
+    """An empty array. NumPy's own start anywhere, and a row that straddles two lines costs twice as much to add to."""
+    size = math.prod(shape)
+    room = np.empty(size + CACHE_LINE, dtype)
+    start = -room.ctypes.data % CACHE_LINE // dtype.itemsize
+    return room[start : start + size].reshape(shape)
 
 
 def _summed(matrices: Array, batch: Shape, own: Shape, shape: Shape, dtype: DType) -> Array:
@@ -83,7 +92,7 @@ class Backward:
     def _key_sums(self, cuts: Cuts) -> sums.KeySums:
         layout, compute = self._call.layout, self._call.compute
         shapes = [(cuts.slab_copies, cuts.slabs, layout.keys * width) for width in (layout.width, layout.value_width)]
-        dk, dv = (np.empty(shape, compute) for shape in shapes)
+        dk, dv = (_on_cache_line(shape, compute) for shape in shapes)
         dk_aside, dv_aside = (np.empty(shape if cuts.has_long_sums else 0, compute) for shape in shapes)
         counts = np.zeros(cuts.slab_copies * cuts.slabs * layout.keys, BYTE) if cuts.has_long_sums else NO_BYTES
         return sums.KeySums(dk, dv, dk_aside, dv_aside, counts, layout.width, layout.value_width)
@@ -107,10 +116,8 @@ class Backward:
         call, cuts, layout, compute = self._call, self._cuts, self._call.layout, self._call.compute
         if cuts is None:
             return lambda *_: tuple(np.zeros(shape, dtype) for shape, dtype in self._results)
-        read_dy, make_schedule = (
-            self._dy.reader(layout.batch, self._kernel != "rows"),
-            kept_if_small(layout.heads, cuts.schedule),
-        )
+        dy_fields = kept_if_small(layout.heads, lambda: self._dy.fields(layout.batch, self._kernel != "rows"))
+        make_schedule = kept_if_small(layout.heads, cuts.schedule)
         routines = (
             sums.store_rows.address(compute=compute),
             modifier.through_cap.address(compute=compute) if call.softcap else 0,
@@ -126,7 +133,8 @@ class Backward:
         def differentiate(problem: Problem, results: Softmaxed, dy: Operand) -> tuple[Array, ...]:
             dq, key_sums = np.empty((1, layout.heads, layout.queries * layout.width), compute), self._key_sums(cuts)
             dbias, bias_gradient = self._bias_gradient(cuts, problem.mask)
-            gradients, schedule = Gradients(read_dy(dy), dq, key_sums, bias_gradient, *routines), make_schedule()
+            upstream = Heads(self._dy.readable(dy).view(BYTE), *dy_fields())
+            gradients, schedule = Gradients(upstream, dq, key_sums, bias_gradient, *routines), make_schedule()
             threads = kernel_threads(seconds)
             work = per_thread(cells, compute, threads)
             for part in sweeps.of(problem):

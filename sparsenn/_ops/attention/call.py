@@ -8,6 +8,7 @@ import numpy as np
 
 from sparsenn_kernels.attention.problem import BLOCK, Mask
 from sparsenn_kernels.random_bits import Dropout
+from sparsenn_kernels.targets import tuning
 
 from ..._arguments import flag, real
 from ..._storage.forms import Form
@@ -23,12 +24,12 @@ _TABLE_BYTES_PER_HEAD = 96
 class Options(NamedTuple):
     """Those that forward and backward share, unchecked."""
 
-    has_dropout: bool
-    is_causal: Any
-    scale: Any
-    enable_gqa: Any
-    window: Any
-    softcap: Any
+    has_dropout: bool = False
+    is_causal: Any = False
+    scale: Any = None
+    enable_gqa: Any = False
+    window: Any = None
+    softcap: Any = None
 
 
 class Forms(NamedTuple):
@@ -122,15 +123,18 @@ class Call:
     def mask_maker(self, by_rows: bool) -> Callable[[Given], Mask]:
         layout, band, slope = self.layout, self.band, self.band_slope
         usual_band = masks.band_only(band.table(0, layout), slope)
+        is_far = layout.keys * self.widths * self.compute.itemsize > 2 * tuning().block_bytes
 
         def make(given: Given) -> Mask:
-            is_usual = given.offsets is None and given.offset == 0
-            base = usual_band if is_usual else masks.band_only(band.table(given.query_offset, layout), slope)
+            base = usual_band
+            if given.offsets is not None or given.offset:
+                base = masks.band_only(band.table(given.query_offset, layout), slope)
             if given.mask is None:
                 return base
             mask, edge_bias = given.readable()
             if isinstance(mask, Sparse):
-                return masks.with_pattern(base, mask, edge_bias, layout.batch, self.compute, by_rows)
+                pattern = masks.with_pattern(base, mask, edge_bias, layout.batch, self.compute, by_rows)
+                return pattern._replace(foreseen=mask.entries) if is_far else pattern
             return masks.with_dense(base, mask, layout.batch, self.compute)
 
-        return make
+        return make if self.is_restricted else lambda _: usual_band

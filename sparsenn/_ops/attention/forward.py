@@ -9,11 +9,14 @@ from sparsenn_kernels.attention.forward import FORWARD_MATRICES, attention_dense
 from sparsenn_kernels.attention.problem import BLOCK, Problem, Softmaxed
 from sparsenn_kernels.attention.rows import attention_csr_forward, row_workspace
 from sparsenn_kernels.attention.tile import tile_workspace
+from sparsenn_kernels.lang.memory import CACHE_LINE
+from sparsenn_kernels.runtime.launch import PerThread
 
-from ..._runtime.threads import Launch, kernel_threads, per_thread
+from ..._runtime.threads import Launch, kernel_threads
 from ..._storage.operands import DType
 from ..._storage.sparse import Array
 from .call import Call
+from .heads import record
 from .problems import Kernel, Sweeps
 
 _KERNELS = {"tiles": attention_dense_forward, "few": attention_few_forward, "rows": attention_csr_forward}
@@ -32,11 +35,16 @@ def attender(call: Call, kernel: Kernel, seconds: float) -> Callable[[Problem, A
     items = rows if kernel == "rows" else call.layout.heads * call.blocks_per_head
     launch = Launch(_KERNELS[kernel], items, seconds / sweeps.count)
 
+    is_one_sweep, size = sweeps.count == 1, -(-cells // CACHE_LINE) * CACHE_LINE
+
     def attend(problem: Problem, output: Array) -> Softmaxed:
-        results, threads = Softmaxed(output, np.empty(rows, compute), np.empty(rows, compute)), kernel_threads(seconds)
-        work = per_thread(cells, compute, threads)
-        for part in sweeps.of(problem) if sweeps.count > 1 else (problem,):
-            launch((part, results, work), threads)
+        results, threads = record(Softmaxed, (output, np.empty(2 * rows, compute))), kernel_threads(seconds)
+        work = record(PerThread, (np.empty(threads * size + CACHE_LINE, compute), size))
+        if is_one_sweep:
+            launch((problem, results, work), threads)
+        else:
+            for part in sweeps.of(problem):
+                launch((part, results, work), threads)
         return results
 
     return attend
@@ -44,17 +52,19 @@ def attender(call: Call, kernel: Kernel, seconds: float) -> Callable[[Problem, A
 
 def to_lse(results: Softmaxed) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
-        lse: Array = np.log(results.totals, dtype=np.float64)
-        lse += results.shifts
+        lse: Array = np.log(results.statistics[1::2], dtype=np.float64)
+        lse += results.statistics[::2]
     return lse.reshape(results.output.shape[:-1])
 
 
-def from_lse(lse: Array, dtype: DType, is_trusted: Callable[[float], bool]) -> tuple[Array, Array] | None:
-    """Shifts and totals; or None if they must be computed again, judging by the greatest magnitude."""
+def from_lse(lse: Array, dtype: DType, is_trusted: Callable[[float], bool]) -> Array | None:
+    """The statistics; or None if they must be computed again, judging by the greatest magnitude."""
     has_keys = lse != -np.inf
     shifts = np.where(has_keys, lse, 0.0)
     if not is_trusted(np.abs(shifts).max(initial=0.0)):
         return None
-    rounded = shifts.astype(dtype)
-    totals = (shifts - rounded + 1) * has_keys  # exp of what rounding took, which is too little to need a square
-    return rounded, totals.astype(dtype, copy=False)
+    statistics = np.empty((*lse.shape, 2), dtype)
+    statistics[..., 0] = shifts
+    shifts -= statistics[..., 0]
+    np.add(shifts, has_keys, out=statistics[..., 1])  # exp of what rounding took, which is too little to need a square
+    return statistics

@@ -3,21 +3,22 @@
 import math
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from sparsenn_kernels.attention.moves import pack_rows
-from sparsenn_kernels.attention.problem import Heads
 
 from ..._storage.convert import to_dense
 from ..._storage.forms import Form
-from ..._storage.operands import FLOAT32, FLOAT64, DType
-from ..._storage.sparse import Array, Operand, Shape
+from ..._storage.halves import for_kernel, is_float
+from ..._storage.operands import DType
+from ..._storage.sparse import Array, Shape
 
 Kept = TypeVar("Kept")
 BYTE = np.dtype(np.uint8)
 _MOST_KEPT_HEADS = 1024
+record = tuple.__new__  # makes a named tuple from its fields, in half the time of its own constructor
 
 
 def _offsets(batch: Shape, own: Shape, strides: Shape) -> Array:
@@ -72,7 +73,7 @@ class Matrices:
     """How kernels get at query, key, value or dy. With `converts`, they convert other floats a tile at a time."""
 
     def __init__(self, x: Form, compute: DType, converts: bool) -> None:
-        is_loadable = x.dtype == compute or (converts and x.dtype in (FLOAT32, FLOAT64, np.float16))
+        is_loadable = x.dtype == compute or (converts and x.dtype.isnative and is_float(x.dtype))
         self._is_copied = x.is_sparse or not is_loadable or not has_contiguous_rows(x)
         self._compute, self._shape, self._strides, self._dtype = compute, x.shape, x.strides, x.dtype
         if self._is_copied:
@@ -81,26 +82,24 @@ class Matrices:
             strides = contiguous_strides(self._shape, compute.itemsize)
             self._strides = tuple(stride * (size > 1) for stride, size in zip(strides, self._shape, strict=True))
             self._dtype = compute
+        self.is_converted_in_tiles = self._dtype != compute
         self.copy_bytes = math.prod(self._shape) * compute.itemsize if self._is_copied else 0
 
-    def reader(self, batch: Shape, is_packed: bool) -> Callable[[Operand], Heads]:
-        table = kept_if_small(math.prod(batch), lambda: offsets(batch, self._shape[:-2], self._strides[:-2]))
-        pack = (
-            pack_rows.address(
-                compute=self._compute, stored=np.dtype(np.uint16) if self._dtype == np.float16 else self._dtype
-            )
-            if is_packed
-            else 0
-        )
-        stride, itemsize = self._strides[-2], self._dtype.itemsize
+    @property
+    def is_ready(self) -> bool:
+        return not self._is_copied and not self.is_converted_in_tiles
 
-        def in_place(x: Operand) -> Heads:
-            return Heads(x.view(BYTE), table(), stride, pack, itemsize)  # type: ignore[union-attr]
+    def readable(self, x: Any) -> Array:
+        if self._is_copied:
+            return to_dense(corner(x, self._shape) if isinstance(x, np.ndarray) else x, self._dtype)
+        array: Array = x
+        return array
 
-        def copied(x: Operand) -> Heads:
-            return in_place(to_dense(corner(x, self._shape) if isinstance(x, np.ndarray) else x, self._dtype))
-
-        return copied if self._is_copied else in_place
+    def fields(self, batch: Shape, is_packed: bool) -> tuple[Any, ...]:
+        """Those of `Heads` that follow the data."""
+        stored = for_kernel(np.empty(0, self._dtype)).dtype
+        pack = pack_rows.address(compute=self._compute, stored=stored) if is_packed else 0
+        return offsets(batch, self._shape[:-2], self._strides[:-2]), self._strides[-2], pack, stored.itemsize
 
 
 class Layout:

@@ -128,7 +128,7 @@ def _element_strides(values: Array) -> Shape:
 
 
 def band_only(bands: Array, slope: int) -> Mask:
-    unused = (0, 0, NO_BYTES, head_numbers((), ()), 0, 0, 0, NO_WORDS, NO_BYTES, NO_WORDS)
+    unused = (0, 0, NO_BYTES, head_numbers((), ()), 0, 0, 0, NO_WORDS, NO_BYTES, 0, NO_WORDS)
     return Mask(NO_MASK, *unused, bands, 2 * (len(bands) > 1), slope)
 
 

@@ -1,15 +1,15 @@
 """Turns each call's arrays into the kernels' `Problem`, with the routines that it needs and no others."""
 
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from sparsenn_kernels.attention import dropping, lists, masks, modifier, moves, products, sums, tile
-from sparsenn_kernels.attention.problem import BLOCK, SPAN, Problem, Steps
+from sparsenn_kernels.attention.problem import BLOCK, SPAN, Heads, Problem, Steps
 from sparsenn_kernels.routines import Routine
 
 from ..._storage.sparse import Operand
 from .call import Call, Given
-from .heads import Matrices
+from .heads import BYTE, Matrices, kept_if_small, record
 
 Kernel = Literal["tiles", "few", "rows"]
 MakeProblem = Callable[[Operand, Operand, Operand, Given], Problem]
@@ -36,7 +36,7 @@ def _steps(call: Call, kernel: Kernel) -> Steps:
             address(lists.list_dense, not call.has_pattern),
             address(dropping.drop_list, call.options.has_dropout),
         )
-        return Steps(score=address(lists.score_list), find=find, modify=modify, drop=drop, merge=merge)
+        return Steps(find=find, modify=modify, drop=drop, merge=merge)
     is_tiled = kernel == "tiles"
     return Steps(
         score=address(tile.score_tile, is_tiled),
@@ -52,16 +52,27 @@ def _steps(call: Call, kernel: Kernel) -> Steps:
 
 
 def problem_maker(call: Call, kernel: Kernel) -> MakeProblem:
-    layout, steps, make_mask = call.layout, _steps(call, kernel), call.mask_maker(kernel == "rows")
-    read_query, read_key, read_value = (x.reader(layout.batch, kernel != "rows") for x in matrices_of(call, kernel))
-    sizes = (layout.queries, layout.keys, layout.width, layout.value_width, call.scale, call.softcap, 0, layout.keys)
+    """This is most of a small call's time, so all that can be is made once."""
+    layout, matrices, make_mask = call.layout, matrices_of(call, kernel), call.mask_maker(kernel == "rows")
+    tables = kept_if_small(layout.heads, lambda: [x.fields(layout.batch, kernel != "rows") for x in matrices])
+    steps, scalars = _steps(call, kernel), (call.scale, call.softcap, 0, layout.keys)
+    fixed = (steps, layout.queries, layout.keys, layout.width, layout.value_width, *scalars)
 
-    def make(query: Operand, key: Operand, value: Operand, given: Given) -> Problem:
-        return Problem(
-            read_query(query), read_key(key), read_value(value), make_mask(given), given.dropout, steps, *sizes
-        )
+    def make(query: Any, key: Any, value: Any, given: Given) -> Problem:
+        query_fields, key_fields, value_fields = tables()
+        query = record(Heads, (query,) + query_fields)  # noqa: RUF005 (unpacking is slower)
+        key = record(Heads, (key,) + key_fields)  # noqa: RUF005
+        value = record(Heads, (value,) + value_fields)  # noqa: RUF005
+        return record(Problem, (query, key, value, make_mask(given), given.dropout) + fixed)  # noqa: RUF005
 
-    return make
+    def converting_first(query: Operand, key: Operand, value: Operand, given: Given) -> Problem:
+        arrays = [form.readable(x) for form, x in zip(matrices, (query, key, value), strict=True)]
+        if any(x.is_converted_in_tiles for x in matrices):  # as bytes, all mixtures of types share one kernel
+            arrays = [x.view(BYTE) for x in arrays]
+        query, key, value = arrays
+        return make(query, key, value, given)
+
+    return make if all(x.is_ready for x in matrices) else converting_first
 
 
 class Sweeps:
