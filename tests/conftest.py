@@ -5,10 +5,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import sparsenn
-from sparsenn._ops.drivers import blocks
+from sparsenn._ops.drivers import along, blocks
 from sparsenn._ops.pool import dense as dense_pool
 from sparsenn._ops.pool import sparse as sparse_pool
-from sparsenn._ops.softmax import dense as dense_softmax
+from sparsenn._runtime import settings as runtime_settings
 from sparsenn._runtime import threads
 from sparsenn._storage import convert
 from support import PATHS
@@ -50,5 +50,7 @@ def tiny_pieces(monkeypatch):
     monkeypatch.setattr(convert, "BLOCK_BYTES", 200)
     monkeypatch.setattr(blocks, "_SMALLEST_STREAMED_BYTES", 0)
     monkeypatch.setattr(blocks, "largest_cache_bytes", lambda: 0)
-    monkeypatch.setattr(dense_softmax, "_SHORTEST_STREAMED_ROW", 0)
+    monkeypatch.setattr(along, "SHORTEST_STREAMED_ROW", 0)
     monkeypatch.setattr(dense_pool, "_STREAMED_PLANE_CELLS", range(1 << 16))
+    yield
+    runtime_settings.changed()  # no plan made under these outlives them

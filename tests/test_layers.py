@@ -15,8 +15,9 @@ pytestmark = pytest.mark.kernels
 LENGTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 1023, 1025, 2100]
 # (outer, length, inner) for each of the row driver's kernels
 SHAPES = {
-    "rows": [(outer, length, 1) for outer in (1, 2, 9) for length in LENGTHS],
-    "strips": [*list(itertools.product((1, 2), (1, 2, 15), (2, 7, 8, 9, 15, 16, 17, 33))), (3, 33, 2), (1, 70, 7)],
+    "rows": [(outer, length, 1) for outer in (1, 2, 9) for length in LENGTHS[4:]],
+    "strips": [*itertools.product((1, 2), (1, 2, 15), (5, 7, 8, 9, 15, 16, 17, 33)), (3, 33, 5), (1, 70, 7)],
+    "bundles": [*itertools.product((1, 2, 7, 8, 9, 15, 16, 17), (1, 2, 4), (1, 2, 3, 4)), (3, 33, 2), (9, 70, 3)],
     "segments": [(outer, length, 1) for outer in (1, 2, 9) for length in (401, 499, 500, 501)],
 }
 
@@ -72,14 +73,17 @@ def test_dropout_kernels(path, dtype, rng):
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
-@pytest.mark.parametrize("method", ["rows", "segments"], indirect=True)
+@pytest.mark.parametrize("method", ["rows", "bundles", "segments"], indirect=True)
 def test_norm_kernels(name, method, dtype, rng):
-    for outer, length, _ in SHAPES[method]:
+    for outer, length, inner in SHAPES[method]:
+        if inner > 1:
+            continue
         dy, x, weight = (random_array(rng, shape, 1, dtype) for shape in [(outer, length)] * 2 + [length])
         for suffix, direction, arrays in [("", "forward", [x]), ("_backward", "backward", [dy, x])]:
             op, reference = getattr(sparsenn, name + suffix), getattr(layers, name + suffix)
             options = {"normalized_shape": length, "weight": weight, "eps": 0.1}
-            check(f"{name}_{direction}_{method}", op, reference, *arrays, floor=1, **options)
+            used = "rows" if suffix and method == "bundles" else method  # rows add to `dweight` one at a time
+            check(f"{name}_{direction}_{used}", op, reference, *arrays, floor=1, **options)
 
 
 def test_rms_norm_follows_the_entries(dtype, rng):

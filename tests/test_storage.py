@@ -11,6 +11,7 @@ import scipy.sparse as sp
 
 import sparsenn
 from sparsenn._storage import copying, sparse
+from sparsenn._storage.convert import to_csr
 from sparsenn._storage.operands import operand
 from sparsenn._storage.sampling import count_nonzeros
 from support import assert_canonical, assert_close, assert_same, kernels_run, random_array
@@ -56,6 +57,18 @@ def test_a_transpose_in_bands(rng, monkeypatch, tiny_pieces):
     for shape in [(0, 3), (3, 0), (1, 1), (1, 50), (50, 1), (2, 15), (30, 71)]:
         x = sp.csr_array(random_array(rng, shape, 0.6))
         actual, expected = sparse.transposed(operand("x", x).csr), x.T.tocsr()
+        for name in ("indptr", "indices", "data"):
+            np.testing.assert_array_equal(getattr(actual, name), getattr(expected, name))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("density", [0, 0.01, 1])
+def test_a_contiguous_array_to_csr(density, rng, tiny_pieces):
+    for shape in [(1, 1), (2, 63), (2, 64), (3, 65), (1, 4096), (3, 4097), (9000, 1), (128, 96), (1, 20_000)]:
+        x = random_array(rng, shape, density)
+        with kernels_run() as ran:
+            actual, expected = to_csr(x, x.dtype), sp.csr_array(x)
+        assert {"mark_nonzeros", "store_marked"} <= ran
         for name in ("indptr", "indices", "data"):
             np.testing.assert_array_equal(getattr(actual, name), getattr(expected, name))
 

@@ -2,13 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .drivers.row import Row
 from .lang.jit import inlined
 from .lang.memory import prefetch, scratch
 from .lang.staging import primitive
-from .lang.values import Pointer, as_vector
+from .lang.values import Pointer
 from .lang.vector import minimum, quotient
 from .runtime.launch import range_kernel
 from .tiles import transpose
@@ -52,8 +50,7 @@ def _tile(tiling: Tiling, item: int) -> tuple[int, int, int, int, int, int]:
 
 @primitive
 def _convert_run(target: Pointer, source: Pointer, count: Any, ahead: Any) -> None:
-    never = as_vector(False, np.dtype(bool), None)
-    Row(target, 0, 0, count, ahead, never).write(target, lambda x: x, source, prefetches=True)
+    Row(target, 0, 0, count, ahead).write(target, lambda x: x, source, prefetches=True)
 
 
 @range_kernel

@@ -126,7 +126,7 @@ RMS_BACKWARD = along_kernels("rms_norm_backward", _rms_backward, reductions=2)
 
 @primitive
 def _normalize_entries(y: Pointer, x: Pointer, start: Any, count: Any, length: Any, eps: Any) -> None:
-    row = Row(y, start, 0, count, count, as_vector(False, np.dtype(bool), None))
+    row = Row(y, start, 0, count, count)
     row.length = length  # the unstored zeros count in the mean
     frame, inverse = _inverse_rms(row, x, eps)
     row.write(y, lambda x: frame(x) * inverse, x)

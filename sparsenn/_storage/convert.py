@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
+from sparsenn_kernels import compression
 from sparsenn_kernels import csr as kernels
 from sparsenn_kernels.csr import Csr
 
 from .._runtime.memory import get_memory_limit, require_memory
-from .._runtime.threads import for_ranges
+from .._runtime.threads import for_ranges, run_kernel
 from .assembly import Assembly, Part, filter_entries, for_rows
 from .copying import SECONDS_PER_BYTE as SECONDS_PER_BYTE
 from .copying import copier_for
@@ -16,7 +17,7 @@ from .copying import copy_into as copy_into
 from .halves import for_kernel, is_half
 from .operands import DType, is_ready
 from .sampling import count_nonzeros, elements_at
-from .sparse import Array, Operand, Sparse, empty_csr, positions_of, refold, with_values
+from .sparse import Array, Operand, Sparse, empty_csr, index_type, positions_of, refold, require_csr_memory, with_values
 from .sparse import csr_bytes as csr_bytes
 from .sparse import transposed as transposed
 
@@ -99,15 +100,28 @@ def compress_part(assembly: Assembly, block: Array, start: int, stop: int) -> Pa
     return assembly.part_at(room, kernels.compress(block, room, start, stop), start, stop)
 
 
+def _compress_contiguous(x: Array, rows: int, columns: int) -> Csr:
+    chunks, reading = -(-x.size // compression.CHUNK), x.nbytes * SECONDS_PER_BYTE
+    words, starts = np.empty(-(-x.size // 64), np.int64), np.zeros(chunks + 1, np.int64)
+    run_kernel(compression.mark_nonzeros, (x, x.size, words, starts), chunks, reading)
+    entries = int(starts.cumsum(out=starts)[-1])
+    require_csr_memory(f"a sparse copy of an array of shape {x.shape}", rows, entries, x.dtype)
+    indices, data = np.empty(entries, index_type(columns)), np.empty(entries, x.dtype)
+    csr = Csr(np.zeros(rows + 1, np.int64), indices, data, rows, columns)
+    run_kernel(compression.store_marked, (x, words, starts, csr), chunks, reading / 4 + entries * SECONDS_PER_ENTRY)
+    return csr
+
+
 def _compress(x: Array, dtype: DType, rows: int, columns: int) -> Csr:
     if x.size == 0:
         return empty_csr(rows, columns, dtype)
-    assembly, flat = Assembly(rows, columns, dtype), x.reshape(-1) if is_ready(x, dtype) else None
-    entries = 0
+    if is_ready(x, dtype):
+        return _compress_contiguous(x, rows, columns)
+    assembly, entries = Assembly(rows, columns, dtype), 0
 
     def make_part(start: int, stop: int) -> Part:
         nonlocal entries
-        block = read_positions(x, start, stop, np.empty(stop - start, dtype)) if flat is None else flat[start:stop]
+        block = read_positions(x, start, stop, np.empty(stop - start, dtype))
         part = compress_part(assembly, block, start, stop)
         entries += len(part.data)  # the density was a sample, or not measured at all
         if 2 * csr_bytes(rows, entries, dtype) > get_memory_limit():

@@ -9,7 +9,7 @@ import scipy.sparse
 from .containers import is_pydata, read_container, unreadable
 from .halves import is_float, is_half
 from .sparse import Array, Operand, Sparse
-from .structure import read_sparse
+from .structure import read_plain_csr, read_sparse
 
 DType = np.dtype[Any]
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -46,6 +46,8 @@ def _check_dtype(name: str, dtype: DType) -> None:
 def operand(name: str, value: Any) -> Operand:
     """A plain array of any layout, or a checked sparse one. Nothing is converted to another type yet."""
     if type(value) is not np.ndarray:
+        if (matrix := read_plain_csr(value)) is not None:
+            return matrix
         if scipy.sparse.issparse(value):
             _check_dtype(name, value.dtype)
             return read_sparse(name, value)

@@ -97,7 +97,7 @@ class Sparse:
 
     @property
     def is_matrix(self) -> bool:
-        return self.container is scipy.sparse.csr_matrix
+        return self.container is not None and self.container is scipy.sparse.csr_matrix
 
 
 Operand = Array | Sparse

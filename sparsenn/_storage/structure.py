@@ -19,6 +19,11 @@ from .halves import is_half
 from .sparse import INT64_MAX, Array, Sparse, csr_bytes, index_type, layout_of, positions_of
 
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
+_PLAIN_LAYOUTS = {
+    (np.dtype(value), (np.dtype(value).itemsize,), index, (index.itemsize,), index)
+    for value in (np.float32, np.float64)
+    for index in (_INT32, _INT64)
+}
 
 
 class _MalformedError(Exception):
@@ -153,6 +158,25 @@ def read_structure(name: str, x: Any, container: type | None, held: tuple[Any, .
         raise _malformed(name, x, error) from None
     is_in_place = layout in ("csr", "csc") and (csr.data is x.data or np.may_share_memory(csr.data, x.data))
     return Sparse(csr, tuple(map(int, x.shape)), container, held, layout == "csc", not is_in_place)
+
+
+def read_plain_csr(x: Any) -> Sparse | None:
+    """The usual case in few steps: a canonical float CSR matrix, as SciPy makes them. None for any other `x`."""
+    container = None if type(x) is scipy.sparse.csr_array else type(x)
+    if container is not None and not (container.__name__ == "csr_matrix" and container is scipy.sparse.csr_matrix):
+        return None
+    data, indices, indptr, shape = x.data, x.indices, x.indptr, x.shape
+    if not (type(data) is type(indices) is type(indptr) is np.ndarray) or len(shape) != 2:
+        return None
+    if (data.dtype, data.strides, indices.dtype, indices.strides, indptr.dtype) not in _PLAIN_LAYOUTS:
+        return None
+    (rows, columns), entries = shape, len(data)
+    if len(indices) != entries or indptr.shape != (rows + 1,) or type(rows) is not int or type(columns) is not int:
+        return None
+    wide = indptr.astype(_INT64)
+    if kernels.inspect_structure(wide, indices, rows, columns, entries) != kernels.CANONICAL or wide[rows] != entries:
+        return None
+    return Sparse(Csr(wide, indices, data, rows, columns), shape, container, (data, indices, indptr))
 
 
 def read_sparse(name: str, x: Any) -> Sparse:

@@ -16,7 +16,7 @@ from ..lang.values import Pointer, as_vector
 from ..lang.vector import minimum, quotient
 from ..runtime.launch import RangeKernel, range_kernel
 from .row import FLOAT64, Formula, Place, Reduction, Row, combined, steps_over
-from .strip import Strip, strip_width
+from .strip import Bundle, Strip, strip_width
 
 SLOTS = 8  # the most values that a formula's reductions have among them
 LAST_PHASE = -1
@@ -46,6 +46,7 @@ class Segments(NamedTuple):
 class AlongKernels(NamedTuple):
     rows: RangeKernel  # (arguments, grid); an item is a group
     strips: RangeKernel  # (arguments, grid); an item is a strip of one slab
+    bundles: RangeKernel  # (arguments, grid); an item is as many rows as a strip holds
     segments: RangeKernel  # (arguments, grid, segments); an item is a segment of a group
     reductions: int
 
@@ -126,6 +127,13 @@ def along_kernels(name: str, formula: Callable[..., None], reductions: int) -> A
         fold(last - first, [first_slab, (first - first_slab * per_slab) * widest], do_strip)
 
     @primitive
+    def do_bundle(arguments: Any, grid: Grid, item: Any) -> None:
+        widest = strip_width(computed_type(arguments[0].dtype))
+        width = minimum(grid.outer * grid.inner - item * widest, widest)
+        place = Place(item * widest, grid.top * grid.inner + item * widest)
+        formula(Bundle(arguments[0], grid.length, grid.inner, width, place), *arguments)
+
+    @primitive
     def do_segment(arguments: Any, grid: Grid, segments: Segments, item: Any) -> None:
         group = quotient(item, segments.count)
 
@@ -144,6 +152,10 @@ def along_kernels(name: str, formula: Callable[..., None], reductions: int) -> A
     def by_strips(arguments: Any, grid: Grid, first: int, last: int) -> None:
         do_strips(arguments, grid, first, last)
 
+    def by_bundles(arguments: Any, grid: Grid, first: int, last: int) -> None:
+        for item in range(first, last):
+            do_bundle(arguments, grid, item)
+
     def by_segments(arguments: Any, grid: Grid, segments: Segments, first: int, last: int) -> None:
         for item in range(first, last):
             do_segment(arguments, grid, segments, item)
@@ -153,6 +165,7 @@ def along_kernels(name: str, formula: Callable[..., None], reductions: int) -> A
     return AlongKernels(
         range_kernel(named(f"{name}_rows", by_rows)),
         range_kernel(named(f"{name}_strips", by_strips)),
+        range_kernel(named(f"{name}_bundles", by_bundles)),
         range_kernel(named(f"{name}_segments", by_segments)),
         reductions,
     )

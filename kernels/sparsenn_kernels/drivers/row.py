@@ -14,7 +14,7 @@ from ..lang.floats import computed_type, load_first_like, narrowed, widened
 from ..lang.loops import fold, repeat, when
 from ..lang.memory import CACHE_LINE, load_like, prefetch, store, store_first, stream, to_alignment
 from ..lang.target import vector_bytes
-from ..lang.values import INT64, Pointer, Vector, as_vector
+from ..lang.values import BOOL, INT64, Pointer, Vector, as_vector
 from ..lang.vector import count_up, first_lanes, halves, lane_count, max_of, maximum, minimum, quotient, select, sum_of
 
 FLOAT64 = np.dtype(np.float64)
@@ -76,11 +76,12 @@ class Row:
     the cache.
     """
 
-    def __init__(self, like: Pointer, start: Any, begin: Any, count: Any, ahead: Any, streams: Any) -> None:
+    def __init__(self, like: Pointer, start: Any, begin: Any, count: Any, ahead: Any, streams: Any = False) -> None:
         self.dtype = self._computed_type(like)
         self.length = count
         self.place = Place(0, 0)
-        self._start, self._begin, self._count, self._ahead, self._streams = start, begin, count, ahead, streams
+        self._start, self._begin, self._count, self._ahead = start, begin, count, ahead
+        self._streams = as_vector(streams, BOOL, None)
         self._lanes = vector_bytes() // self.dtype.itemsize
 
     _computed_type = staticmethod(lambda like: computed_type(like.dtype))

@@ -11,7 +11,7 @@ from ..lang.loops import fold, repeat, when
 from ..lang.memory import CACHE_LINE, load_like, prefetch, store, store_first
 from ..lang.numba_types import llvm_type
 from ..lang.values import I32, INT64, Pointer, Vector, as_vector, emit
-from ..lang.vector import minimum
+from ..lang.vector import minimum, quotient, select
 from .row import FLOAT64, POSITION, RUN_STEPS, Formula, Place, Reduction, Row, Shared, as_tuple, combined, steps_over
 
 _STRIPS_AHEAD = 2
@@ -20,6 +20,18 @@ _STRIPS_AHEAD = 2
 def strip_width(dtype: np.dtype[Any]) -> int:
     """For elements computed in `dtype`."""
     return CACHE_LINE // dtype.itemsize
+
+
+def _lane(vector: Vector, lane: int) -> Vector:
+    return Vector(emit.builder.extract_element(vector.ir, I32(lane)), vector.dtype, None)
+
+
+def _gathered(source: Pointer, offsets: Sequence[Any]) -> Vector:
+    """By plain loads, since a gather instruction is slower on many CPUs."""
+    vector = llvm_type(source.dtype, len(offsets))(ir.Undefined)
+    for lane, offset in enumerate(offsets):
+        vector = emit.builder.insert_element(vector, source[offset].ir, I32(lane))
+    return Vector(vector, source.dtype, len(offsets))
 
 
 class Strip(Row):
@@ -41,6 +53,19 @@ class Strip(Row):
         with when(self._width < self._lanes):
             store_first(target, value, self._width)
 
+    def _offset(self, lane: int) -> Any:
+        """From the strip's start to this lane's row. Lanes past the width repeat the last row."""
+        return minimum(self._width - 1, lane)
+
+    def _load_across(self, source: Pointer, prefetches: bool) -> Any:
+        if prefetches:
+            prefetch(source + _STRIPS_AHEAD * self._lanes)
+        return self._load(source)
+
+    def _store_across(self, target: Pointer, value: Vector) -> None:
+        prefetch(target + _STRIPS_AHEAD * self._lanes)
+        self._store(target, value)
+
     def get(self, by_row: Pointer) -> Any:
         return self._load(by_row + self.place.in_call)
 
@@ -48,14 +73,10 @@ class Strip(Row):
         self._store(by_row + self.place.in_block, value)
 
     def pick(self, operand: Pointer | Shared, position: Any) -> Any:
-        source = self._first(operand)
-        picked = llvm_type(source.dtype, self._lanes)(ir.Undefined)
-        for lane in range(self._lanes):
-            at = Vector(emit.builder.extract_element(position.ir, I32(lane)), INT64, None)
-            if not isinstance(operand, Shared):
-                at = at * self._stride + minimum(self._width - 1, lane)
-            picked = emit.builder.insert_element(picked, source[at].ir, I32(lane))
-        return widened(Vector(picked, source.dtype, self._lanes))
+        offsets = [_lane(position, lane) for lane in range(self._lanes)]
+        if not isinstance(operand, Shared):
+            offsets = [at * self._stride + self._offset(lane) for lane, at in enumerate(offsets)]
+        return widened(_gathered(self._first(operand), offsets))
 
     def _across(self, operands: Sequence[Any], at: Any, prefetches: bool) -> list[Any]:
         values = []
@@ -65,10 +86,7 @@ class Strip(Row):
             elif isinstance(operand, Shared):
                 values.append(as_vector(widened(operand.data[at]), self.dtype, self._lanes))
             else:
-                source = self._first(operand) + at * self._stride
-                if prefetches:
-                    prefetch(source + _STRIPS_AHEAD * self._lanes)
-                values.append(widened(self._load(source)))
+                values.append(widened(self._load_across(self._first(operand) + at * self._stride, prefetches)))
         return values
 
     def reduce(self, kinds: Sequence[Reduction], terms: Formula, *operands: Any, prefetches: bool = False) -> Any:
@@ -88,8 +106,31 @@ class Strip(Row):
         def write_step(at: Any) -> None:
             values = as_tuple(formula(*self._across(operands, at, prefetches)))
             for target, value in zip(as_tuple(targets), values, strict=True):
-                place = self._first(target) + at * self._stride
-                prefetch(place + _STRIPS_AHEAD * self._lanes)
-                self._store(place, narrowed(target, value))
+                self._store_across(self._first(target) + at * self._stride, narrowed(target, value))
 
         repeat(self.length, write_step)
+
+
+class Bundle(Strip):
+    """Consecutive rows from as many slabs as it takes to fill the lanes, for slabs too narrow to do so alone."""
+
+    def __init__(self, like: Pointer, length: Any, inner: Any, width: Any, place: Place) -> None:
+        super().__init__(like, 0, length, inner, width, place)
+        slab = quotient(place.in_block, inner)
+        column = place.in_block - slab * inner
+        self._offsets = [slab * length * inner + column]
+        for lane in range(1, self._lanes):
+            wraps = column == inner - 1
+            step = select(lane < width, select(wraps, (length - 1) * inner + 1, 1), 0)
+            self._offsets.append(self._offsets[-1] + step)
+            column = select(wraps, 0, column + 1)
+
+    def _offset(self, lane: int) -> Any:
+        return self._offsets[lane]
+
+    def _load_across(self, source: Pointer, prefetches: bool) -> Any:
+        return _gathered(source, self._offsets)
+
+    def _store_across(self, target: Pointer, value: Vector) -> None:
+        for lane in reversed(range(self._lanes)):  # so that the last row's own lane overwrites those that repeat it
+            target[self._offsets[lane]] = _lane(value, lane)

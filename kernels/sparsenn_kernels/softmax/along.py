@@ -32,7 +32,7 @@ def _forward(row: Row, y: Pointer, x: Pointer) -> None:
     row.write(y, lambda x: normalized(x, exp(x - shift), total, inverse), x)
 
 
-def _backward(row: Row, dx: Pointer, dy: Pointer, y: Pointer) -> None:
+def backward_formula(row: Row, dx: Pointer, dy: Pointer, y: Pointer) -> None:
     dot = row.rounded(row.reduce([SUM], lambda dy, y: y * taking_part(dy, y), dy, y)[0])
     row.write(dx, lambda dy, y: gradient(dy, y, dot), dy, y, prefetches=True)
 
@@ -54,6 +54,6 @@ def _log_backward(row: Row, dx: Pointer, dy: Pointer, y: Pointer) -> None:
 
 
 FORWARD = along_kernels("softmax_forward", _forward, reductions=2)
-BACKWARD = along_kernels("softmax_backward", _backward, reductions=1)
+BACKWARD = along_kernels("softmax_backward", backward_formula, reductions=1)
 LOG_FORWARD = along_kernels("log_softmax_forward", _log_forward, reductions=2)
 LOG_BACKWARD = along_kernels("log_softmax_backward", _log_backward, reductions=1)

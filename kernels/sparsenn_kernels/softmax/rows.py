@@ -1,8 +1,9 @@
-"""Softmax along contiguous rows, dense or CSR."""
+"""Softmax along contiguous rows, dense or CSR. Unlike the row driver's, it keeps each exponential to use again."""
 
 from typing import Any
 
 from ..csr import Csr
+from ..drivers.row import Row
 from ..exp import exp
 from ..lang.jit import helper, inlined
 from ..lang.memory import (
@@ -18,12 +19,15 @@ from ..lang.memory import (
     store,
     store_first,
 )
+from ..lang.staging import primitive
 from ..lang.values import Pointer
-from ..lang.vector import max_of, maximum, minimum, multiply_add, sum_of
-from ..runs import aligned_middle, fill, load_upto, store_aligned, store_upto
+from ..lang.vector import max_of, maximum, minimum, sum_of
+from ..runs import fill, store_upto, stream_copy
 from ..runtime.launch import range_kernel
-from .formulas import gradient, normalized, reciprocal_or_zero, shift_for, taking_part
+from .along import backward_formula
+from .formulas import normalized, reciprocal_or_zero, shift_for
 
+LONGEST_HELD = 2048  # a row that is streamed out is first made on the stack
 _RUN = 4096  # a long row is summed in runs of this many, which are added in float64
 # Each step on a short row waits for the one before. So short rows go in batches, a step at a time.
 _SHORT, _BATCH, _BATCH_CELLS = 128, 16, 2048
@@ -76,30 +80,9 @@ def _forward_row(x: Pointer, y: Pointer, count: int, zeros: int) -> Any:
     return normalized(y, background, total, inverse)
 
 
-@inlined
-def _backward_row(dy: Pointer, y: Pointer, dx: Pointer, count: int, streams: bool) -> None:
-    lanes = lanes_of(y, 2)
-    whole = count & -lanes
-    y_tail, dy_tail = load_first(y + whole, count - whole, 0, 2), load_first(dy + whole, count - whole, 0, 2)
-    wide_dot = 0.0 + sum_of(y_tail * taking_part(dy_tail, y_tail))
-    for start in range(0, whole, _RUN):
-        sums = splat(y, 0, 2)
-        for index in range(start, minimum(start + _RUN, whole), lanes):
-            if not streams:
-                prefetch(dx + index)
-            weights = load(y + index, 2)
-            sums = multiply_add(weights, taking_part(load(dy + index, 2), weights), sums)
-        wide_dot += sum_of(sums)
-    dot = cast(y, wide_dot)
-    start, stop = aligned_middle(dx, 0, count) if streams else (0, whole)
-    for index in range(start, stop, lanes):
-        prefetch(y + (index + count))
-        prefetch(dy + (index + count))
-        store_aligned(dx + index, gradient(load(dy + index, 2), load(y + index, 2), dot), streams)
-    for index, size in ((0, start), (stop, count - stop)):
-        if size:
-            slopes = gradient(load_first(dy + index, size, 0, 2), load_first(y + index, size, 0, 2), dot)
-            store_first(dx + index, slopes, size)
+@primitive
+def _backward_row(dy: Pointer, y: Pointer, dx: Pointer, start: Any, count: Any) -> None:
+    backward_formula(Row(dx, start, 0, count, count), dx, dy, y)
 
 
 @helper
@@ -138,48 +121,19 @@ def _forward_batch(x: Pointer, y: Pointer, rows: int, length: int) -> None:
         store_upto(target + last, normalized(y, load(line + last), total, inverse), (rows - row) * length - last)
 
 
-@helper
-def _backward_batch(dy: Pointer, y: Pointer, dx: Pointer, rows: int, length: int) -> None:
-    lanes = lanes_of(y)
-    last, tile, dots = (length - 1) & -lanes, scratch(y, _BATCH_CELLS), scratch(y, _BATCH)
-    pitch = last + lanes
-    for row in range(rows):
-        weights = load_first(y + (row * length + last), length - last)
-        slopes = load_first(dy + (row * length + last), length - last)
-        store(tile + (row * pitch + last), slopes)
-        sums = weights * taking_part(slopes, weights)
-        for at in range(0, last, lanes):
-            weights, slopes = load(y + (row * length + at)), load(dy + (row * length + at))
-            store(tile + (row * pitch + at), slopes)
-            sums = multiply_add(weights, taking_part(slopes, weights), sums)
-        dots[row] = sum_of(sums)
-    for row in range(rows):
-        for at in range(0, pitch, lanes):
-            left = (rows - row) * length - at
-            slopes = gradient(load(tile + (row * pitch + at)), load_upto(y + (row * length + at), left), dots[row])
-            store_upto(dx + (row * length + at), slopes, left)
-
-
 @range_kernel
-def softmax_dense_forward(x: Pointer, y: Pointer, length: int, first: int, last: int) -> None:
+def softmax_dense_forward(x: Pointer, y: Pointer, length: int, streams: bool, first: int, last: int) -> None:
+    """Only rows of up to `LONGEST_HELD` may be streamed."""
     if length <= _SHORT:
         for row in range(first, last, _BATCH):
             _forward_batch(x + row * length, y + row * length, minimum(last - row, _BATCH), length)
         return
+    held = scratch(x, LONGEST_HELD)
     for row in range(first, last):
-        _forward_row(x + row * length, y + row * length, length, 0)
-
-
-@range_kernel
-def softmax_dense_backward(
-    dy: Pointer, y: Pointer, dx: Pointer, length: int, streams: bool, first: int, last: int
-) -> None:
-    if length <= _SHORT:
-        for row in range(first, last, _BATCH):
-            _backward_batch(dy + row * length, y + row * length, dx + row * length, minimum(last - row, _BATCH), length)
-        return
-    for row in range(first, last):
-        _backward_row(dy + row * length, y + row * length, dx + row * length, length, streams)
+        line = y + row * length
+        _forward_row(x + row * length, held if streams else line, length, 0)
+        if streams:
+            stream_copy(line, held, length)
     if streams:
         finish_streams()
 
@@ -203,7 +157,7 @@ def softmax_csr_backward(indptr: Pointer, dy: Pointer, y: Pointer, dx: Pointer, 
     for row in range(first, last):
         start, count = indptr[row], indptr[row + 1] - indptr[row]
         if count:
-            _backward_row(dy + start, y + start, dx + start, count, False)
+            _backward_row(dy, y, dx, start, count)
 
 
 @range_kernel

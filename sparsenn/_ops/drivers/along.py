@@ -21,6 +21,7 @@ from .routes import dense_route
 
 LONGEST_ROW = 1 << 18  # a longer one is cut into segments, which threads share and Ctrl-C can come between
 SHORTEST_STREAMED_ROW = 512  # a row's two ends can't be streamed
+_NARROW = 4
 _MOST_SEGMENTS = 1024  # each segment adds up all their partial sums
 
 
@@ -41,6 +42,14 @@ class Axis(NamedTuple):
     def is_cut(self) -> bool:
         return self.inner == 1 and self.length > LONGEST_ROW
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether neither a row nor a slab's width would fill much of a vector."""
+        return (self.length if self.inner == 1 else self.inner) <= _NARROW
+
+    def is_worth_streaming(self, nbytes: int) -> bool:
+        return self.inner == 1 and self.length >= SHORTEST_STREAMED_ROW and is_worth_streaming(nbytes)
+
     def dense_work(self) -> Work:
         return {"lanes": self.outer} if self.inner == 1 else {"inner_cells": self.outer * self.length * self.inner}
 
@@ -48,9 +57,11 @@ class Axis(NamedTuple):
 def _launcher(
     kernels: AlongKernels, grid: Grid, result: Result, seconds: float
 ) -> Callable[[tuple[tuple[Any, ...], Grid]], None]:
-    groups = -(-grid.outer // grid.group)
+    groups, width = -(-grid.outer // grid.group), strip_width(result.compute)
+    if Axis(grid.outer, grid.length, grid.inner).is_narrow and grid.group == 1:
+        return Launch(kernels.bundles, -(-grid.outer * grid.inner // width), seconds)
     if grid.inner != 1:
-        return Launch(kernels.strips, grid.outer * -(-grid.inner // strip_width(result.compute)), seconds)
+        return Launch(kernels.strips, grid.outer * -(-grid.inner // width), seconds)
     if grid.length <= LONGEST_ROW:
         return Launch(kernels.rows, groups, seconds)
     size = max(LONGEST_ROW // 4, -(-grid.length // _MOST_SEGMENTS))
@@ -65,17 +76,14 @@ def _launcher(
     return in_phases
 
 
-def bind_along(
-    kernels: AlongKernels, axis: Axis, result: Result, group: int = 1, shortest_streamed: int | None = None
-) -> Bind:
+def bind_along(kernels: AlongKernels, axis: Axis, result: Result, group: int = 1) -> Bind:
     """For `in_blocks`. The formula takes a block of the result, then those of the inputs, then the call's values."""
-    shortest = SHORTEST_STREAMED_ROW if shortest_streamed is None else shortest_streamed
 
     def bind(count: int, seconds: float) -> Compute:
         plain = Grid(0, count, axis.length, axis.inner, group, False)
         launch = _launcher(kernels, plain, result, seconds)
         nbytes = result.size // axis.outer * count * result.dtype.itemsize
-        is_large = axis.inner == 1 and axis.length >= shortest and is_worth_streaming(nbytes)
+        is_large = axis.is_worth_streaming(nbytes)
 
         def compute(first: int, *arguments: Array) -> None:
             streams = is_large and can_stream(*arguments[:2])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparsenn_kernels import csr as kernels
+from sparsenn_kernels.lang import target
 
 from ..._planning.dispatch import Run
 from ..._runtime.machine import largest_cache_bytes
@@ -24,11 +25,15 @@ from ..._storage.sparse import INT64_MAX, Array, Sparse, layout_of, with_values
 Compute = Callable[..., None]
 Bind = Callable[[int, float], Compute]  # is given a block's items and its estimated seconds
 _SMALLEST_STREAMED_BYTES = 1 << 23
+# Their last cache is huge, but hardly faster than memory. So even the next op loses nothing by streaming.
+_SLOW_LAST_CACHE = ("sapphirerapids", "emeraldrapids")
 
 
 def is_worth_streaming(nbytes: int) -> bool:
     """Whether a result would be gone from the cache before the next op, and so is better written past it."""
-    return nbytes >= _SMALLEST_STREAMED_BYTES and 2 * nbytes >= largest_cache_bytes()
+    if nbytes < _SMALLEST_STREAMED_BYTES:
+        return False
+    return 2 * nbytes >= largest_cache_bytes() or target.cpu()[1] in _SLOW_LAST_CACHE
 
 
 def can_stream(out: Array, *inputs: Array) -> bool:
