@@ -1,40 +1,78 @@
-"""Five-head self-attention with dropout 0.2 on 4,096 steps, in little memory.
+"""Self-attention and causal convolutions over 4,096 steps, trained in little memory with `sparsenn.autograd`.
 
-A fifth of the steps are marked, and carry a noisy signal; the rest carry a decoy. Every step must report the
-signal, which it can only do by attending to the marked ones.
+A fifth of the steps are marked, and carry a noisy signal; the rest carry a decoy. At each step the network must
+report the signal, which takes attention, and what another input was eight steps ago, which takes the convolutions.
 """
 
 import argparse
+import math
 import sys
 
+import autograd
+import autograd.numpy as anp
 import numpy as np
 
-import sparsenn
+import sparsenn.autograd as nn
 from adam import Adam
 
-HEADS, WIDTH, BATCH = 5, 2, 4
+INPUTS, HEADS, WIDTH, BATCH, DELAY = 5, 5, 2, 4, 8
+CONVOLUTIONS = [(20, 3, 2), (25, 5, 4), (30, 7, 8)]  # channels, kernel, dilation
+LAYERS = [20, 10, 5, 2]
+DROPOUT, RATE = 0.2, 0.006
 
 
 def make_batch(rng, length):
-    signal, decoy = rng.standard_normal((2, BATCH, 1, 1), np.float32)
-    marked = rng.random((BATCH, length, 1)) < 0.2
-    values = np.where(marked, signal, decoy) + 0.3 * rng.standard_normal(marked.shape, np.float32)
-    return np.concatenate([values, 3 * marked, np.ones_like(values)], axis=-1, dtype=np.float32), signal
+    """Inputs of (batch, length, 5), and targets of (batch, length, 2)."""
+    signal, decoy = rng.standard_normal((2, BATCH, 1))
+    noise, echoed, *distractions = rng.standard_normal((4, BATCH, length))
+    marked = rng.random((BATCH, length)) < 0.2
+    x = [np.where(marked, signal, decoy) + 0.3 * noise, 3 * marked, echoed, *distractions]
+    y = [np.broadcast_to(signal, marked.shape), np.pad(echoed, [(0, 0), (DELAY, 0)])[:, :length]]
+    return np.stack(x, -1, dtype=np.float32), np.stack(y, -1, dtype=np.float32)
 
 
-def forward(x, weights, p, seed=None):
-    length = x.shape[1]
-    projected, project = sparsenn.vjp(sparsenn.linear, x, weights[0])
-    q, k, v = projected.reshape(BATCH, length, 3, HEADS, WIDTH).transpose(2, 0, 3, 1, 4)  # views, read in place
-    heads, attend = sparsenn.vjp(sparsenn.scaled_dot_product_attention, q, k, v, dropout_p=p, seed=seed)
-    y, read_out = sparsenn.vjp(sparsenn.linear, heads.swapaxes(1, 2).reshape(BATCH, length, -1), weights[1])
+def initial_parameters(rng, length):
+    """A dict of lists of arrays: the position embedding, and each layer's weight and bias."""
 
-    def backward(dy):
-        dheads, last, _ = read_out(dy)
-        dqkv = np.stack(attend(dheads.reshape(BATCH, length, HEADS, WIDTH).swapaxes(1, 2)))
-        return project(dqkv.transpose(1, 3, 0, 2, 4).reshape(projected.shape), need_dx=False)[1], last
+    def layer(*shape, spread=1.0, bias=0.0):
+        weight = rng.standard_normal(shape, np.float32) * (spread / math.sqrt(math.prod(shape[1:])))
+        return [weight, np.full(shape[0], bias, np.float32)]
 
-    return y, backward
+    parameters = {"position": [np.zeros((length, INPUTS), np.float32)]}
+    parameters["project"] = layer(3 * HEADS * WIDTH, INPUTS, spread=0.3)
+    parameters["project"][1][: HEADS * WIDTH] = 2  # all steps start with one query, so the keys learn from them all
+    parameters["mix"] = layer(INPUTS, HEADS * WIDTH)
+    inputs = INPUTS
+    for number, (channels, kernel, _) in enumerate(CONVOLUTIONS):
+        parameters[f"norm{number}"] = [np.ones(channels, np.float32), np.zeros(channels, np.float32)]
+        parameters[f"conv{number}"], inputs = layer(channels, inputs, kernel), channels
+    for number, outputs in enumerate(LAYERS):
+        bias = 0.0 if outputs == LAYERS[-1] else 1.0  # so few ReLUs can't afford to start dead
+        parameters[f"linear{number}"], inputs = layer(outputs, inputs, bias=bias), outputs
+    return parameters
+
+
+def predict(parameters, x, p=0.0, seed=None):
+    batch, length, _ = x.shape
+    x = x + parameters["position"][0]
+    projected = nn.linear(x, *parameters["project"]).reshape(batch, length, 3 * HEADS, WIDTH)
+    query, key, value = anp.split(projected.swapaxes(1, 2), 3, axis=1)  # views, which are read in place
+    heads = nn.scaled_dot_product_attention(query, key, value, dropout_p=p, seed=seed)
+    x = x + nn.linear(heads.swapaxes(1, 2).reshape(batch, length, -1), *parameters["mix"])
+    for number, (channels, _, dilation) in enumerate(CONVOLUTIONS):
+        x = nn.conv1d(x, *parameters[f"conv{number}"], padding="causal", dilation=dilation, channels_last=True)
+        x = nn.layer_norm(x, channels, *parameters[f"norm{number}"])
+    for number in range(len(LAYERS) - 1):
+        x = nn.relu(nn.linear(x, *parameters[f"linear{number}"]))
+    return nn.linear(x, *parameters[f"linear{len(LAYERS) - 1}"])
+
+
+def loss(parameters, x, y, p=0.0, seed=None):
+    return anp.mean((predict(parameters, x, p, seed) - y) ** 2)
+
+
+def flattened(parameters):
+    return [array for arrays in parameters.values() for array in arrays]
 
 
 def peak_memory():
@@ -49,21 +87,22 @@ def peak_memory():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--length", type=int, default=4096)
-    parser.add_argument("--updates", type=int, default=150)
+    parser.add_argument("--updates", type=int, default=500)
     options, rng = parser.parse_args(), np.random.default_rng(0)
-    weights = [0.2 * rng.standard_normal(shape, np.float32) for shape in [(3 * HEADS * WIDTH, 3), (1, HEADS * WIDTH)]]
-    optimiser = Adam(weights, 0.05)
+    parameters = initial_parameters(rng, options.length)
+    optimiser = Adam(flattened(parameters), RATE)
     for update in range(options.updates):
-        x, signal = make_batch(rng, options.length)
-        y, backward = forward(x, weights, 0.2, seed=update)
-        optimiser.rate = 0.05 * (1 - update / options.updates)
-        optimiser.step(backward(2 * (y - signal) / y.size))
-        if update % 25 == 0:
-            print(f"update {update}: loss {np.mean((y - signal) ** 2):.3f}", flush=True)
+        error, gradients = autograd.value_and_grad(loss)(parameters, *make_batch(rng, options.length), DROPOUT, update)
+        optimiser.rate = RATE * (1 - update / options.updates)
+        optimiser.step(flattened(gradients))
+        if update % 50 == 0:
+            print(f"update {update}: loss {error:.3f}", flush=True)
     tests = [make_batch(rng, options.length) for _ in range(10)]
-    error = sum(np.mean((forward(x, weights, 0.0)[0] - signal) ** 2) for x, signal in tests)
+    error = sum(np.mean((predict(parameters, x) - y) ** 2, (0, 1)) for x, y in tests)
+    signal, echo = 1 - error / sum(np.mean(y**2, (0, 1)) for _, y in tests)
     print(f"peak memory of the whole process: {peak_memory()}")
-    print(f"held-out variance explained: {1 - error / sum(np.mean(signal**2) for _, signal in tests):.3f}")
+    print(f"held-out variance explained of the signal: {signal:.3f}, and of the echo: {echo:.3f}")
+    print(f"the lower of the two: {min(signal, echo):.3f}")
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ def test_mnist():
 
 
 def test_sequence():
+    pytest.importorskip("autograd")
     output, explained = run_example("sequence.py", "--length", "512")
     assert explained > 0.9
     assert "peak memory" in output
