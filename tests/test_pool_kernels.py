@@ -72,13 +72,13 @@ def thin_bands(tiny_pieces, monkeypatch):
     monkeypatch.setattr(bands, "_FEWEST_CELLS", 1)
 
 
-def forced(model, kernels, op, *arguments, **options):
-    """Calls an op by one route, and checks that it was taken, and that one of `kernels` ran."""
+def forced(model, kernel, op, *arguments, **options):
+    """Calls an op by one route, and checks that it was taken, and that `kernel` ran."""
     chosen = []
     with kernels_run() as names, listening(lambda decision, choice: chosen.extend(choice.methods)):
         result = op(*arguments, **options, path=Method(model))
     assert chosen == [model]
-    assert names & set(kernels.split()), names
+    assert kernel in names
     return result
 
 
@@ -101,7 +101,9 @@ def test_dense_max_pool(method, rng, thin_bands):
         forward_kernel, backward_kernel = "max_pool_interleaved_forward", "pool_interleaved_backward"
     for axes, shape, options in CASES[method]:
         (forward, backward), x = max_pools(axes), contested(rng, shape)
-        y, indices = forced(f"max_pool/{method}", forward_kernel, forward, x, **options, return_indices=True)
+        kernel = forward_kernel.replace("dense", "dense_indexed")
+        y, indices = forced(f"max_pool/{method}", kernel, forward, x, **options, return_indices=True)
+        assert_same(y, forced(f"max_pool/{method}", forward_kernel, forward, x, **options))
         assert_same(y, reference.max_pool(axes, x, **options))
         assert_same(indices, reference.max_pool_indices(axes, x, **options))
         dy = random_array(rng, y.shape, 0.8, np.float32)

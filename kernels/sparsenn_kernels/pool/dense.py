@@ -28,10 +28,26 @@ _sum = by_type(3, {Stencil: find_by_stencil, Runs: sum_runs, Blocking: find_in_t
 
 @range_kernel
 def max_pool_dense_forward(
-    x: Pointer, out: Pointer, geometry: Geometry, method: Any, buffers: Buffers, skipped: int, first: int, last: int
+    x: Pointer, outs: Buffers, geometry: Geometry, method: Any, buffers: Buffers, skipped: int, first: int, last: int
 ) -> None:
-    """`out` and the range start after `skipped` windows."""
-    _find(x, out + first, geometry, method, buffers, skipped + first, skipped + last)
+    """`outs` holds only the maxima. They and the range start after `skipped` windows."""
+    _find(x, outs[0] + first, geometry, method, buffers, skipped + first, skipped + last)
+
+
+@range_kernel
+def max_pool_dense_indexed_forward(
+    x: Pointer, outs: Buffers, geometry: Geometry, method: Any, buffers: Buffers, skipped: int, first: int, last: int
+) -> None:
+    """Likewise for the maxima and their indices. The maxima are looked up while their cells are still in cache."""
+    (y, indices), plane = outs, quotient(skipped + first, geometry.windows)
+    for start in range(first, last, _WINNERS_AT_ONCE):
+        stop = minimum(start + _WINNERS_AT_ONCE, last)
+        _find(x, indices + start, geometry, method, buffers, skipped + start, skipped + stop)
+        while start < stop:
+            plane_end = (plane + 1) * geometry.windows - skipped
+            for window in range(start, minimum(plane_end, stop)):
+                y[window] = x[plane * geometry.cells + indices[window]]
+            start, plane = minimum(plane_end, stop), plane + (plane_end <= stop)
 
 
 @range_kernel

@@ -50,8 +50,9 @@ def _read_as(kinds: Buffers, stored: Any) -> Any:
 
 
 @primitive
-def _write(target: Pointer, values: Any) -> None:
-    (store_floats if values.dtype.kind == "f" else store)(target, values)
+def _write(outs: Buffers, at: int, winners: Contenders) -> None:
+    for out, vector in zip(outs, winners, strict=True):
+        (store_floats if vector.dtype.kind == "f" else store)(out + at, vector)
 
 
 @inlined
@@ -68,9 +69,9 @@ def reduce_box(x: Pointer, geometry: Geometry, box: Box, kinds: Buffers, lanes: 
 
 @range_kernel
 def max_pool_interleaved_forward(
-    x: Pointer, out: Pointer, geometry: Geometry, lanes: Fixed, kinds: Buffers, skipped: int, first: int, last: int
+    x: Pointer, outs: Buffers, geometry: Geometry, lanes: Fixed, kinds: Buffers, skipped: int, first: int, last: int
 ) -> None:
-    """The maxima, or with two `kinds`, their sites. `out` and the range start after `skipped` sites of the result."""
+    """`outs` are the maxima and perhaps their indices. They and the range start after `skipped` sites of the result."""
     channels, place = geometry.channels, place_of(geometry, skipped + first)
     for site in range(first, last):
         plane, d, h, w = place
@@ -78,7 +79,7 @@ def max_pool_interleaved_forward(
         for start in range(0, channels, width_of(lanes)):
             channel = minimum(start, channels - width_of(lanes))
             winners = reduce_box(x + (plane * geometry.cells + channel), geometry, box, kinds, lanes)
-            _write(out + (site * channels + channel), winners[-1])
+            _write(outs, site * channels + channel, winners)
         place = next_place(geometry, place)
 
 

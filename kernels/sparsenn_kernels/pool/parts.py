@@ -39,6 +39,11 @@ class Source(NamedTuple):
     growth: int  # the most pairs for one entry
 
 
+def one_part(planes: int) -> list[list[int]]:
+    """The table that leaves the planes whole."""
+    return [[0, 0, 0], [planes, 0, 0]]
+
+
 @inlined
 def _plane_of(x: Csr, entry: int, plane_size: int) -> int:
     row = lower_bound(x.indptr, 0, x.rows, entry + 1) - 1

@@ -64,9 +64,10 @@ def max_pool_csr_indexed_forward(
             hold_contests(work, paired, pairs, slots, True)
             for slot in range(slots):
                 position = winning_position(x, geometry, work, plane, slot)
+                if position != plane * geometry.cells + work.winners[slot]:  # a zero beat the best entry
+                    work.best[slot] = 0
                 cell = position - quotient(position, geometry.cells) * geometry.cells
                 indices[start + work.windows[slot]] = quotient(cell, geometry.channels)
-            admit_zeros(geometry, work, slots)
             slots = keep_nonzeros(work.windows, work.best, slots, y.data + count)
             count = place_entries(y, count, work.windows, slots, start, stop)
             plane = end

@@ -35,21 +35,21 @@ class Search(NamedTuple):
         """Sites as wide as the values share their comparison masks."""
         return np.int32 if self.dtype.itemsize < 8 and self.geometry.cells < INT32_MAX // 2 else np.int64
 
-    def over(self, windows: range, planes: int, seconds: float, as_indices: bool) -> Run:
-        """`run(x, out)` writes the maxima of some whole sites' windows, or their indices, from the start of `out`."""
+    def over(self, windows: range, planes: int, seconds: float, has_indices: bool) -> Run:
+        """`run(x, y)` or `run(x, y, indices)` writes the winners of `windows`, whole sites, from the start of each."""
         traversal, geometry, dtype = self
         method = method_argument(traversal, geometry, dtype.itemsize, planes)
-        types = (dtype, self.site_type) if as_indices else (dtype,)
+        types = (dtype, self.site_type) if has_indices else (dtype,)
         skipped, sites = windows.start // geometry.channels, len(windows) // geometry.channels
-        is_interleaved = traversal.name == "interleaved"
-        kernel = max_pool_interleaved_forward if is_interleaved else kernels.max_pool_dense_forward
+        kernel = kernels.max_pool_dense_indexed_forward if has_indices else kernels.max_pool_dense_forward
+        kernel = max_pool_interleaved_forward if traversal.name == "interleaved" else kernel
         launch, kinds = Launch(kernel, sites, seconds), tuple(map(like, types))
         if not traversal.buffer_size:
-            return lambda x, out: launch((x, out, geometry, method, kinds, skipped))
+            return lambda x, *outs: launch((x, outs, geometry, method, kinds, skipped))
 
-        def run(x: Array, out: Array) -> None:
+        def run(x: Array, *outs: Array) -> None:
             threads = kernel_threads(seconds)
-            launch((x, out, geometry, method, buffers_for(traversal.buffer_size, types, threads), skipped), threads)
+            launch((x, outs, geometry, method, buffers_for(traversal.buffer_size, types, threads), skipped), threads)
 
         return run
 
@@ -83,7 +83,9 @@ def _in_steps(geometry: Geometry, search: Search | None, dtype: DType, planes: i
             indices = source[first:] if search is None else np.empty(len(windows), np.int64)
             if search is not None:
                 share = len(windows) / (planes * geometry.windows)
-                search.over(windows, len(dy), seconds * share, True)(source, indices)
+                search.over(windows, len(dy), seconds * share, True)(
+                    source, np.empty(len(windows), search.dtype), indices
+                )
             add_at_indices(dy, indices, sums, geometry, windows.start, windows.stop)
 
     def run(*arrays: Array) -> None:
@@ -137,4 +139,4 @@ def backward_bytes(geometry: Geometry, search: Search | None, dtype: DType, plan
         return nbytes
     sums = min(max(geometry.cells, _STEP_WINDOWS), planes * geometry.cells)
     indices = min(_STEP_WINDOWS + geometry.channels, planes * geometry.windows)
-    return nbytes + 8 * (indices + sums * (sum_type(dtype, geometry.overlap) != dtype))
+    return nbytes + 8 * (2 * indices + sums * (sum_type(dtype, geometry.overlap) != dtype))

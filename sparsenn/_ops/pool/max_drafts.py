@@ -35,17 +35,10 @@ def _dense(search: Search, has_indices: bool, pooling: Pooling, x: Form, result:
     windows = pooling.geometry.windows
 
     def bind(planes: int, seconds: float) -> Compute:
-        over = partial(search.over, range(planes * windows), planes)
-        find_maxima = prepared(search.traversal, partial(over, seconds / (1 + 2 * has_indices), False))
-        if not has_indices:
-            return lambda first, y, x: find_maxima(x, y)
-        find_indices = prepared(search.traversal, partial(over, seconds, True))
-
-        def compute(first: int, y: Array, x: Array, indices: Array) -> None:
-            find_maxima(x, y)
-            find_indices(x, indices.reshape(-1)[first * windows :])
-
-        return compute
+        find = prepared(search.traversal, partial(search.over, range(planes * windows), planes, seconds, has_indices))
+        if has_indices:
+            return lambda first, y, x, indices: find(x, y, indices.reshape(-1)[first * windows :])
+        return lambda first, y, x: find(x, y)
 
     return in_blocks(bind, pooling.planes, [x], result, seconds)
 

@@ -86,9 +86,14 @@ def _run(
 ) -> Csr:
     """`types` are those of the workspace's values, and of its sums if the kernel takes any."""
     dtype, out_size, (rows, columns) = result.compute, result.size // pooling.planes, layout_of(result.shape)
-    count = _part_count(pooling, sum([len(source.csr.indices) * source.growth for source in sources]))
+    pairs = [len(source.csr.indices) * source.growth for source in sources]
+    count = _part_count(pooling, sum(pairs))
     parts, threads = np.empty((count + 1, sharing.PART_COLUMNS), np.int64), min(kernel_threads(seconds), count)
-    size, most_pairs, most_planes = sharing.plan_parts(*sources, out_size, pooling.planes, parts, count)
+    if count == 1:  # a small call, which then needs two kernels fewer
+        parts[:] = sharing.one_part(pooling.planes)
+        size, most_pairs, most_planes = min(pairs[0], result.size), sum(pairs), pooling.planes
+    else:
+        size, most_pairs, most_planes = sharing.plan_parts(*sources, out_size, pooling.planes, parts, count)
     results = result.nbytes(size) + (0 if result.is_sparse else 2 * csr_bytes(rows, size, dtype))
     nbytes = results + _thread_bytes(pooling, most_pairs, most_planes) * threads
     require_memory(f"pooling to a result of shape {result.shape}", nbytes)
@@ -102,6 +107,8 @@ def _run(
     run_kernel(kernel, (lead, job, integers, values, *sums, *extras), count, seconds, threads)
 
     size = sum(parts[:count, sharing.COUNT].tolist())
+    if count == 1:
+        return Csr(indptr, room.indices[:size].copy(), room.data[:size].copy(), rows, columns)
     whole = Csr(indptr, np.empty(size, index), np.empty(size, dtype), rows, columns)
     run_kernel(sharing.join_parts, (room, parts, out_size, whole), count, seconds * _JOINING_SHARE)
     return whole
