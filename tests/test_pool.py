@@ -10,8 +10,16 @@ from hypothesis import strategies as st
 
 import sparsenn
 from reference import pool as reference
-from sparsenn import max_pool1d, max_pool1d_backward, max_pool2d, max_pool2d_backward
-from sparsenn._ops.pool import avg_pool1d, avg_pool1d_backward, avg_pool2d, avg_pool2d_backward
+from sparsenn import (
+    avg_pool1d,
+    avg_pool1d_backward,
+    avg_pool2d,
+    avg_pool2d_backward,
+    max_pool1d,
+    max_pool1d_backward,
+    max_pool2d,
+    max_pool2d_backward,
+)
 from support import assert_close, assert_same, dense, random_array, run, sparse
 from table import OPS
 

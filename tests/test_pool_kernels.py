@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
+import sparsenn
 from reference import pool as reference
-from sparsenn._ops import pool
 from sparsenn._ops.pool import bands
 from sparsenn._ops.pool import dense as dense_pool
 from sparsenn._ops.pool.geometry import PoolOptions
@@ -83,11 +83,11 @@ def forced(model, kernel, op, *arguments, **options):
 
 
 def max_pools(axes):
-    return getattr(pool, f"max_pool{axes}d"), getattr(pool, f"max_pool{axes}d_backward")
+    return getattr(sparsenn, f"max_pool{axes}d"), getattr(sparsenn, f"max_pool{axes}d_backward")
 
 
 def avg_pools(axes):
-    return getattr(pool, f"avg_pool{axes}d"), getattr(pool, f"avg_pool{axes}d_backward")
+    return getattr(sparsenn, f"avg_pool{axes}d"), getattr(sparsenn, f"avg_pool{axes}d_backward")
 
 
 def contested(rng, shape):
@@ -182,14 +182,14 @@ def test_a_view_of_channels_last_memory_is_pooled_as_it_lies(axes, shape, dtype,
 
 def test_a_volume_with_no_channel_axis_is_not_taken_for_such_a_view(rng):
     x = np.moveaxis(random_array(rng, (4, 6, 2), 1, np.float32), -1, 0)
-    assert_same(pool.max_pool3d(x, 2, input_shape=x.shape), reference.max_pool(3, x[None], kernel_size=2)[0])
+    assert_same(sparsenn.max_pool3d(x, 2, input_shape=x.shape), reference.max_pool(3, x[None], kernel_size=2)[0])
 
 
 def test_16_bit_integers_are_not_taken_for_half_precision():
     x = np.int16([[-2, 300], [-1, 7]])
-    assert_same(pool.max_pool1d(x, 2, **LAST), np.int16([[-1, 300]]))
-    assert_same(pool.avg_pool1d(x, 2, **LAST), np.float32([[-1.5, 153.5]]))
-    assert_same(pool.max_pool1d_backward(np.float16([[1, 2]]), x, 2, **LAST), np.float16([[0, 2], [1, 0]]))
+    assert_same(sparsenn.max_pool1d(x, 2, **LAST), np.int16([[-1, 300]]))
+    assert_same(sparsenn.avg_pool1d(x, 2, **LAST), np.float32([[-1.5, 153.5]]))
+    assert_same(sparsenn.max_pool1d_backward(np.float16([[1, 2]]), x, 2, **LAST), np.float16([[0, 2], [1, 0]]))
 
 
 SPARSE_CASES = [

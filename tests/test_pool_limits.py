@@ -9,8 +9,7 @@ import pytest
 import scipy.sparse as sp
 
 import sparsenn
-from sparsenn import max_pool1d, max_pool1d_backward
-from sparsenn._ops.pool import avg_pool1d, avg_pool1d_backward
+from sparsenn import avg_pool1d, avg_pool1d_backward, max_pool1d, max_pool1d_backward
 from sparsenn._runtime.threads import Launch
 from support import assert_close, assert_same, dense, random_array, run, sparse
 

@@ -5,9 +5,9 @@ import scipy.sparse as sp
 import torch
 import torch.nn.functional as F
 
+import sparsenn
 from harness import Sides, row
 from peers import threaded_copy
-from sparsenn._ops import pool
 from workloads import normal, step
 
 X = (32, 64, 56, 56)
@@ -22,7 +22,7 @@ def _sides(kind, shape, options, channels_last, dtype=np.float32):
             return getattr(F, name)(x.movedim(-1, 1), *options).movedim(1, -1)
         return getattr(F, name)(x, *options)
 
-    return getattr(pool, name), normal(shape).astype(dtype), theirs
+    return getattr(sparsenn, name), normal(shape).astype(dtype), theirs
 
 
 def forward(kind, shape, *options, channels_last=False):
@@ -47,7 +47,7 @@ def pool_step(kind, shape, *options, channels_last=False):
 def average_csr(shape, density):
     x = sp.csr_array(normal(shape, density=density).reshape(shape[0], -1))
     peers = {"toarray + PyTorch": lambda: F.avg_pool2d(torch.from_numpy(x.toarray().reshape(shape)), 2)}
-    return Sides(lambda: pool.avg_pool2d(x, 2, input_shape=shape), peers)
+    return Sides(lambda: sparsenn.avg_pool2d(x, 2, input_shape=shape), peers)
 
 
 def last(name, floor, build, *args):

@@ -6,8 +6,8 @@ from functools import partial
 from hypothesis import assume
 from hypothesis import strategies as st
 
+import sparsenn
 from reference import pool as reference
-from sparsenn._ops import pool
 
 from . import Op, edges, small
 
@@ -50,8 +50,8 @@ def _draw_average(axes, draw):
 
 def _pool(kind, axes, input_shape):
     return Op(
-        getattr(pool, f"{kind}_pool{axes}d"),
-        getattr(pool, f"{kind}_pool{axes}d_backward"),
+        getattr(sparsenn, f"{kind}_pool{axes}d"),
+        getattr(sparsenn, f"{kind}_pool{axes}d_backward"),
         partial(getattr(reference, f"{kind}_pool"), axes),
         partial(getattr(reference, f"{kind}_pool_backward"), axes),
         partial(_draw_pool, axes, True) if kind == "max" else partial(_draw_average, axes),

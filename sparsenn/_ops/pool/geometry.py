@@ -19,10 +19,6 @@ class Pooling(NamedTuple):
     result_shape: Shape
     steps: tuple[Stepping, ...]
 
-    @property
-    def tensor_shape(self) -> Shape:
-        return self.tensor.shape
-
 
 def _fewest_cells(slide: Slide) -> int:
     if slide.dilation > 1 and slide.before:
@@ -110,18 +106,3 @@ class PoolOptions(NamedTuple):
         channels = max(tensor.channels, 1) if tensor.channels_last else 1  # per plane
         planes = math.prod(tensor.batch) * tensor.channels // channels
         return Pooling(geometry_of(slides, channels), planes, tensor, pooled.array_shape, steps)
-
-
-class Window(NamedTuple):
-    """`PoolOptions` with channels first."""
-
-    axes: int
-    kernel_size: Any
-    stride: Any
-    padding: Any
-    dilation: Any
-    ceil_mode: Any
-    input_shape: Any
-
-    def over(self, shape: Shape) -> Pooling:
-        return PoolOptions(*self[:6], False, self.input_shape).over(shape)
