@@ -15,6 +15,10 @@ from sparsenn._runtime.threads import Launch
 from sparsenn_kernels.runtime.kernel import Kernel
 
 PATHS = ("dense", "sparse")
+ONE_ROUTE = {
+    *[name + suffix for name in ("layer_norm", "log_softmax", "cross_entropy") for suffix in ("", "_backward")],
+    "rms_norm_backward",
+}
 TOLERANCE = {np.dtype(np.float16): 2e-3, np.dtype(np.float32): 2e-5, np.dtype(np.float64): 1e-12}
 
 
@@ -34,12 +38,17 @@ def random_array(rng, shape, density=1.0, dtype=np.float64):
     return np.asarray(np.where(rng.random(shape) < density, rng.standard_normal(shape), 0), dtype)
 
 
+def paths_allowed(op, path):
+    """What `trace` may report when `path` is asked for."""
+    return ("dense",) if op.__name__ in ONE_ROUTE else PATHS if path == "auto" else (path,)
+
+
 def run(op, *args, path, **kwargs):
     """Calls an op, and checks that the path asked for is the one that ran."""
     with sparsenn.trace() as decisions:
         result = op(*args, path=path, **kwargs)
     assert [decision.op for decision in decisions] == [op.__name__]
-    assert decisions[0].path in (PATHS if path == "auto" else (path,))
+    assert decisions[0].path in paths_allowed(op, path)
     return result
 
 

@@ -134,9 +134,11 @@ def test_stored_zeros_change_no_value(call, path):
 @pytest.mark.parametrize("kind", [np.float16, np.float64, np.int8, np.uint64, bool])
 def test_types(call, kind, path):
     keeps_integers = call.function.__name__ in ("relu", "max_pool1d", "max_pool2d", "max_pool3d")
+    is_shape_only = call.function.__name__.startswith("avg_pool") and "dy" in call.arrays
     for name, x in call.arrays.items():
         x = (np.abs(x) if kind is np.uint64 else x).astype(kind)
-        floats = [np.float32] * (len(call.arrays) > 1) + [kind] * (x.dtype.kind == "f")
+        typed = [each for each in call.arrays if not (each == "x" and is_shape_only)]
+        floats = [np.float32] * (typed != [name]) + [kind] * (x.dtype.kind == "f" and name in typed)
         wanted = np.result_type(*floats) if floats else np.dtype(kind if keeps_integers else np.float32)
         for store in [sp.csr_array] * (kind is not np.float16) + [np.asarray] * (not call.needs_sparse):
             result = parts(call(**{name: store(x)}, path=path))[0]
@@ -172,7 +174,7 @@ def test_wide_integers_stay_exact(path):
 )
 def test_unsupported_types_raise(call, kind):
     for name, x in call.arrays.items():
-        if kind == "none" and name == "bias":
+        if kind == "none" and inspect.signature(call.function).parameters[name].default is None:
             continue
         special = {"masked": np.ma.array(x), "sparse complex": sp.csr_array(x.astype(complex)), "none": None}
         with pytest.raises(TypeError, match=f"^{call.function.__name__}: {name} "):
@@ -280,8 +282,8 @@ def test_a_wrong_path_raises(call, value):
 @pytest.mark.parametrize("value", ["2", 1j, [[[1]]], {}, object(), float("nan"), -(2**70), np.ones((3, 3, 3, 3))])
 def test_a_nonsensical_option_raises_and_is_named(call, value):
     for name in inspect.signature(call.function).parameters.keys() - call.arrays.keys():
-        is_valid = (name in ("offset", "query_offset", "scale") and isinstance(value, int)) or (
-            name == "attn_mask" and isinstance(value, float)
+        is_valid = (name in ("offset", "query_offset", "scale", "eps") and isinstance(value, int)) or (
+            name in ("attn_mask", "eps") and isinstance(value, float)
         )
         if not is_valid:
             with pytest.raises((TypeError, ValueError), match=f"^{call.function.__name__}: .*{name}"):

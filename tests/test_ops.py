@@ -7,7 +7,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparsenn
-from support import PATHS, assert_canonical, assert_close, assert_same, dense, parts, random_array, run, sparse
+from support import (
+    PATHS,
+    TOLERANCE,
+    assert_canonical,
+    assert_close,
+    assert_same,
+    dense,
+    parts,
+    paths_allowed,
+    random_array,
+    run,
+    sparse,
+)
 from table import every_op, widened
 
 pytestmark = pytest.mark.kernels
@@ -24,6 +36,8 @@ def draw_arrays(draw, shapes, dtype, with_ties=False):
 
 
 def draw_storage(draw, x, must_be_sparse=False):
+    if not x.ndim:  # SciPy has no such array
+        return x
     return sparse(x) if must_be_sparse else draw(st.sampled_from([np.asarray, sparse, np.asfortranarray]))(x)
 
 
@@ -43,13 +57,15 @@ def check_both_directions(op, dtype, draw):
         assert y.dtype == dtype
         check_storage(y, stored, op.sparse_if, op.needs_sparse)
         assert_close(y, expected)
+        if op.is_relative:
+            np.testing.assert_allclose(dense(y), expected, rtol=TOLERANCE[y.dtype] / 4)
         if op.is_exact:
             assert_same(y, outputs[0])
 
     dy = draw_arrays(draw, {"dy": expected.shape}, dtype)["dy"]
     saved = {"dy": draw_storage(draw, dy)} | {name: stored.get(name, outputs[0]) for name in op.saved}
     gradients = parts(op.reference_backward(dy.astype(np.float64), **widened(inputs), **options))
-    if sp.issparse(stored.get("weight")):
+    if sp.issparse(stored.get("weight")) and op.keeps_weight_pattern:
         gradients = (gradients[0], gradients[1] * (inputs["weight"] != 0), gradients[2])
     for path in (*PATHS, "auto"):
         results = parts(run(op.backward, **saved, **options, path=path))
@@ -95,7 +111,7 @@ def test_vjp_matches_central_differences(op, path, data):
     dy = rng.standard_normal(y.shape)
     with sparsenn.trace() as decisions:
         gradients = parts(backward(dy))
-    assert decisions[0].path == path
+    assert decisions[0].path in paths_allowed(op.backward, path)
     for (name, x), gradient in zip(inputs.items(), gradients, strict=False):
 
         def function(moved, name=name):

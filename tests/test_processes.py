@@ -29,26 +29,29 @@ def with_work(code, **options):
     return python(WORK + textwrap.dedent(code), **options)
 
 
-LARGE = {
-    "x": (600, 1440),
-    "weight": (300, 1440),
-    "bias": (300,),
-    "query": (900, 24),
-    "key": (800, 24),
-    "value": (800, 24),
-}
+def enlarged(op):
+    """The op's example, with enough work to share."""
+    shapes, options = op.example
+    if "query" in shapes:
+        return {"query": (900, 24), "key": (800, 24), "value": (800, 24)}, options
+    rows, columns = 600, 40 * shapes["x"][1]
+    if "input_shape" in options:
+        tensor = (rows, *options["input_shape"][1:-1], 40 * options["input_shape"][-1])
+        return shapes | {"x": (rows, columns)}, options | {"input_shape": tensor}
+    if "normalized_shape" in options:
+        return dict.fromkeys(shapes, (columns,)) | {"x": (rows, columns)}, options | {"normalized_shape": columns}
+    large = {"weight": (300, columns), "bias": (300,)}
+    return {name: large.get(name, (rows, columns)) for name in shapes}, options
 
 
 @every_op
 @pytest.mark.parametrize("store", [np.asarray, sp.csr_array])
 @pytest.mark.parametrize("path", ["dense", "sparse", "auto"])
 def test_results_are_identical_for_any_thread_count(op, store, path, rng):
-    shapes, options = op.example
-    if "input_shape" in options:
-        options = options | {"input_shape": (600, *options["input_shape"][1:-1], 40 * options["input_shape"][-1])}
+    shapes, options = enlarged(op)
     inputs = {
-        name: (sp.csr_array if op.needs_sparse else store)(random_array(rng, LARGE[name], 0.1, np.float32))
-        for name in shapes
+        name: (sp.csr_array if op.needs_sparse else store)(random_array(rng, shape, 0.1, np.float32))
+        for name, shape in shapes.items()
     }
     results = []
     for count in (1, 2, 7):

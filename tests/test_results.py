@@ -24,7 +24,7 @@ def test_out_format_changes_only_the_storage(call, path):
         expected = call(**stored, path=path)
         as_dense, as_csr = (call(**stored, path=path, out_format=name) for name in ("dense", "csr"))
         assert type(as_dense) is np.ndarray
-        assert_canonical(as_csr, stores_zeros=bool(stored) and "y" in stored)
+        assert_canonical(as_csr, stores_zeros="y" in stored and sp.issparse(expected))
         assert_same(as_dense, expected)
         assert_same(as_csr, expected)
 
@@ -80,10 +80,10 @@ def test_a_wrong_out_raises(call):
     frozen.flags.writeable = False
     for message, keywords in [
         ("shape", {"out": good[:-1]}),
-        ("shape", {"out": good.ravel()}),
+        ("shape", {"out": good[None]}),
         ("dtype", {"out": good.astype(float)}),
         ("dtype", {"out": good.astype(good.dtype.newbyteorder())}),
-        ("C-contiguous", {"out": np.asfortranarray(good)}),
+        ("C-contiguous", {"out": np.repeat(good, 2, -1)[..., ::2]}),
         ("writable", {"out": frozen}),
         ("NumPy array", {"out": sp.csr_array(good)}),
         ("can't go with out_format='csr'", {"out": good, "out_format": "csr"}),

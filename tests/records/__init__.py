@@ -25,6 +25,8 @@ class Op:
     is_exact: bool = False
     in_place: bool = False
     needs_sparse: bool = False
+    keeps_weight_pattern: bool = True  # in the gradient of a sparse weight
+    is_relative: bool = False  # whether each element of the result is accurate relative to itself
 
     @property
     def name(self):
@@ -33,3 +35,8 @@ class Op:
 
 def any_shape(draw):
     return (*draw(st.lists(small, max_size=2)), draw(st.one_of(edges, st.sampled_from([300, 1100]))))
+
+
+def with_any_axis(draw):
+    shape = tuple(draw(st.permutations(any_shape(draw))))
+    return {"x": shape}, {"axis": draw(st.integers(-len(shape), len(shape) - 1))}

@@ -1,17 +1,9 @@
 """Softmax."""
 
-from hypothesis import strategies as st
-
 import sparsenn
 from reference import softmax as reference
 
-from . import Op, any_shape
-
-
-def _draw_softmax(draw):
-    shape = tuple(draw(st.permutations(any_shape(draw))))
-    return {"x": shape}, {"axis": draw(st.integers(-len(shape), len(shape) - 1))}
-
+from . import Op, with_any_axis
 
 OPS = [
     Op(
@@ -19,9 +11,10 @@ OPS = [
         sparsenn.softmax_backward,
         reference.softmax,
         reference.softmax_backward,
-        _draw_softmax,
+        with_any_axis,
         ({"x": (6, 36)}, {}),
         saved=("y",),
+        is_relative=True,
         gradient_sparse_if=("y",),
         in_place=True,
     ),
@@ -30,9 +23,10 @@ OPS = [
         sparsenn.softmax_backward,
         reference.sparse_softmax,
         reference.sparse_softmax_backward,
-        _draw_softmax,
+        with_any_axis,
         ({"x": (6, 36)}, {"axis": 0}),
         saved=("y",),
+        is_relative=True,
         sparse_if=("x",),
         gradient_sparse_if=("y",),
         needs_sparse=True,
