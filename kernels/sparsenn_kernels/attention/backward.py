@@ -21,8 +21,10 @@ from .problem import (
     SPAN,
     TILE,
     Block,
+    Posed,
     Problem,
     Softmaxed,
+    assembled,
     block_fields,
     keys_in_reach,
     padded,
@@ -135,9 +137,10 @@ def _add_tile(
 
 @range_kernel
 def attention_dense_backward(
-    problem: Problem, results: Softmaxed, gradients: Gradients, schedule: Schedule, work: Pointer, first: int, last: int
+    posed: Posed, results: Softmaxed, gradients: Gradients, schedule: Schedule, work: Pointer, first: int, last: int
 ) -> None:
     """The range is of tasks."""
+    problem = assembled(posed)
     steps, width, stride = problem.steps, problem.width, padded(work, problem.width)
     space = Space(*space_fields(problem, work))
     held = _Held(*_held_fields(problem, space.rest))

@@ -34,8 +34,10 @@ from .problem import (
     BLOCK,
     SPAN,
     Block,
+    Posed,
     Problem,
     Softmaxed,
+    assembled,
     block_fields,
     keys_in_reach,
     padded,
@@ -121,8 +123,9 @@ def _score(problem: Problem, block: Block, keys: Keys, space: Space) -> None:
 
 
 @range_kernel
-def attention_few_forward(problem: Problem, results: Softmaxed, work: Pointer, first: int, last: int) -> None:
+def attention_few_forward(posed: Posed, results: Softmaxed, work: Pointer, first: int, last: int) -> None:
     """The range is of heads. `work` is as large as `attention_dense_forward`'s."""
+    problem = assembled(posed)
     steps, queries, width, value_width = problem.steps, problem.queries, problem.width, problem.value_width
     space, stride = Space(*space_fields(problem, work)), padded(work, value_width)
     sums = space.rest  # the unnormalised output, (queries, stride)

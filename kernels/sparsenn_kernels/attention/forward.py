@@ -11,7 +11,7 @@ from ..runtime.launch import range_kernel
 from ..softmax.formulas import shift_for
 from .masks import Keys, keys_fields
 from .moves import fetch
-from .problem import BLOCK, SPAN, Block, Problem, Softmaxed, block_fields, keys_in_reach, padded
+from .problem import BLOCK, SPAN, Block, Posed, Softmaxed, assembled, block_fields, keys_in_reach, padded
 from .products import RIGHT_KEYS_BY_QUERIES, Product
 from .tile import Space, add_product, drop, fill_registers, load_block, next_tile_ahead, space_fields
 
@@ -61,8 +61,9 @@ def _exponentiate(scores: Pointer, keys: int, peaks: Pointer, totals: Pointer, s
 
 
 @range_kernel
-def attention_dense_forward(problem: Problem, results: Softmaxed, work: Pointer, first: int, last: int) -> None:
+def attention_dense_forward(posed: Posed, results: Softmaxed, work: Pointer, first: int, last: int) -> None:
     """Blocks are numbered across heads."""
+    problem = assembled(posed)
     steps, value_width, stride = problem.steps, problem.value_width, padded(work, problem.value_width)
     space = Space(*space_fields(problem, work))
     sums = space.rest  # the unnormalised output, (value_width, BLOCK)

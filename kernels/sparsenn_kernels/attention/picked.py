@@ -23,14 +23,14 @@ from ..lang.vector import (
     sums_of,
 )
 from ..runs import load_upto, store_upto
-from .problem import Heads, bytes_of, retyped
+from .problem import Heads, retyped
 
 Table = tuple[Pointer, int]  # the first row's bytes, and the stride in bytes
 
 
 @primitive
 def table_of(heads: Heads, head: int) -> Table:
-    return bytes_of(heads.data) + heads.offsets[head], heads.stride
+    return heads.data + heads.offsets[head], heads.stride
 
 
 def _picked(table: Table, key: Any, like: Pointer) -> Pointer:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from ..lang.jit import inlined
 from ..lang.memory import lanes_of
 from ..lang.staging import primitive
 from ..lang.values import Pointer, emit
@@ -26,7 +27,7 @@ SPAN = 64 * BLOCK  # keys whose terms are summed apart before they join a row's 
 class Heads(NamedTuple):
     """One matrix per head, with contiguous rows. Heads that broadcast share an offset."""
 
-    data: Bytes  # or the array itself, if query, key and value are all in the compute type
+    data: Bytes
     offsets: Words  # in bytes, like the stride
     stride: int
     pack: int  # `moves.pack_rows` for the stored type
@@ -85,6 +86,10 @@ class Problem(NamedTuple):
     stop_key: int
 
 
+Posed = tuple[Problem, Any, Any, Any, Dropout]
+"""A problem that a plan can keep, then the query, key, value and dropout that it lacks."""
+
+
 class Softmaxed(NamedTuple):
     """The forward results, contiguous. A weight is exp(score - shift) / total; total is 0 with no key."""
 
@@ -128,6 +133,33 @@ def either(condition: Any, if_true: Pointer, if_false: Pointer) -> Pointer:
     return Pointer(emit.builder.select(condition.ir, if_true.ir, if_false.ir), if_false.dtype)
 
 
+@inlined
+def _holding(heads: Heads, data: Pointer) -> Heads:
+    return Heads(bytes_of(data), heads.offsets, heads.stride, heads.pack, heads.itemsize)
+
+
+@inlined
+def assembled(posed: Posed) -> Problem:
+    """In Python, this would take a fifth of a small call's time."""
+    kept, query, key, value, dropout = posed
+    return Problem(
+        _holding(kept.query, query),
+        _holding(kept.key, key),
+        _holding(kept.value, value),
+        kept.mask,
+        dropout,
+        kept.steps,
+        kept.queries,
+        kept.keys,
+        kept.width,
+        kept.value_width,
+        kept.scale,
+        kept.softcap,
+        kept.first_key,
+        kept.stop_key,
+    )
+
+
 @primitive
 def itemsize_of(like: Pointer) -> int:
     return like.dtype.itemsize
@@ -136,7 +168,7 @@ def itemsize_of(like: Pointer) -> int:
 @primitive
 def row_of(heads: Heads, head: int, row: int, like: Pointer) -> Pointer:
     """Its elements are like `like`'s only if that is the stored type."""
-    return retyped(bytes_of(heads.data) + (heads.offsets[head] + row * heads.stride), like)
+    return retyped(heads.data + (heads.offsets[head] + row * heads.stride), like)
 
 
 @primitive

@@ -20,8 +20,10 @@ from .problem import (
     PATTERN,
     SPAN,
     Block,
+    Posed,
     Problem,
     Softmaxed,
+    assembled,
     block_fields,
     bytes_of,
     itemsize_of,
@@ -57,8 +59,9 @@ def exponentiate_row(scores: Pointer, count: int, peak: Pointer, total: Pointer,
 
 
 @range_kernel
-def attention_csr_forward(problem: Problem, results: Softmaxed, sums: Pointer, first_row: int, last_row: int) -> None:
+def attention_csr_forward(posed: Posed, results: Softmaxed, sums: Pointer, first_row: int, last_row: int) -> None:
     """Rows are numbered across heads."""
+    problem = assembled(posed)
     steps, value_width, stride = problem.steps, problem.value_width, padded(sums, problem.value_width)
     listed, peak, total = Listed(*listed_fields(sums)), scratch(sums, 1), scratch(sums, 1)
     for row in range(first_row, last_row):
@@ -133,9 +136,10 @@ def _add_list(
 
 @range_kernel
 def attention_csr_backward(
-    problem: Problem, results: Softmaxed, gradients: Gradients, schedule: Schedule, sums: Pointer, first: int, last: int
+    posed: Posed, results: Softmaxed, gradients: Gradients, schedule: Schedule, sums: Pointer, first: int, last: int
 ) -> None:
     """The range is of tasks."""
+    problem = assembled(posed)
     width, stride = problem.width, padded(sums, problem.width)
     listed = Listed(*listed_fields(sums))
     for number in range(first, last):

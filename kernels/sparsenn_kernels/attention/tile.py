@@ -75,7 +75,7 @@ def nothing_ahead(like: Pointer) -> RowsAhead:
 @primitive
 def rows_ahead(heads: Heads, block: Block, first: int, width: int) -> RowsAhead:
     """A head's keys or values from `first` on, for its first block. The others find them in cache."""
-    start = bytes_of(heads.data) + (heads.offsets[block.head] + first * heads.stride)
+    start = heads.data + (heads.offsets[block.head] + first * heads.stride)
     return start, heads.stride, select(block.first == 0, width * heads.itemsize, 0)
 
 

@@ -9,7 +9,7 @@ from sparsenn_kernels.attention import gradients as kernels
 from sparsenn_kernels.attention import modifier, sums
 from sparsenn_kernels.attention.backward import BACKWARD_MATRICES, attention_dense_backward
 from sparsenn_kernels.attention.gradients import BiasGradient, Gradients
-from sparsenn_kernels.attention.problem import BLOCK, Heads, Mask, Problem, Softmaxed
+from sparsenn_kernels.attention.problem import BLOCK, Heads, Mask, Posed, Softmaxed
 from sparsenn_kernels.attention.rows import attention_csr_backward
 from sparsenn_kernels.lang.memory import CACHE_LINE
 
@@ -27,7 +27,7 @@ from .pairs import Pairs
 from .problems import Kernel, Sweeps
 from .schedule import BiasShape, Cuts
 
-Differentiate = Callable[[Problem, Softmaxed, Operand], tuple[Array, ...]]
+Differentiate = Callable[[Posed, Softmaxed, Operand], tuple[Array, ...]]
 _LONGEST_ROUND_SECONDS = 0.02  # of one task
 
 
@@ -130,14 +130,14 @@ class Backward:
         kernel = attention_csr_backward if self._kernel == "rows" else attention_dense_backward
         launch = Launch(kernel, cuts.tasks, seconds / sweeps.count / len(rounds))
 
-        def differentiate(problem: Problem, results: Softmaxed, dy: Operand) -> tuple[Array, ...]:
+        def differentiate(posed: Posed, results: Softmaxed, dy: Operand) -> tuple[Array, ...]:
             dq, key_sums = np.empty((1, layout.heads, layout.queries * layout.width), compute), self._key_sums(cuts)
-            dbias, bias_gradient = self._bias_gradient(cuts, problem.mask)
+            dbias, bias_gradient = self._bias_gradient(cuts, posed[0].mask)
             upstream = Heads(self._dy.readable(dy).view(BYTE), *dy_fields())
             gradients, schedule = Gradients(upstream, dq, key_sums, bias_gradient, *routines), make_schedule()
             threads = kernel_threads(seconds)
             work = per_thread(cells, compute, threads)
-            for part in sweeps.of(problem):
+            for part in sweeps.of(posed):
                 for first in rounds:
                     units = schedule._replace(first_unit=first, stop_unit=first + rounds.step)
                     launch((part, results, gradients, units, work), threads)

@@ -16,7 +16,7 @@ from ..._storage.operands import compute_type, float_type
 from ..._storage.sparse import Array, Operand, Sparse
 from . import masks
 from .band import Band
-from .heads import Layout
+from .heads import Layout, Matrices
 
 _TABLE_BYTES_PER_HEAD = 96
 
@@ -50,16 +50,6 @@ class Given(NamedTuple):
     offset: int  # otherwise
     dropout: Dropout
     converted: list[Any]  # the mask and the edge bias as kernels read them, so that a survey and the run share them
-
-    @property
-    def query_offset(self) -> int | Array:
-        return self.offset if self.offsets is None else self.offsets
-
-    def readable(self) -> list[Any]:
-        if not self.converted and self.mask is not None:
-            edge_bias = None if self.edge_bias is None else masks.readable(self.edge_bias, is_edges=True)
-            self.converted.extend((masks.readable(self.mask), edge_bias))
-        return self.converted
 
 
 def _checked_scale(scale: Any, width: int) -> float:
@@ -102,7 +92,17 @@ class Call:
         self.rows, self.blocks_per_head = layout.heads * layout.queries, -(-layout.queries // BLOCK)
         self.widths = layout.width + layout.value_width
         self.base_bytes = _TABLE_BYTES_PER_HEAD * layout.heads + 32 * self.rows  # those rows' statistics and `lse`
-        self.base_bytes += masks.copy_bytes(mask) + masks.copy_bytes(edge_bias, is_edges=True)
+        self.mask_values = None if mask is None or mask.is_sparse else masks.Values(mask, is_edges=False)
+        self._edge_values = None if edge_bias is None else masks.Values(edge_bias, is_edges=True)
+        self.base_bytes += sum(values.copy_bytes for values in (self.mask_values, self._edge_values) if values)
+        self.base_bytes += masks.pattern_bytes(mask) if mask is not None and mask.is_sparse else 0
+        self._matrices: dict[bool, list[Matrices]] = {}
+
+    def matrices(self, converts: bool) -> list[Matrices]:
+        """Of query, key and value."""
+        if converts not in self._matrices:
+            self._matrices[converts] = [Matrices(x, self.compute, converts) for x in self.forms[:3]]
+        return self._matrices[converts]
 
     def grouped(self) -> "Call | None":
         """In decoding, the heads that share a key and a value can be the queries of one head, which reads them once."""
@@ -120,21 +120,34 @@ class Call:
         )
         return Call(self.forms._replace(query=query), self.options, band_slope=0)
 
+    def readable(self, given: Given) -> list[Any]:
+        """The mask and the edge bias."""
+        if not given.converted:
+            mask: Any = given.mask
+            mask = masks.readable_pattern(mask) if self.mask_values is None else self.mask_values.readable(mask)
+            given.converted.extend((mask, self._edge_values and self._edge_values.readable(given.edge_bias)))
+        return given.converted
+
+    def band_mask(self, offset: int | Array) -> Mask:
+        return masks.band_only(self.band.table(offset, self.layout), self.band_slope)
+
     def mask_maker(self, by_rows: bool) -> Callable[[Given], Mask]:
-        layout, band, slope = self.layout, self.band, self.band_slope
-        usual_band = masks.band_only(band.table(0, layout), slope)
-        is_far = layout.keys * self.widths * self.compute.itemsize > 2 * tuning().block_bytes
+        batch, compute, usual_band = self.layout.batch, self.compute, self.band_mask(0)
+        is_far = self.layout.keys * self.widths * compute.itemsize > 2 * tuning().block_bytes
 
         def make(given: Given) -> Mask:
-            base = usual_band
+            band = usual_band
             if given.offsets is not None or given.offset:
-                base = masks.band_only(band.table(given.query_offset, layout), slope)
+                band = self.band_mask(given.offset if given.offsets is None else given.offsets)
             if given.mask is None:
-                return base
-            mask, edge_bias = given.readable()
-            if isinstance(mask, Sparse):
-                pattern = masks.with_pattern(base, mask, edge_bias, layout.batch, self.compute, by_rows)
-                return pattern._replace(foreseen=mask.entries) if is_far else pattern
-            return masks.with_dense(base, mask, layout.batch, self.compute)
+                return band
+            mask, edge_bias = self.readable(given)
+            if self.mask_values is not None and not isinstance(mask, Sparse):
+                return masks.with_dense(band, mask, self.mask_values, batch, compute)
+            bias_type = compute if edge_bias is None else edge_bias.dtype
+            pattern = masks.with_pattern(band, mask, batch, bias_type, compute, by_rows)
+            if self._edge_values is not None:
+                pattern = masks.with_edge_bias(pattern, edge_bias, self._edge_values, batch)
+            return pattern._replace(foreseen=mask.entries) if is_far else pattern
 
-        return make if self.is_restricted else lambda _: usual_band
+        return make

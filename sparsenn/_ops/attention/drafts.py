@@ -20,7 +20,7 @@ from .backward import Backward
 from .call import Call, Forms, Given, Options
 from .heads import record
 from .pairs import Pairs
-from .routes import KERNELS, Way, choose_route, method_problem_maker, route_of
+from .routes import KERNELS, Way, choose_route, method_poser, route_of
 from .work import FORWARD, Method
 
 # Beyond the first, max + log(sum) has rounded away digits of the sum. Beyond the second, so have the scores,
@@ -43,18 +43,16 @@ def draft_forward(request: Request, *arguments: Any) -> Choice:
     query_shape = call.forms.query.shape
 
     def prepare(method: Method, seconds: float) -> Run:
-        make_problem, attend = method_problem_maker(call, method), forward.attender(call, KERNELS[method], seconds)
+        pose, attend = method_poser(call, method), forward.attender(call, KERNELS[method], seconds)
 
         shape, dtype, is_direct, is_grouped = result.shape, result.dtype, result.is_direct, call is not original
 
         def run(out: Array | None, query: Any, key: Operand, value: Operand, *given: Any) -> Any:
-            problem = make_problem(
-                query.reshape(query_shape) if is_grouped else query, key, value, record(Given, given)
-            )
+            posed = pose(query.reshape(query_shape) if is_grouped else query, key, value, record(Given, given))
             if is_direct:
-                results = attend(problem, output := np.empty(shape, dtype) if out is None else out)
+                results = attend(posed, output := np.empty(shape, dtype) if out is None else out)
             else:
-                results = attend(problem, result.buffer(out))
+                results = attend(posed, result.buffer(out))
                 output = result.from_buffer(results.output, out)
             return (output, forward.to_lse(results)) if return_lse else output
 
@@ -95,7 +93,7 @@ def draft_backward(request: Request, dy: Form, output: Form | None, lse: Form | 
         raise ValueError("need_dbias=True needs a bias to differentiate: pass a float attn_mask, or edge_bias")
 
     def prepare(method: Method, backward: Backward, seconds: float) -> Run:
-        make_problem, differentiate = method_problem_maker(call, method), backward.prepare(seconds)
+        pose, differentiate = method_poser(call, method), backward.prepare(seconds)
         attend = forward.attender(call, KERNELS[method], seconds / 2)
         scores_alike = cache(lambda: _scores_alike(request, call, method))
 
@@ -105,12 +103,12 @@ def draft_backward(request: Request, dy: Form, output: Form | None, lse: Form | 
         def run(
             _: None, dy: Operand, output: Any, lse: Any, query: Operand, key: Operand, value: Operand, *given: Any
         ) -> Any:
-            problem, statistics = make_problem(query, key, value, record(Given, given)), None
+            posed, statistics = pose(query, key, value, record(Given, given)), None
             if output is not None and lse is not None:
                 statistics = forward.from_lse(to_dense(lse, FLOAT64), compute, is_trusted)
             if statistics is None:
-                return differentiate(problem, attend(problem, np.empty(shape, compute)), dy)
-            return differentiate(problem, Softmaxed(to_dense(output, compute), statistics), dy)
+                return differentiate(posed, attend(posed, np.empty(shape, compute)), dy)
+            return differentiate(posed, Softmaxed(to_dense(output, compute), statistics), dy)
 
         return run
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from sparsenn_kernels.attention.few import attention_few_forward
 from sparsenn_kernels.attention.forward import FORWARD_MATRICES, attention_dense_forward
-from sparsenn_kernels.attention.problem import BLOCK, Problem, Softmaxed
+from sparsenn_kernels.attention.problem import BLOCK, Posed, Softmaxed
 from sparsenn_kernels.attention.rows import attention_csr_forward, row_workspace
 from sparsenn_kernels.attention.tile import tile_workspace
 from sparsenn_kernels.lang.memory import CACHE_LINE
@@ -28,7 +28,7 @@ def workspace_cells(call: Call, kernel: Kernel, matrices: int = FORWARD_MATRICES
     return row_workspace(*widths) if kernel == "rows" else tile_workspace(*widths, matrices)
 
 
-def attender(call: Call, kernel: Kernel, seconds: float) -> Callable[[Problem, Array], Softmaxed]:
+def attender(call: Call, kernel: Kernel, seconds: float) -> Callable[[Posed, Array], Softmaxed]:
     """The function that fills an output."""
     rows, compute, cells = call.rows, call.compute, workspace_cells(call, kernel)
     sweeps = Sweeps(call, kernel, 1 if kernel == "rows" else BLOCK)
@@ -37,13 +37,13 @@ def attender(call: Call, kernel: Kernel, seconds: float) -> Callable[[Problem, A
 
     is_one_sweep, size = sweeps.count == 1, -(-cells // CACHE_LINE) * CACHE_LINE
 
-    def attend(problem: Problem, output: Array) -> Softmaxed:
+    def attend(posed: Posed, output: Array) -> Softmaxed:
         results, threads = record(Softmaxed, (output, np.empty(2 * rows, compute))), kernel_threads(seconds)
         work = record(PerThread, (np.empty(threads * size + CACHE_LINE, compute), size))
         if is_one_sweep:
-            launch((problem, results, work), threads)
+            launch((posed, results, work), threads)
         else:
-            for part in sweeps.of(problem):
+            for part in sweeps.of(posed):
                 launch((part, results, work), threads)
         return results
 

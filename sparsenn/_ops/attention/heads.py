@@ -24,11 +24,13 @@ record = tuple.__new__  # makes a named tuple from its fields, in half the time 
 def _offsets(batch: Shape, own: Shape, strides: Shape) -> Array:
     table = np.zeros(1, np.int64)
     for axis in range(-len(batch), 0):
-        steps = np.zeros(batch[axis], np.int64)
-        if -axis <= len(own) and own[axis] > 1 and batch[axis]:
-            sharing = batch[axis] // own[axis]  # with fewer heads than the batch has, neighbours share one
-            steps = np.arange(batch[axis]) // sharing * strides[axis]
-        table = np.add.outer(table, steps).reshape(-1)
+        if batch[axis] == 1:
+            continue
+        if -axis > len(own) or own[axis] == 1 or not batch[axis]:
+            table = table.repeat(batch[axis])
+        else:  # with fewer heads than the batch has, neighbours share one
+            steps = np.arange(own[axis]) * strides[axis]
+            table = (table[:, None] + steps).repeat(batch[axis] // own[axis])
     table.flags.writeable = False
     return table
 
@@ -63,10 +65,9 @@ def corner(array: Array, shape: Shape) -> Array:
     return array if shape == array.shape else array[tuple(map(slice, shape))]
 
 
-def has_contiguous_rows(x: Form | Array) -> bool:
+def has_contiguous_rows(shape: Shape, strides: Shape, itemsize: int) -> bool:
     """Whether kernels can step through a dense array, whatever its other strides and its alignment."""
-    itemsize = x.dtype.itemsize
-    return (x.shape[-1] <= 1 or x.strides[-1] == itemsize) and not any(stride % itemsize for stride in x.strides)
+    return (shape[-1] <= 1 or strides[-1] == itemsize) and math.gcd(*strides) % itemsize == 0
 
 
 class Matrices:
@@ -74,7 +75,9 @@ class Matrices:
 
     def __init__(self, x: Form, compute: DType, converts: bool) -> None:
         is_loadable = x.dtype == compute or (converts and x.dtype.isnative and is_float(x.dtype))
-        self._is_copied = x.is_sparse or not is_loadable or not has_contiguous_rows(x)
+        self._is_copied = (
+            x.is_sparse or not is_loadable or not has_contiguous_rows(x.shape, x.strides, x.dtype.itemsize)
+        )
         self._compute, self._shape, self._strides, self._dtype = compute, x.shape, x.strides, x.dtype
         if self._is_copied:
             if not x.is_sparse:

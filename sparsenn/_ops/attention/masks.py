@@ -13,7 +13,7 @@ from ..._storage.convert import to_dense, without_zeros
 from ..._storage.forms import Form
 from ..._storage.operands import FLOAT32, FLOAT64, DType, operand
 from ..._storage.sparse import Array, Operand, Shape, Sparse, refold
-from .heads import BYTE, Layout, corner, distinct_shape, has_contiguous_rows, head_numbers, offsets
+from .heads import BYTE, Layout, contiguous_strides, corner, distinct_shape, has_contiguous_rows, head_numbers, offsets
 
 NO_BYTES, NO_WORDS = np.empty(0, BYTE), np.empty(0, np.int64)
 _BYTES_PER_REFOLDED_ENTRY = 32
@@ -85,46 +85,37 @@ def checked_edges(attn_mask: Any, edge_bias: Any) -> tuple[Operand, Operand]:
     return mask, bias
 
 
-def _kernel_type(dtype: DType) -> DType:
-    return dtype if dtype.kind == "b" else FLOAT64 if dtype.itemsize == 8 else FLOAT32
+class Values:
+    """How kernels get at a dense mask, or at an edge bias. A broadcast one is never expanded."""
+
+    def __init__(self, x: Form, is_edges: bool) -> None:
+        padding = max(2 - x.ndim, 0)
+        self._padded_shape, strides = (1,) * padding + x.shape, (0,) * padding + x.strides
+        self.shape = distinct_shape(self._padded_shape, strides)
+        if is_edges:  # each entry is read from a place of its own
+            self.shape = (*self.shape[:-1], x.shape[-1])
+        is_flags = x.dtype.kind == "b" and not is_edges
+        self.dtype = x.dtype if is_flags else FLOAT64 if x.dtype.itemsize == 8 else FLOAT32
+        itemsize = self.dtype.itemsize
+        self._is_copied = x.dtype != self.dtype or not has_contiguous_rows(self.shape, strides, itemsize)
+        self.copy_bytes = math.prod(self.shape) * itemsize * self._is_copied
+        if self._is_copied:
+            strides = contiguous_strides(self.shape, itemsize)
+        self.strides = tuple(stride // itemsize * (size > 1) for size, stride in zip(self.shape, strides, strict=True))
+
+    def readable(self, x: Any) -> Array:
+        array = corner(x if x.ndim >= 2 else x.reshape(self._padded_shape), self.shape)
+        return to_dense(array, self.dtype) if self._is_copied else array
 
 
-def _distinct(values: Form | Array, is_edges: bool) -> Shape:
-    shape = distinct_shape(values.shape, values.strides)
-    return (*shape[:-1], values.shape[-1]) if is_edges else shape
+def pattern_bytes(mask: Form) -> int:
+    """What `readable_pattern` takes."""
+    return 8 * math.prod(mask.shape[:-1]) + mask.entries * (9 if mask.ndim == 2 else _BYTES_PER_REFOLDED_ENTRY)
 
 
-def copy_bytes(values: Form | None, is_edges: bool = False) -> int:
-    """What `readable` takes."""
-    if values is None or not values.ndim:
-        return 0
-    if values.is_sparse:  # stored False entries are dropped, and leading axes become rows
-        return 8 * math.prod(values.shape[:-1]) + values.entries * (
-            9 if values.ndim == 2 else _BYTES_PER_REFOLDED_ENTRY
-        )
-    shape, dtype = (
-        _distinct(values, is_edges),
-        FLOAT32 if is_edges and values.dtype == bool else _kernel_type(values.dtype),
-    )
-    is_readable = values.dtype == dtype and has_contiguous_rows(values._replace(shape=shape))
-    return 0 if is_readable else math.prod(shape) * dtype.itemsize
-
-
-def readable(values: Operand, is_edges: bool = False) -> Any:
-    """A mask or an edge bias as kernels can read it. A broadcast one is never expanded."""
-    if isinstance(values, Sparse):
-        pattern = without_zeros(values.csr)  # a stored False excludes
-        return Sparse(refold(pattern, math.prod(values.shape[:-1]), values.shape[-1]), values.shape)
-    values = np.atleast_2d(values)
-    values = corner(values, _distinct(values, is_edges))
-    dtype = FLOAT32 if is_edges and values.dtype == bool else _kernel_type(values.dtype)
-    return values if values.dtype == dtype and has_contiguous_rows(values) else to_dense(values, dtype)
-
-
-def _element_strides(values: Array) -> Shape:
-    return tuple(
-        [stride // values.itemsize * (size > 1) for size, stride in zip(values.shape, values.strides, strict=True)]
-    )
+def readable_pattern(mask: Sparse) -> Sparse:
+    """With a row for each query of each of its matrices, and no stored False, which excludes."""
+    return Sparse(refold(without_zeros(mask.csr), math.prod(mask.shape[:-1]), mask.shape[-1]), mask.shape)
 
 
 def band_only(bands: Array, slope: int) -> Mask:
@@ -132,34 +123,33 @@ def band_only(bands: Array, slope: int) -> Mask:
     return Mask(NO_MASK, *unused, bands, 2 * (len(bands) > 1), slope)
 
 
-def with_dense(band: Mask, mask: Array, batch: Shape, compute: DType) -> Mask:
-    *leading, row_stride, column_stride = _element_strides(mask)
+def with_dense(band: Mask, mask: Array, values: Values, batch: Shape, compute: DType) -> Mask:
     has_bias = mask.dtype.kind != "b"
     return band._replace(
         kind=DENSE,
         read=(readers.read_bias if has_bias else readers.read_flags).address(compute=compute, stored=mask.dtype),
         has_bias=has_bias,
         values=mask.view(BYTE),
-        offsets=offsets(batch, mask.shape[:-2], tuple(leading)),
-        row_stride=row_stride,
-        column_stride=column_stride,
+        offsets=offsets(batch, values.shape[:-2], values.strides[:-2]),
+        row_stride=values.strides[-2],
+        column_stride=values.strides[-1],
         itemsize=mask.itemsize,
     )
 
 
-def with_pattern(
-    band: Mask, mask: Sparse, edge_bias: Array | None, batch: Shape, compute: DType, by_rows: bool
-) -> Mask:
-    csr, bias = mask.csr, np.empty((1, 0), compute) if edge_bias is None else edge_bias
-    read = list_pattern if by_rows else readers.read_pattern
+def with_pattern(band: Mask, mask: Sparse, batch: Shape, bias_type: DType, compute: DType, by_rows: bool) -> Mask:
+    csr, read = mask.csr, list_pattern if by_rows else readers.read_pattern
     return band._replace(
         kind=PATTERN,
-        read=read.address(compute=compute, stored=bias.dtype, index=csr.indices.dtype),
-        has_bias=edge_bias is not None,
-        values=bias.view(BYTE),
-        offsets=offsets(batch, bias.shape[:-1], _element_strides(bias)[:-1]),
+        read=read.address(compute=compute, stored=bias_type, index=csr.indices.dtype),
+        offsets=offsets(batch, (), ()),
         indptr=csr.indptr,
         indices=csr.indices.view(BYTE),
         first_rows=head_numbers(batch, mask.shape[:-2]) * mask.shape[-2],
         itemsize=csr.indices.itemsize,
     )
+
+
+def with_edge_bias(pattern: Mask, bias: Array, values: Values, batch: Shape) -> Mask:
+    table = offsets(batch, values.shape[:-1], values.strides[:-1])
+    return pattern._replace(has_bias=True, values=bias.view(BYTE), offsets=table)

@@ -4,15 +4,17 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from sparsenn_kernels.attention import dropping, lists, masks, modifier, moves, products, sums, tile
-from sparsenn_kernels.attention.problem import BLOCK, SPAN, Heads, Problem, Steps
+from sparsenn_kernels.attention.problem import BLOCK, SPAN, Heads, Posed, Problem, Steps
 from sparsenn_kernels.routines import Routine
 
 from ..._storage.sparse import Operand
+from ..seeds import OFF
 from .call import Call, Given
-from .heads import BYTE, Matrices, kept_if_small, record
+from .heads import BYTE, Matrices, kept_if_small
+from .masks import NO_BYTES
 
 Kernel = Literal["tiles", "few", "rows"]
-MakeProblem = Callable[[Operand, Operand, Operand, Given], Problem]
+Pose = Callable[[Operand, Operand, Operand, Given], Posed]
 _LONGEST_ITEM = 1 << 30  # in effort: some hundredths of a second
 
 
@@ -22,7 +24,7 @@ def effort_per_pair(call: Call, kernel: Kernel) -> int:
 
 
 def matrices_of(call: Call, kernel: Kernel) -> list[Matrices]:
-    return [Matrices(x, call.compute, converts=kernel != "rows") for x in call.forms[:3]]
+    return call.matrices(kernel != "rows")
 
 
 def _steps(call: Call, kernel: Kernel) -> Steps:
@@ -51,28 +53,31 @@ def _steps(call: Call, kernel: Kernel) -> Steps:
     )
 
 
-def problem_maker(call: Call, kernel: Kernel) -> MakeProblem:
-    """This is most of a small call's time, so all that can be is made once."""
-    layout, matrices, make_mask = call.layout, matrices_of(call, kernel), call.mask_maker(kernel == "rows")
-    tables = kept_if_small(layout.heads, lambda: [x.fields(layout.batch, kernel != "rows") for x in matrices])
-    steps, scalars = _steps(call, kernel), (call.scale, call.softcap, 0, layout.keys)
-    fixed = (steps, layout.queries, layout.keys, layout.width, layout.value_width, *scalars)
+def poser(call: Call, kernel: Kernel) -> Pose:
+    layout, matrices, steps = call.layout, matrices_of(call, kernel), _steps(call, kernel)
+    make_mask = call.mask_maker(kernel == "rows") if call.is_restricted else None
 
-    def make(query: Any, key: Any, value: Any, given: Given) -> Problem:
-        query_fields, key_fields, value_fields = tables()
-        query = record(Heads, (query,) + query_fields)  # noqa: RUF005 (unpacking is slower)
-        key = record(Heads, (key,) + key_fields)  # noqa: RUF005
-        value = record(Heads, (value,) + value_fields)  # noqa: RUF005
-        return record(Problem, (query, key, value, make_mask(given), given.dropout) + fixed)  # noqa: RUF005
+    def make_problem() -> Problem:
+        query, key, value = (Heads(NO_BYTES, *x.fields(layout.batch, kernel != "rows")) for x in matrices)
+        sizes = (layout.queries, layout.keys, layout.width, layout.value_width)
+        return Problem(
+            query, key, value, call.band_mask(0), OFF, steps, *sizes, call.scale, call.softcap, 0, layout.keys
+        )
 
-    def converting_first(query: Operand, key: Operand, value: Operand, given: Given) -> Problem:
+    kept_problem = kept_if_small(layout.heads, make_problem)
+
+    def pose(query: Any, key: Any, value: Any, given: Given) -> Posed:
+        problem = kept_problem() if make_mask is None else kept_problem()._replace(mask=make_mask(given))
+        return problem, query, key, value, given.dropout
+
+    def converting_first(query: Operand, key: Operand, value: Operand, given: Given) -> Posed:
         arrays = [form.readable(x) for form, x in zip(matrices, (query, key, value), strict=True)]
         if any(x.is_converted_in_tiles for x in matrices):  # as bytes, all mixtures of types share one kernel
             arrays = [x.view(BYTE) for x in arrays]
         query, key, value = arrays
-        return make(query, key, value, given)
+        return pose(query, key, value, given)
 
-    return make if all(x.is_ready for x in matrices) else converting_first
+    return pose if all(x.is_ready for x in matrices) else converting_first
 
 
 class Sweeps:
@@ -85,6 +90,7 @@ class Sweeps:
         self._starts = range(0, keys or 1, keys or 1 if is_short else longest)
         self.count = len(self._starts)
 
-    def of(self, problem: Problem) -> Iterator[Problem]:
+    def of(self, posed: Posed) -> Iterator[Posed]:
+        problem = posed[0]
         for start in self._starts:
-            yield problem._replace(first_key=start, stop_key=min(start + self._starts.step, problem.keys))
+            yield problem._replace(first_key=start, stop_key=min(start + self._starts.step, problem.keys)), *posed[1:]
