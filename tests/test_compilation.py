@@ -43,7 +43,7 @@ def test_import_compiles_and_writes_nothing(cache):
 
 def test_a_damaged_file_is_compiled_again_and_replaced(cache):
     assert [python(RELU, env=cache) for _ in range(2)] == ["[0.0, 2.0] compiled", "[0.0, 2.0] loaded"]
-    truncated, flipped = Path(cache["NUMBA_CACHE_DIR"]).rglob("*.nbc")
+    truncated, flipped, *_ = Path(cache["NUMBA_CACHE_DIR"]).rglob("*.nbc")
     truncated.write_bytes(truncated.read_bytes()[:500])
     content = bytearray(flipped.read_bytes())
     content[len(content) // 4] ^= 1
@@ -145,7 +145,7 @@ def test_each_compilation_is_logged_and_a_terminal_gets_one_line(cache, is_termi
         print(sys.stderr.getvalue().count("compiling kernels"))
     """
     *logged, notices = python(code, env=cache).splitlines()
-    assert [line.startswith("sparsenn compiled ") for line in logged] == [True] * 3  # with the launcher
+    assert sum(line.startswith("sparsenn compiled relu") for line in logged) == 2
     assert int(notices) == is_terminal
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import ctypes.util
+import itertools
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import sparsenn
 from sparsenn._runtime import threads
 from sparsenn_kernels.lang.jit import Fixed, helper
 from sparsenn_kernels.lang.memory import lanes_of
+from sparsenn_kernels.runtime.describing import Describer
 from sparsenn_kernels.runtime.kernel import kernel
 from sparsenn_kernels.runtime.launch import range_kernel
 from support import python
@@ -93,6 +95,20 @@ def test_what_a_kernel_cannot_read_is_refused():
 
 def test_helpers_take_keywords_and_defaults():
     assert with_defaults(5) == (10, 11, 15)
+
+
+def test_calls_that_differ_get_different_descriptions():
+    describe, x = Describer().describe, np.ones((2, 2), np.float32)
+    arrays = [x, x.T, x[:1], x[0], x[::-1], x.view(np.int32), x.view(x.dtype.newbyteorder()), np.ones(()), None]
+    options = [(), (1,), (True,), (1.0,), (-1,), (0.0,), (-0.0,), (None,), ((1,), 2), ((1, 2),), (1, (2,)), (2, 1)]
+    calls = list(itertools.product(arrays, arrays, options))
+    described = {describe((first,), out, option) for first, out, option in calls}
+    assert None not in described
+    assert len(described) == len(calls)
+    assert describe((x,), None, (300,)) == describe((x.copy(),), None, (int("300"),))
+    for unusual in (2**63, "same", [1], x, np.int64(1), (1,) * 100):
+        assert describe((x,), None, (unusual,)) is None
+    assert describe(([1],), None, ()) is describe([x], None, ()) is describe((x,) * 100, None, ()) is None
 
 
 def test_a_call_leaks_no_reference():

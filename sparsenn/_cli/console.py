@@ -30,7 +30,7 @@ def progress(message: str, transient: bool = False) -> None:
 
 @contextmanager
 def announcing_compilation() -> Iterator[None]:
-    announced = {"call_kernel", "watch", "join"}  # the threads' own small kernels
+    announced = {"call_kernel", "describe_call", "watch", "join"}  # the threads' own small kernels
 
     def announce(kernel: str) -> None:
         if kernel not in announced:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import contextmanager
 
-from sparsenn_kernels.runtime import board, cache, launcher
+from sparsenn_kernels.runtime import board, cache, describing, launcher
 from sparsenn_kernels.runtime.kernel import compile_listeners
 
 from .._runtime.machine import usable_cpus
@@ -46,7 +46,7 @@ def _start_worker() -> None:
 
 def compile_ahead(jobs: Sequence[Callable[[], object]]) -> None:
     """Runs the jobs for the kernels that they leave in the cache."""
-    for shared in (launcher.call_kernel, board.watch):  # or every worker would compile them
+    for shared in (launcher.call_kernel, describing.describe_call, board.watch):  # or every worker would compile them
         shared.address  # noqa: B018
     if (workers := min(worker_count(), len(jobs))) <= 1:
         for job in jobs:

@@ -19,7 +19,7 @@ from ..lang.vector import reinterpret
 # Offsets in words. The class is the last field of an object's header, which is longer without the GIL.
 _HEADER = object.__basicsize__ // 8
 CLASS = _HEADER - 1
-DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE = range(_HEADER, _HEADER + 6)
+DATA, _RANK, SHAPE, STRIDES, _BASE, _DTYPE = range(_HEADER, _HEADER + 6)
 _DTYPE_LETTERS = _HEADER + 1
 _IS_LITTLE_ENDIAN = sys.byteorder == "little"
 _METH_FASTCALL = 0x80
@@ -44,6 +44,7 @@ to_int, is_true = _function("PyNumber_Long"), _function("PyObject_IsTrue", "i4")
 as_signed, from_signed = _function("PyLong_AsLongLong"), _function("PyLong_FromLongLong")
 as_unsigned, from_unsigned = _function("PyLong_AsUnsignedLongLongMask"), _function("PyLong_FromUnsignedLongLong")
 as_float, from_float = _function("PyFloat_AsDouble", "f8"), _function("PyFloat_FromDouble", takes_float=True)
+new_bytes, as_signed_or_flag = _function("PyBytes_FromStringAndSize"), _function("PyLong_AsLongLongAndOverflow")
 from_truth = _function("PyBool_FromLong")
 hold, let_go = _function("Py_IncRef", None), _function("Py_DecRef", None)
 pending_error, set_error = _function("PyErr_Occurred"), _function("PyErr_SetObject", None)
@@ -51,9 +52,21 @@ release_gil, take_gil = _function("PyEval_SaveThread"), _function("PyEval_Restor
 
 
 @inlined
+def rank(array: int) -> Any:
+    word = words_at(array)[_RANK]
+    return (word if _IS_LITTLE_ENDIAN else word >> 32) & 0xFF  # a C int
+
+
+@inlined
+def dtype_word(array: int) -> Any:
+    """The dtype's letters and its number, which tell apart all that hold plain numbers."""
+    return words_at(words_at(array)[_DTYPE])[_DTYPE_LETTERS]
+
+
+@inlined
 def dtype_tag(array: int) -> Any:
     """The letters of the dtype's kind, type and byte order, the first in the lowest byte."""
-    word = words_at(words_at(array)[_DTYPE])[_DTYPE_LETTERS]
+    word = dtype_word(array)
     if _IS_LITTLE_ENDIAN:
         return word & 0xFFFFFF
     return (word >> 56) & 0xFF | (word >> 40) & 0xFF00 | (word >> 24) & 0xFF0000
@@ -62,10 +75,9 @@ def dtype_tag(array: int) -> Any:
 @inlined
 def byte_bounds(array: int, itemsize: int) -> tuple[int, int]:
     fields = words_at(array)
-    rank = (fields[_RANK] if _IS_LITTLE_ENDIAN else fields[_RANK] >> 32) & 0xFF  # a C int
     low, high = fields[DATA], fields[DATA] + itemsize
-    for axis in range(rank):
-        size, stride = words_at(fields[_SHAPE])[axis], words_at(fields[_STRIDES])[axis]
+    for axis in range(rank(array)):
+        size, stride = words_at(fields[SHAPE])[axis], words_at(fields[STRIDES])[axis]
         if size == 0:
             return fields[DATA], fields[DATA]
         if stride < 0:
