@@ -3,17 +3,17 @@
 from typing import Any, NamedTuple
 
 from ..lang.jit import inlined
-from ..lang.memory import lanes_of, load, splat, store
+from ..lang.memory import address_of, lanes_of, load, splat, store
 from ..lang.staging import primitive
 from ..lang.values import Pointer, Vector
 from ..lang.vector import minimum, multiply_add, quotient
 from ..products.ahead import MOST_AHEAD, Ahead, fetch, pace
 from ..products.matmul import start_sums
-from ..products.panels import SPARE_ROWS
+from ..products.panels import SPARE_ROWS, end_rows
 from ..products.strided import Strided, copy_matrix, from_cell
 from ..runs import fill
 from ..runtime.launch import range_kernel
-from .geometry import Gather, numbered_tile, tap_offset, tap_weights, taps_of, windows_in
+from .geometry import Gather, Tile, numbered_tile, tap_offset, tap_weights, taps_of, target_line, windows_in
 from .tiles import and_source, and_target, exchange, list_windows, stage_source
 
 Column = tuple[Vector, ...]  # a register for each of SPARE_ROWS windows
@@ -33,7 +33,7 @@ class Blocks(NamedTuple):
 def workspace(gather: Gather, blocks: Blocks) -> tuple[int, int]:
     """Elements and int64s."""
     rows = blocks.windows + SPARE_ROWS + taps_of(gather)
-    return blocks.staged + (rows + 1) * gather.width.pitch, rows + MOST_AHEAD
+    return blocks.staged + (rows + 1) * gather.width.pitch, 2 * rows + MOST_AHEAD
 
 
 @primitive
@@ -52,9 +52,25 @@ def _plus_tap(sums: Column, windows: tuple[Pointer, ...], at: int, weights: Vect
 
 
 @primitive
-def _store_column(target: Pointer, pitch: int, column: Column) -> None:
+def _store_column(target: Pointer, places: Pointer, column: Column) -> None:
     for index, values in enumerate(column):
-        store(target + pitch * index, values)
+        store(target + places[index], values)
+
+
+@primitive
+def _distance(first: Pointer, second: Pointer) -> Any:
+    return (address_of(second) - address_of(first)) >> (first.dtype.itemsize.bit_length() - 1)
+
+
+@inlined
+def _list_places(gather: Gather, tile: Tile, target: Pointer, is_direct: bool, places: Pointer) -> None:
+    """Where each window's results go: in the target, from its first window's, or else among the sums."""
+    first = target_line(gather, tile, target, 0, 0).data
+    for line in range(tile.images * tile.layers * tile.lines):
+        start = _distance(first, target_line(gather, tile, target, 0, line).data)
+        for column in range(tile.columns):
+            window = line * tile.columns + column
+            places[window] = start + column * gather.width.target_step if is_direct else window * gather.width.pitch
 
 
 @inlined
@@ -80,7 +96,8 @@ def gather_depthwise(
     staged, biases = work, work + blocks.staged
     weights, sums = biases + pitch, biases + (taps + 1) * pitch
     offsets, starts = tables, tables + taps
-    addresses = starts + (blocks.windows + SPARE_ROWS)
+    places = starts + (blocks.windows + SPARE_ROWS)
+    addresses = places + (blocks.windows + SPARE_ROWS)
     for tap in range(taps):
         offsets[tap] = tap_offset(gather, tap)
 
@@ -97,8 +114,15 @@ def gather_depthwise(
                 )
         stage_source(gather, tile, source, channel, channels, staged)
         list_windows(gather, tile, starts)
-        fill(starts + windows_in(tile), SPARE_ROWS, 0)
-        ahead = and_target(Ahead(addresses, 0), gather, tile, target, channel, channels)
+        is_direct = gather.channels.target_step == 1 and channels % lanes_of(work) == 0
+        results = target_line(gather, tile, target, channel, 0).data if is_direct else sums
+        _list_places(gather, tile, target, is_direct, places)
+        end_rows(starts, places, windows_in(tile), 0)  # the spare windows repeat the first
+        ahead = (
+            Ahead(addresses, 0)
+            if is_direct
+            else and_target(Ahead(addresses, 0), gather, tile, target, channel, channels)
+        )
         if index + 1 < blocks.tiles:
             ahead = and_source(ahead, gather, numbered_tile(gather, index + 1), source, channel, channels)
 
@@ -111,8 +135,9 @@ def gather_depthwise(
                 column = _repeated(load(biases + at))
                 for tap in range(taps):
                     column = _plus_tap(column, windows, offsets[tap] + at, load(weights + (tap * pitch + at)))
-                _store_column(sums + (step * SPARE_ROWS * pitch + at), pitch, column)
-        exchange(gather, tile, target, channel, channels, Strided(sums, pitch, 1), 0, True)
+                _store_column(results + at, places + step * SPARE_ROWS, column)
+        if not is_direct:
+            exchange(gather, tile, target, channel, channels, Strided(sums, pitch, 1), 0, True)
 
 
 @inlined

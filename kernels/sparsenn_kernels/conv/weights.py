@@ -1,19 +1,20 @@
 """The gradient of a gather's weight, given that of its target: dense, or skipping the target's zeros.
 
 The rows are the outputs, the depth is a tile's windows, and the columns are (tap, input). So the target is staged
-transposed, and each panel is picked from the staged source. Tiles add up in order, in parts that have a result each.
+transposed, and each panel is picked from the staged source. Tiles add up in order, in parts with sums of their own.
 """
 
 from typing import Any, NamedTuple
 
 from ..lang.jit import helper, inlined
-from ..lang.memory import int_scratch, lanes_of, load, store
+from ..lang.memory import aligned, int_scratch, lanes_of, load, store
 from ..lang.values import Pointer
 from ..lang.vector import minimum, quotient
 from ..products.ahead import MOST_AHEAD, Ahead, share_of
 from ..products.panels import (
     SPARE_ROWS,
     WORD,
+    Depth,
     Left,
     cut_into_segments,
     end_rows,
@@ -22,7 +23,7 @@ from ..products.panels import (
     padded_width,
 )
 from ..products.strided import Strided, copy_matrix, flipped, from_cell
-from ..runs import fill
+from ..runs import fill, store_upto
 from ..runtime.launch import range_kernel
 from .forward import Panels
 from .geometry import Gather, numbered_tile, tap_weights, unravel, windows_in
@@ -35,7 +36,6 @@ class Shares(NamedTuple):
     skips: bool
     tiles: int
     parts: int
-    weight_size: int  # between the parts' results
     band: int
     bands: int
     strips: int  # in a job
@@ -52,23 +52,27 @@ def _target_room(shares: Shares) -> int:
 
 def workspace(shares: Shares) -> tuple[int, int]:
     """Elements and int64s."""
-    sums, panel = shares.strips * (shares.band + 1) * shares.strip, (shares.panel_depth + 1) * shares.strip
     tables = 2 * (shares.band + SPARE_ROWS) + shares.pitch + MOST_AHEAD + _target_room(shares) // WORD
-    return shares.staged + _target_room(shares) + sums + panel, tables
+    return shares.staged + _target_room(shares) + (shares.panel_depth + 1) * shares.strip, tables
 
 
 @helper
-def _pick_panel(
-    panel: Pointer, width: int, staged: Pointer, windows: Pointer, depth: int, segments: Pointer, count: int
-) -> None:
+def _pick_panel(panel: Pointer, width: int, staged: Pointer, windows: Pointer, rows: int, picks: Depth) -> None:
     """Copies whole vectors. What overshoots a segment is overwritten by the next, or lands in spare columns."""
-    for window in range(depth):
-        row, cells = panel + window * width, staged + windows[window]
-        for segment in range(count):
-            source, length = cells + segments[2 * segment], segments[2 * segment + 1]
-            for at in range(0, length, lanes_of(panel)):
-                store(row + at, load(source + at))
-            row += length
+    lanes, column = lanes_of(panel), 0
+    if picks.number == 1:
+        for row in range(rows):
+            line, cells = panel + row * width, staged + (windows[row] + picks.segments[0])
+            for at in range(0, width, lanes):
+                store(line + at, load(cells + minimum(at, (picks.segments[1] - 1) & -lanes)))
+        return
+    for segment in range(picks.number):
+        offset, length = picks.segments[2 * segment], picks.segments[2 * segment + 1]
+        for at in range(0, length, lanes):
+            target, cells, room = panel + (column + at), staged + (offset + at), width - column - at
+            for row in range(rows):
+                store_upto(target + row * width, load(cells + windows[row]), room)
+        column += length
 
 
 @inlined
@@ -89,20 +93,23 @@ def weigh_by_panels(
     gather: Gather,
     source: Pointer,
     target: Pointer,
-    out: Pointer,
+    totals: Pointer,
     shares: Shares,
     columns: Panels,
+    loops: Pointer,
     work: Any,
     tables: Any,
     first: int,
     last: int,
 ) -> None:
-    """The range is of (part, group, band, strips). `columns` has a strip's segments in place of a panel's."""
+    """The range is of (part, group, band, strips). `columns` has a strip's segments in place of a panel's.
+
+    `totals` is (parts, groups, bands, all strips, band + 1, strip), with a cache line to spare.
+    """
     channels, skips, strip = gather.channels, shares.skips, shares.strip
     strip_sums, across = (shares.band + 1) * strip, quotient(columns.number + shares.strips - 1, shares.strips)
     staged, values = work, work + shares.staged
-    sums = values + _target_room(shares)  # (strips, band + 1, strip)
-    panel = sums + shares.strips * strip_sums
+    panel = values + _target_room(shares)
     starts, sum_starts = tables, tables + (shares.band + SPARE_ROWS)
     windows = sum_starts + (shares.band + SPARE_ROWS)
     addresses, bits, segments = windows + shares.pitch, windows + (shares.pitch + MOST_AHEAD), int_scratch(32)
@@ -120,6 +127,7 @@ def weigh_by_panels(
         for index in range(left.rows):
             starts[index], sum_starts[index] = index * shares.pitch, index * strip
         end_rows(starts, sum_starts, left.rows, left.rows * strip)
+        sums = aligned(totals) + ((outer * shares.bands + band) * columns.number + chunk * shares.strips) * strip_sums
         fill(sums, strips * strip_sums, 0)
         fill(panel, (shares.panel_depth + 1) * strip, 0)
 
@@ -139,17 +147,29 @@ def weigh_by_panels(
             blocks = quotient(windows_in(tile) + shares.panel_depth - 1, shares.panel_depth)
             for index in range(strips):
                 edge = edges + 2 * index
-                width, picks = padded_width(panel, skips, edge[3] - edge[1]), columns.segments + 2 * edge[0]
+                width = padded_width(panel, skips, edge[3] - edge[1])
+                picks = Depth(columns.segments + 2 * edge[0], edge[2] - edge[0])
                 for block in range(blocks):
                     start = quotient(windows_in(tile) * block, blocks)
-                    depth = quotient(windows_in(tile) * (block + 1), blocks) - start
-                    _pick_panel(panel, width, staged, windows + start, depth, picks, edge[2] - edge[0])
-                    count, ahead = (
-                        cut_into_segments(segments, skips, start, depth),
-                        share_of(later, index * blocks + block, strips * blocks),
-                    )
-                    multiply_panel(skips, left, segments, count, panel, width, sums + index * strip_sums, ahead)
+                    size = quotient(windows_in(tile) * (block + 1), blocks) - start
+                    _pick_panel(panel, width, staged, windows + start, size, picks)
+                    depth = cut_into_segments(segments, skips, start, size)
+                    ahead = share_of(later, index * blocks + block, strips * blocks)
+                    multiply_panel(loops, left, depth, panel, width, sums + index * strip_sums, ahead)
 
-        for index in range(strips):
-            finished, edge = Strided(sums + index * strip_sums, strip, 1), edges + 2 * index
-            _store_strip(gather, out + part * shares.weight_size, group, row, left.rows, finished, edge[1], edge[3])
+
+@range_kernel
+def add_up_weights(
+    gather: Gather, totals: Pointer, out: Pointer, shares: Shares, columns: Panels, first: int, last: int
+) -> None:
+    """Adds the other parts' totals to the first's, and stores those. The range is of (group, band, strip)."""
+    strip_sums = (shares.band + 1) * shares.strip
+    part_size = gather.channels.groups * shares.bands * columns.number * strip_sums
+    for number in range(first, last):
+        group, band, index = unravel(number, shares.bands, columns.number)
+        sums, row, edge = aligned(totals) + number * strip_sums, band * shares.band, columns.edges + 2 * index
+        for part in range(1, shares.parts):
+            for at in range(0, shares.band * shares.strip, lanes_of(sums)):
+                store(sums + at, load(sums + at) + load(sums + (part * part_size + at)))
+        rows = minimum(gather.channels.outputs - row, shares.band)
+        _store_strip(gather, out, group, row, rows, Strided(sums, shares.strip, 1), edge[1], edge[3])

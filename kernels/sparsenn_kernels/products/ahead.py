@@ -4,8 +4,9 @@ A burst of prefetches would stall like the loads that it replaces. So a driver l
 ask for a few of them with each row.
 """
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
 from ..lang.jit import helper, inlined
@@ -18,10 +19,11 @@ from .strided import Strided, flipped
 
 _RUN_BYTES = 4 * CACHE_LINE  # fetched for each address
 MOST_AHEAD = 4096
+Integers = Annotated[Any, np.int64]
 
 
 class Ahead(NamedTuple):
-    addresses: Any
+    addresses: Integers
     runs: int
 
 

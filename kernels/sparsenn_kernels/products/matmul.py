@@ -149,6 +149,7 @@ def multiply_matrices(
     bias: Strided,
     out: Strided,
     blocking: Blocking,
+    loops: Pointer,
     work: Any,
     tables: Any,
     first: int,
@@ -179,7 +180,7 @@ def multiply_matrices(
                 minimum(job.depth - start, pitch),
                 Left(staged.values, staged.bits, starts, sum_starts, job.rows),
             )
-            count = cut_into_segments(segments, skips, 0, depth)
+            run = cut_into_segments(segments, skips, 0, depth)
             next_job, next_start = (job, start + pitch) if start + pitch < job.depth else (following, 0)
             next_a, next_depth = from_cell(next_job.a, 0, next_start), minimum(next_job.depth - next_start, pitch)
             next_rows = next_job.rows if next_start or number + 1 < last else 0
@@ -196,7 +197,7 @@ def multiply_matrices(
                     else from_cell(next_job.b, next_start, 0)
                 )
                 ahead = and_matrix(ahead, next_b, depth, minimum(strip, job.columns))
-                multiply_panel(skips, left, segments, count, panel, padded, sums + index * strip_sums, ahead)
+                multiply_panel(loops, left, run, panel, padded, sums + index * strip_sums, ahead)
                 _stage(spare, next_a, top, bottom, next_depth, blocking)
             staged, spare = spare, staged
         _finish_job(job, sums, out, blocking)

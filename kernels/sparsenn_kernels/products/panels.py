@@ -3,37 +3,46 @@
 The panel is a packed (depth, width) piece of the right operand that stays in the first-level cache. The left operand
 is a staged block. Its rows start wherever a table says, and its depth is a list of contiguous segments, so the rows can
 be the overlapping windows of a convolution. Each row's sum starts from zero, so long sums are added up in blocks.
+
+There is a routine for each width, dense and skipping, which is compiled when a plan first needs it.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from functools import cache
+from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
+from numpy.typing import NDArray
 
 from ..lang.jit import helper, inlined
-from ..lang.memory import lanes_of, load, splat, store
+from ..lang.memory import CACHE_LINE, lanes_of, load, prefetch, splat, store
 from ..lang.staging import primitive
+from ..lang.target import vector_bytes
 from ..lang.values import I64, INT64, Pointer, Vector, as_vector, call_intrinsic, emit
 from ..lang.vector import minimum, multiply_add, quotient, reinterpret, trailing_zeros, without_lowest_bit
+from ..routines import Routine, call, routine
 from ..runs import unequal_bits
 from ..targets import tuning
-from .ahead import Ahead, fetch, pace
+from .ahead import Ahead, Integers, fetch, pace
 
 SPARE_ROWS = 8  # a register tile may run this far past the last row
 WORD = 64  # the longest segment whose zeros can be skipped
+Floats = Annotated[Any, "element"]
 Sums = tuple[Vector, ...]  # one row's, a register each
 
 
 class Left(NamedTuple):
-    values: Any
-    bits: Any  # a bit for each of `values`, set where it is nonzero. Only skipping reads them
-    starts: Any  # where each row begins in `values`
-    sum_starts: Any  # and in the sums
+    values: Floats
+    bits: Integers  # a bit for each of `values`, set where it is nonzero. Only skipping reads them
+    starts: Integers  # where each row begins in `values`
+    sum_starts: Integers  # and in the sums
     rows: int
 
 
-def tile_rows(registers: int) -> int:
-    """Of a dense register tile that is this wide."""
-    return tuning().tile_rows if registers == tuning().tile_registers else SPARE_ROWS
+class Depth(NamedTuple):
+    segments: Integers  # pairs (offset in a row, length)
+    number: int
 
 
 @inlined
@@ -45,14 +54,31 @@ def end_rows(starts: Pointer, sum_starts: Pointer, rows: int, dump: int) -> None
 
 @helper
 def mark_nonzeros(bits: Pointer, values: Pointer, count: int) -> None:
-    """`values` has room for whole words."""
-    for word in range((count + WORD - 1) >> 6):
-        bits[word] = unequal_bits(values + word * WORD, WORD, 0)
+    for at in range(0, count, WORD):
+        bits[at >> 6] = unequal_bits(values + at, count - at, 0)
+
+
+@inlined
+def padded_width(like: Pointer, skips: bool, columns: int) -> int:
+    unit = lanes_of(like) << skips
+    return (columns + unit - 1) & -unit
+
+
+@inlined
+def cut_into_segments(segments: Pointer, skips: bool, offset: int, length: int) -> Depth:
+    """One contiguous run of the depth."""
+    count, step = 0, WORD if skips else length
+    for at in range(0, length, step):
+        segments[2 * count], segments[2 * count + 1] = offset + at, minimum(length - at, step)
+        count += 1
+    return Depth(segments, count)
 
 
 @primitive
-def _widest_tile() -> int:
-    return tuning().tile_registers
+def in_register(pointer: Pointer) -> Pointer:
+    """Hides how an address was made. LLVM would fold its index into each load, which costs Intel an extra micro-op."""
+    same = ir.FunctionType(pointer.address.type, [pointer.address.type])
+    return pointer.moved_to(emit.builder.asm(same, "", "=r,0", [pointer.address], False))
 
 
 @primitive
@@ -61,13 +87,8 @@ def _zeros(like: Pointer, registers: int) -> Sums:
 
 
 @primitive
-def _zero_tile(like: Pointer, registers: int) -> tuple[Sums, ...]:
-    return (_zeros(like, registers),) * tile_rows(registers)
-
-
-@primitive
-def _size(items: tuple[Any, ...]) -> int:
-    return len(items)
+def _zero_tile(like: Pointer, rows: int, registers: int) -> tuple[Sums, ...]:
+    return (_zeros(like, registers),) * rows
 
 
 def _panel_row(like: Sums, row: Pointer) -> list[Vector]:
@@ -79,11 +100,6 @@ def _plus(sums: Sums, value: Any, row: list[Vector]) -> Sums:
 
 
 @primitive
-def _plus_row(sums: Sums, value: Any, row: Pointer) -> Sums:
-    return _plus(sums, value, _panel_row(sums, row))
-
-
-@primitive
 def _plus_outer_product(tile: tuple[Sums, ...], lines: tuple[Pointer, ...], at: int, row: Pointer) -> tuple[Sums, ...]:
     weights = _panel_row(tile[0], row)
     return tuple(_plus(sums, line[at], weights) for sums, line in zip(tile, lines, strict=True))
@@ -91,59 +107,56 @@ def _plus_outer_product(tile: tuple[Sums, ...], lines: tuple[Pointer, ...], at: 
 
 @primitive
 def _lines(tile: tuple[Sums, ...], values: Pointer, starts: Pointer) -> tuple[Pointer, ...]:
-    return tuple(values + starts[index] for index in range(len(tile)))
+    return tuple(in_register(values + starts[index]) for index in range(len(tile)))
 
 
 @primitive
 def _add_to(target: Pointer, sums: Sums) -> None:
+    row = in_register(target)
     for index, total in enumerate(sums):
-        at = target + index * lanes_of(target)
+        at = row + index * lanes_of(target)
         store(at, load(at) + total)
 
 
 @primitive
 def _add_tile(target: Pointer, starts: Pointer, tile: tuple[Sums, ...]) -> None:
-    for row, sums in zip(_lines(tile, target, starts), tile, strict=True):
-        _add_to(row, sums)
+    for index, sums in enumerate(tile):
+        _add_to(target + starts[index], sums)
 
 
-@helper
-def _by_tiles(
-    zeros: Any, left: Left, segments: Pointer, count: int, panel: Pointer, sums: Pointer, ahead: Ahead
-) -> None:
-    height, width = _size(zeros), _size(zeros[0]) * lanes_of(panel)
-    tiles = quotient(left.rows + height - 1, height)
-    rate = pace(ahead, tiles)
-    for number in range(tiles):
-        fetch(ahead, rate, number)
-        tile, row, lines = zeros, panel, _lines(zeros, left.values, left.starts + number * height)
-        for segment in range(count):
-            offset = segments[2 * segment]
-            for at in range(offset, offset + segments[2 * segment + 1]):
-                tile, row = _plus_outer_product(tile, lines, at, row), row + width
-        _add_tile(sums, left.sum_starts + number * height, tile)
+@cache
+def _by_tiles(registers: int, height: int) -> Routine:
+    def multiply_by_tiles(left: Left, depth: Depth, panel: Floats, sums: Floats, ahead: Ahead) -> None:
+        width, tiles = registers * lanes_of(panel), quotient(left.rows + height - 1, height)
+        rate = pace(ahead, tiles)
+        for number in range(tiles):
+            fetch(ahead, rate, number)
+            tile, row = _zero_tile(panel, height, registers), panel
+            for segment in range(depth.number):
+                lines = _lines(tile, left.values + depth.segments[2 * segment], left.starts + number * height)
+                length = depth.segments[2 * segment + 1]
+                for at in range(0, length - 1, 2):
+                    tile = _plus_outer_product(_plus_outer_product(tile, lines, at, row), lines, at + 1, row + width)
+                    row = in_register(row + 2 * width)
+                if length & 1:
+                    tile, row = _plus_outer_product(tile, lines, length - 1, row), row + width
+            _add_tile(sums, left.sum_starts + number * height, tile)
+
+    return routine(multiply_by_tiles)
 
 
 @primitive
-def _bits_from(bits: Pointer, position: Any) -> Any:
-    """The 64 bits from any position on."""
+def _bits_of(bits: Pointer, position: Any, count: Any) -> Any:
+    """From 1 to 64 bits, from any position on."""
     words = [bits[(position >> 6) + 1].ir, bits[position >> 6].ir, as_vector(position, INT64, None).ir]
-    return Vector(call_intrinsic("llvm.fshr.i64", I64, words), INT64, None)
+    lowest = reinterpret(as_vector(-1, INT64, None), "u") >> (WORD - count)
+    return Vector(call_intrinsic("llvm.fshr.i64", I64, words), INT64, None) & lowest
 
 
 @primitive
-def _lowest_bits(count: Any) -> Any:
-    """From 1 to 64 of them."""
-    return reinterpret(reinterpret(as_vector(-1, INT64, None), "u") >> (WORD - count), "i")
-
-
-@primitive
-def in_register(pointer: Pointer) -> Pointer:
-    """Hides how an address was made. LLVM would fold its index into each load, which costs Intel an extra micro-op."""
-    address = pointer.address
-    return pointer.moved_to(
-        emit.builder.asm(ir.FunctionType(address.type, [address.type]), "", "=r,0", [address], False)
-    )
+def _plus_lowest_bit(sums: Sums, word: int, values: Pointer, rows: Pointer) -> Sums:
+    at = trailing_zeros(word)
+    return _plus(sums, values[at], _panel_row(sums, in_register(rows + at * (len(sums) * lanes_of(rows)))))
 
 
 @primitive
@@ -151,69 +164,54 @@ def _both(first: Sums, second: Sums) -> Sums:
     return tuple(one + other for one, other in zip(first, second, strict=True))
 
 
-@helper
-def _by_bits(
-    zeros: Sums, left: Left, segments: Pointer, count: int, panel: Pointer, sums: Pointer, ahead: Ahead
-) -> None:
-    width, rate = _size(zeros) * lanes_of(panel), pace(ahead, left.rows)
-    is_narrow = _size(zeros) <= 4  # too few sums to hide an addition's latency, so there are two sets
-    for row in range(left.rows):
-        fetch(ahead, rate, row)
-        total, other, rows, seen = zeros, zeros, panel, 0
-        for segment in range(count):
-            start, length = left.starts[row] + segments[2 * segment], segments[2 * segment + 1]
-            word, values = _bits_from(left.bits, start) & _lowest_bits(length), left.values + start
-            seen |= word
-            while word:
-                at, word = trailing_zeros(word), without_lowest_bit(word)
-                total = _plus_row(total, values[at], in_register(rows + at * width))
-                if is_narrow:
-                    total, other = other, total
-            rows += length * width
-        if seen:
-            _add_to(sums + left.sum_starts[row], _both(total, other) if is_narrow else total)
+@primitive
+def _prefetch_word(values: Pointer) -> None:
+    line = in_register(values)
+    for at in range(0, WORD, CACHE_LINE // values.dtype.itemsize):
+        prefetch(line + at)
 
 
-@helper
+@cache
+def _by_bits(registers: int, is_one_word: bool) -> Routine:
+    is_narrow = registers <= 4  # too few sums to hide an addition's latency, so there are two sets
+
+    def multiply_by_bits(left: Left, depth: Depth, panel: Floats, sums: Floats, ahead: Ahead) -> None:
+        width, rate = registers * lanes_of(panel), pace(ahead, (left.rows + 1) >> 1)
+        first_offset, first_length = depth.segments[0], depth.segments[1]
+        for row in range(left.rows):
+            if row & 1 == 0:
+                fetch(ahead, rate, row >> 1)
+            total, other, rows, seen = _zeros(panel, registers), _zeros(panel, registers), panel, 0
+            for segment in range(1 if is_one_word else depth.number):
+                offset = first_offset if is_one_word else depth.segments[2 * segment]
+                length = first_length if is_one_word else depth.segments[2 * segment + 1]
+                start = left.starts[row] + offset
+                word, values = _bits_of(left.bits, start, length), left.values + start
+                _prefetch_word(left.values + (left.starts[row + 1] + offset))
+                seen |= word
+                while word:
+                    total, word = _plus_lowest_bit(total, word, values, rows), without_lowest_bit(word)
+                    if is_narrow and word:
+                        other, word = _plus_lowest_bit(other, word, values, rows), without_lowest_bit(word)
+                rows += length * width
+            if seen:
+                _add_to(sums + left.sum_starts[row], _both(total, other) if is_narrow else total)
+
+    return routine(multiply_by_bits)
+
+
+def panel_loops(skips: bool, dtype: np.dtype[Any], widths: Iterable[int], is_one_word: bool) -> NDArray[np.int64]:
+    """The table that `multiply_panel` takes, for panels of these widths, whose depth may be one word."""
+    table = np.zeros(max(widths) * dtype.itemsize // vector_bytes() + 1, np.int64)
+    for registers in {width * dtype.itemsize // vector_bytes() for width in widths} - {0}:
+        height = tuning().tile_rows if registers == tuning().tile_registers else SPARE_ROWS
+        loop = _by_bits(registers, is_one_word) if skips else _by_tiles(registers, height)
+        table[registers] = loop.address(element=dtype)
+    return table
+
+
+@inlined
 def multiply_panel(
-    skips: bool, left: Left, segments: Pointer, count: int, panel: Pointer, width: int, sums: Pointer, ahead: Ahead
+    loops: Pointer, left: Left, depth: Depth, panel: Pointer, width: int, sums: Pointer, ahead: Ahead
 ) -> None:
-    """`segments` holds `count` pairs (offset in a row, length). To skip, `width` is an even number of registers."""
-    registers = quotient(width, lanes_of(panel))
-    if not skips:
-        if registers == 1:
-            _by_tiles(_zero_tile(panel, 1), left, segments, count, panel, sums, ahead)
-        elif registers == 2 or _widest_tile() == 2:
-            _by_tiles(_zero_tile(panel, 2), left, segments, count, panel, sums, ahead)
-        elif registers == 3:
-            _by_tiles(_zero_tile(panel, 3), left, segments, count, panel, sums, ahead)
-        else:
-            _by_tiles(_zero_tile(panel, 4), left, segments, count, panel, sums, ahead)
-    elif registers == 2:
-        _by_bits(_zeros(panel, 2), left, segments, count, panel, sums, ahead)
-    elif registers == 4:
-        _by_bits(_zeros(panel, 4), left, segments, count, panel, sums, ahead)
-    elif registers == 6:
-        _by_bits(_zeros(panel, 6), left, segments, count, panel, sums, ahead)
-    elif registers == 8:
-        _by_bits(_zeros(panel, 8), left, segments, count, panel, sums, ahead)
-    elif registers == 10:
-        _by_bits(_zeros(panel, 10), left, segments, count, panel, sums, ahead)
-    else:
-        _by_bits(_zeros(panel, 12), left, segments, count, panel, sums, ahead)
-
-
-@inlined
-def padded_width(like: Pointer, skips: bool, columns: int) -> int:
-    unit = lanes_of(like) << skips
-    return (columns + unit - 1) & -unit
-
-
-@inlined
-def cut_into_segments(segments: Pointer, skips: bool, offset: int, length: int) -> int:
-    """Lists one contiguous run of the depth, and returns how many segments that makes."""
-    count, step = 0, WORD if skips else length
-    for at in range(0, length, step):
-        segments[2 * count], segments[2 * count + 1] = offset + at, minimum(length - at, step)
-        count += 1
-    return count
+    call(loops[quotient(width, lanes_of(panel))], left, depth, panel, sums, ahead)

@@ -28,7 +28,7 @@ from .tiling import Tiling, panels_of, run_length, tiling_for
 DEPTHWISE = Model("conv/depthwise", overhead=1e-5, jobs=1e-6, products=3e-10)
 PRUNED = Model("conv/pruned", overhead=3e-5, products=3.5e-10, unfolded=1.2e-9, sums=4e-9)
 ENTRIES = Model("conv/entries", overhead=2e-5, entries=1e-8, taps=1e-9, pairs=2e-9, products=5e-10)
-_MOST_WINDOWS, _FEWEST_WINDOWS = 512, 96  # in a tile, over which each panel's first reading is spread
+_MOST_WINDOWS, _FEWEST_WINDOWS = 256, 96  # in a tile, over which each panel's first reading is spread
 _DEPTHWISE_BYTES = 512  # of a staged cell
 
 
@@ -70,12 +70,15 @@ def _by_panels(gather: Gather, dtype: DType, density: float, paneling: Paneling,
         ceil_divide(min(WANTED_JOBS, int(products / SMALLEST_JOB) + 1), chunks * channels.groups),
         ceil_divide(windows_of(gather), _FEWEST_WINDOWS),
     )
-    tiling = tiling_for(gather, _MOST_WINDOWS, channels.inputs, 3 * block_cells(dtype) // 2, tiles)
+    # A tile that meets few weights gains nothing from size, and the next must fit beside it.
+    most_staged = min(max(2 * depth * spread * chunk * chunks, block_cells(dtype) // 4), 3 * block_cells(dtype) // 2)
+    tiling = tiling_for(gather, _MOST_WINDOWS, channels.inputs, most_staged, tiles)
     gather, gap, jobs = tiling.gather, spread - 1, tiling.tiles * channels.groups * chunks
     packing = forward.Packing(skips, spread, depth, chunk, chunks, paneling.width)
+    is_in_place = tiling.is_in_place
     pack_work, packed_bytes, pack = _packer(gather, packing, dtype)
     room = forward.Room(
-        tiling.staged, tiling.windows + (tiling.lines + 1) * gap, packed_bytes > 2 * tuning().block_bytes
+        tiling.staged, tiling.windows + (tiling.lines + 1) * gap, packed_bytes > 2 * tuning().block_bytes, is_in_place
     )
     rooms = with_tables(forward.workspace(packing, room), dtype)
 
@@ -91,7 +94,7 @@ def _by_panels(gather: Gather, dtype: DType, density: float, paneling: Paneling,
             for cut, count in [(paneling, whole_chunks), (last_paneling, last_chunk > 0)]
             if count
         ],
-        tiling.source_work(channels.inputs, channels.groups, dtype),
+        {} if is_in_place else tiling.source_work(channels.inputs, channels.groups, dtype),
         tiling.target_work(
             min(chunk, channels.outputs), windows_of(gather) * channels.groups * channels.outputs, dtype
         ),
@@ -100,9 +103,12 @@ def _by_panels(gather: Gather, dtype: DType, density: float, paneling: Paneling,
 
     def prepare(seconds: float) -> Run:
         panels = panels_of(gather, spread, paneling.depth, WORD if skips else paneling.depth, not skips)
+        loops = paneling._replace(is_one_word=len(panels.segments) == panels.number).loops(
+            dtype, spread * chunk, last_paneling.columns
+        )
         workers = Workers(forward.gather_by_panels, jobs, seconds, *rooms)
         return lambda target, source, weight, bias: workers(
-            gather, source, pack(weight), _bias(bias), target, packing, panels, room
+            gather, source, pack(weight), _bias(bias), target, packing, panels, room, loops
         )
 
     return Method(paneling.model, work, packed_bytes + room_bytes(jobs, *rooms), prepare)

@@ -86,11 +86,10 @@ def gather_routes(
         factor = Matrix(weight, channels.inputs, channels.outputs, channels.input_step, channels.output_step)
         product = Product(plain[0], factor, plain[1], (0, bias_step), held_bytes)
         yield from _without_densifying(dense_storage_routes(request, product), source, weight)
-    else:
-        yield route_of([cheapest(gathering.by_panels(gather, dtype, None)) for gather in joined], readers, held_bytes)
-        if may_lead(request, source.form) and not source.form.is_sparse:
-            methods = [cheapest(gathering.by_panels(gather, dtype, source.form)) for gather in joined]
-            yield route_of(methods, readers, held_bytes, source.form)
+    yield route_of([cheapest(gathering.by_panels(gather, dtype, None)) for gather in joined], readers, held_bytes)
+    if may_lead(request, source.form) and not source.form.is_sparse:
+        methods = [cheapest(gathering.by_panels(gather, dtype, source.form)) for gather in joined]
+        yield route_of(methods, readers, held_bytes, source.form)
     if _is_depthwise(gathers[0]):
         yield route_of([gathering.across_groups(gather, dtype) for gather in gathers], readers, held_bytes)
     if source.form.is_sparse:

@@ -42,6 +42,15 @@ class Tiling(NamedTuple):
     def lines(self) -> int:
         return self.windows // self.gather.width.tile
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether every tile lies in the source as it would be staged."""
+        batch, depth, height, width = tracks = tracks_of(self.gather)
+        channels = self.gather.channels
+        is_dense = (channels.groups, channels.source_step, width.source_step) == (1, 1, channels.inputs)
+        is_one_run = depth.size == height.size == 1 and (batch.tile == 1 or batch.source_step == batch.pitch)
+        return is_dense and is_one_run and all(map(_is_plain, tracks))
+
     def source_work(self, channels: int, times: float, dtype: DType) -> Work:
         """Of staging every tile so many times."""
         width = self.gather.width

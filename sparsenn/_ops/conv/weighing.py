@@ -11,8 +11,10 @@ import numpy as np
 from sparsenn_kernels.conv import depthwise, entries, pruned, weights
 from sparsenn_kernels.conv.geometry import Gather, taps_of
 from sparsenn_kernels.csr import Csr
+from sparsenn_kernels.lang.memory import CACHE_LINE
 
-from ..._planning.costs import Model, add_work
+from ..._planning.costs import SHARED, Model, add_work, price
+from ..._runtime.threads import Launch
 from ..._storage.convert import copy_into
 from ..._storage.forms import Form
 from ..._storage.operands import FLOAT64, DType
@@ -63,7 +65,6 @@ def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None) -> 
         paneling.skips,
         tiling.tiles,
         parts,
-        size,
         band,
         bands,
         job_strips,
@@ -74,6 +75,7 @@ def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None) -> 
     )
     rooms, outputs = with_tables(weights.workspace(shares), dtype), channels.groups * channels.outputs
 
+    totals = parts * channels.groups * bands * strips * (band + 1) * paneling.width
     across, picked = ceil_divide(strips, job_strips), windows * columns * channels.groups * bands
     work = add_work(
         {
@@ -86,28 +88,23 @@ def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None) -> 
         tiling.source_work(channels.inputs, jobs, dtype),
         tiling.target_work(min(band, channels.outputs), windows * outputs * across, dtype, True),
         copy_work(
-            parts * outputs * columns,
-            dtype,
-            (channels.output_step, channels.input_step),
-            (0, 1),
-            (band, channels.inputs),
+            outputs * columns, dtype, (channels.output_step, channels.input_step), (0, 1), (band, channels.inputs)
         ),
-        {"filled": scaled(dtype, parts * size * (parts > 1))},
+        {"filled": scaled(dtype, totals)},
     )
 
     def prepare(seconds: float) -> Run:
-        picks = panels_of(tiling.gather, 1, paneling.width, paneling.width, True)
+        picks, loops = panels_of(tiling.gather, 1, paneling.width, paneling.width, True), paneling.loops(dtype, columns)
         workers = Workers(weights.weigh_by_panels, jobs * parts, seconds, *rooms)
-        return _adding_parts(
-            parts, lambda out, source, target: workers(tiling.gather, source, target, out, shares, picks)
-        )
+        add_up = Launch(weights.add_up_weights, channels.groups * bands * strips, price({(SHARED, "filled"): totals}))
 
-    return Method(
-        paneling.model,
-        work,
-        room_bytes(jobs * parts, *rooms) + (parts + 1) * size * dtype.itemsize * (parts > 1),
-        prepare,
-    )
+        def run(gradient: Array, source: Array, target: Array, bias: Array) -> None:
+            workers(tiling.gather, source, target, sums := np.empty(totals + CACHE_LINE, dtype), shares, picks, loops)
+            add_up((tiling.gather, sums, gradient, shares, picks))
+
+        return run
+
+    return Method(paneling.model, work, room_bytes(jobs * parts, *rooms) + totals * dtype.itemsize, prepare)
 
 
 def across_groups(gather: Gather, dtype: DType, size: int) -> Method:

@@ -105,12 +105,12 @@ def blocked_route(product: Product, skips: bool) -> Route:
 
     def prepare(seconds: float) -> Step:
         blocking = _blocking(product, paneling, max(get_num_threads(), 2))
-        jobs = math.prod(_cuts(blocking))
+        jobs, loops = math.prod(_cuts(blocking)), paneling.loops(dtype, columns)
         workers = Workers(matmul.multiply_matrices, jobs, seconds, *with_tables(matmul.workspace(blocking), dtype))
 
         def step(out: Array, operands: Sequence[Any], bias: Array) -> None:
             factors = a.strided(operands), b.strided(operands), Strided(bias, *bias_steps)
-            in_parts(parts, out, lambda results: workers(*factors, Strided(results, *out_steps), blocking))
+            in_parts(parts, out, lambda results: workers(*factors, Strided(results, *out_steps), blocking, loops))
 
         return step
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparsenn_kernels.lang.target import vector_bytes
-from sparsenn_kernels.products.panels import WORD
+from sparsenn_kernels.products.panels import WORD, panel_loops
 from sparsenn_kernels.targets import tuning
 
 from ..._planning.costs import Model, Work
@@ -48,6 +48,7 @@ class Paneling(NamedTuple):
     columns: int  # padded
     width: int
     depth: int  # the most that a panel has room for
+    is_one_word: bool  # no panel has more than one segment
 
     @classmethod
     def of(cls, skips: bool, columns: int, dtype: DType) -> "Paneling":
@@ -58,7 +59,8 @@ class Paneling(NamedTuple):
             widest += 2 * (round_up(columns, unit) == (widest + 2) * lanes <= tuning().skip_registers * lanes)
         width = evenly(columns, widest * lanes, unit) if skips else min(round_up(columns, unit), widest * lanes)
         depth = min(max(panel_registers * lanes // width // WORD, 1) * WORD, _DEEPEST)
-        return cls(skips, lanes, round_up(columns, unit), width, depth)
+        depth = WORD if skips and width >= 4 * lanes else depth  # the loop for one word is the leanest
+        return cls(skips, lanes, round_up(columns, unit), width, depth, depth == WORD)
 
     @property
     def model(self) -> Model:
@@ -67,6 +69,12 @@ class Paneling(NamedTuple):
     @property
     def path(self) -> str:
         return "sparse" if self.skips else "dense"
+
+    def loops(self, dtype: DType, *all_columns: int) -> Array:
+        """The inner loops for products of so many columns."""
+        padded = [round_up(columns, self.lanes << self.skips) for columns in all_columns]
+        widths = [width for columns in padded for width in (min(columns, self.width), columns % self.width)]
+        return panel_loops(self.skips, dtype, widths, self.is_one_word)
 
     def work(self, rows: float, depth: float, density: float, run: float = math.inf) -> Work:
         """The left operand's depth is contiguous in runs of `run`."""
