@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparsenn_kernels.runtime.describing import Describer
+
 from .._runtime import settings
 from .._storage.forms import Form
 from .._storage.operands import operand
@@ -25,6 +27,7 @@ MOST_PLANS = 2048
 # Sampling an operand must be able to save this long, and this share of the call.
 _WORTH_SAMPLING_SECONDS, _WORTH_SAMPLING_SHARE = 6e-6, 1 / 8
 _ARRAY = np.ndarray
+_describer = Describer()
 
 
 class Plan(NamedTuple):
@@ -59,6 +62,16 @@ def _traced_density(lead: Form | float | None, operands: Sequence[Any]) -> float
     return (x.entries if isinstance(x, Sparse) else estimate_nonzeros(x)) / max(lead.size, 1)
 
 
+def _described_in_python(operands: Sequence[Any], out: Any, options: tuple[Any, ...]) -> Any:
+    try:  # Pickled, options are told apart by type too: True, 1 and 1.0 are equal, but not equally valid.
+        parts: list[Any] = [options and dumps(options), out is not None and (out.shape, out.dtype)]
+    except Exception:
+        return []  # unhashable, so never cached
+    for x in operands:
+        parts.append((x.shape, x.strides, x.dtype) if type(x) is _ARRAY else None if x is None else x.key)
+    return tuple(parts)
+
+
 class Planner:
     """Runs the calls of one op. `draft(request, *forms, *options)` checks them, and returns the `Choice`.
 
@@ -75,30 +88,21 @@ class Planner:
         self._sampled = [self._names.index(name) for name in sampled]
 
     def run(
-        self, operands: Sequence[Any], options: tuple[Any, ...], path: Any, out: Any, out_format: Any, *values: Any
+        self, operands: tuple[Any, ...], options: tuple[Any, ...], path: Any, out: Any, out_format: Any, *values: Any
     ) -> Any:
         """`options` are unchecked, and part of the key. `values`, such as a seed, go straight to the plan's run."""
-        try:  # Pickled, options are told apart by type too: True, 1 and 1.0 are equal, but not equally valid.
-            key = [self, path, out_format, options and dumps(options)]
-        except Exception:
-            key = [[]]  # unhashable, so never cached
-        for x in operands:
-            if type(x) is _ARRAY:
-                key += x.shape, x.strides, x.dtype
-            elif x is None:
-                key.append(None)
-            elif type(x) is Sparse:
-                key.append(x.key)
-            else:
-                return self.run(self._through_gate(operands), options, path, out, out_format, *values)
-        if out is not None:
-            if type(out) is not _ARRAY:
+        described: Hashable = _describer.describe(operands, out, options)
+        if described is None:
+            for x in operands:
+                if type(x) is not _ARRAY and x is not None and type(x) is not Sparse:
+                    return self.run(self._through_gate(operands), options, path, out, out_format, *values)
+            if out is not None and type(out) is not _ARRAY:
                 results = self.run(operands, options, path, plain_out(out), out_format, *values)
                 return (out, *results[1:]) if isinstance(results, tuple) else out
-            key += out.shape, out.dtype
+            described = _described_in_python(operands, out, options)
 
         try:
-            run, measure, choice, sampled = cache.plans[whole_key := tuple(key)]
+            run, measure, choice, sampled = cache.plans[whole_key := (self, path, out_format, described)]
         except (KeyError, TypeError):
             run = measure = None
         if run is None:
@@ -109,18 +113,19 @@ class Planner:
                 run, _, choice, _ = _cached((whole_key, findings)) or self._plan(
                     (whole_key, findings), operands, options, path, out, out_format, sampled, findings
                 )
-        assert run is not None
         if out is not None:
             check_out(out, operands, self._in_place)
         if is_tracing() and choice is not None:
             record(Decision(self._op, choice.path, _traced_density(choice.lead, operands), choice.reason), choice)
+        assert run is not None
         return run(out, *operands, *values)
 
-    def _through_gate(self, operands: Sequence[Any]) -> list[Any]:
-        return [
+    def _through_gate(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        checked = [
             x if type(x) is Sparse or (x is None and is_optional) else operand(name, x)
             for name, is_optional, x in zip(self._names, self._is_optional, operands, strict=True)
         ]
+        return tuple(checked)
 
     def _plan(
         self,
