@@ -1,14 +1,18 @@
-"""Whole models: the MNIST example's network, and a transformer with only its attention swapped."""
+"""Whole models: LeNet, a small network on MNIST, and a transformer with only its attention swapped."""
 
 import copy
+import itertools
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import scipy.sparse as sp
 import torch
 import torch.nn.functional as F
 
+import small_mnist
 import sparsenn
 import sparsenn.torch
 from harness import Sides, assert_agree
@@ -25,7 +29,7 @@ def _torch_epoch(batches, layers, p):
         gradients = torch.autograd.grad(F.cross_entropy(F.linear(x, *leaves[2:]), torch.from_numpy(labels)), leaves)
         with torch.no_grad():
             for leaf, gradient in zip(leaves, gradients, strict=True):
-                leaf.sub_(gradient, alpha=mnist.RATE)
+                leaf.sub_(gradient, alpha=small_mnist.RATE)
 
 
 def _numpy_epoch(batches, layers, p):
@@ -43,7 +47,7 @@ def _numpy_epoch(batches, layers, p):
         dscores = np.exp(scores - scores.max(1, keepdims=True))
         dscores /= dscores.sum(1, keepdims=True)
         dscores[np.arange(len(x)), labels] -= 1
-        dscores *= mnist.RATE / len(x)
+        dscores *= small_mnist.RATE / len(x)
         dhidden = dscores @ w2 * factors
         wide[:, ::2], wide[:, 1::2] = dhidden * is_left, dhidden * ~is_left
         for parameter, step in ((w1, wide.T @ x), (b1, wide.sum(0)), (w2, dscores.T @ hidden), (b2, dscores.sum(0))):
@@ -53,13 +57,13 @@ def _numpy_epoch(batches, layers, p):
 def mnist_epoch():
     """We start from CSR batches, and the peers from dense ones."""
     rng = np.random.default_rng(0)
-    stored, start = mnist.in_batches(*mnist.load(rng)[0]), mnist.initial_layers(rng)
-    full = [(images.toarray(), labels) for images, labels in stored]
+    full, start = mnist.in_batches(*mnist.load(rng)[0], small_mnist.BATCH), small_mnist.initial_layers(rng)
+    stored = [(sp.csr_array(images), labels) for images, labels in full]
 
-    def epoch(name, p=mnist.DROPOUT, count=None):
+    def epoch(name, p=small_mnist.DROPOUT, count=None):
         layers = copy.deepcopy(start)
         if name == "ours":
-            mnist.train_epoch(stored[:count], layers, rng, p)
+            small_mnist.train_epoch(stored[:count], layers, rng, p)
         else:
             (_torch_epoch if name == "PyTorch" else _numpy_epoch)(full[:count], layers, p)
         return [after - before for pair in zip(layers, start, strict=True) for after, before in zip(*pair, strict=True)]
@@ -71,6 +75,50 @@ def mnist_epoch():
     return Sides(
         lambda: epoch("ours"), {name: lambda name=name: epoch(name) for name in ("PyTorch", "NumPy")}, check=check
     )
+
+
+def _torch_lenet(layers, memory_format):
+    """The same network as the example's, whose hidden layer takes its inputs with the channels last."""
+    (w1, b1), (w2, b2), (w3, b3), (w4, b4) = [map(torch.tensor, layer) for layer in layers]
+    is_last = memory_format == torch.channels_last
+    w3 = w3 if is_last else w3.view(512, 49, 64).mT.reshape(512, -1)
+    filters = [weight.to(memory_format=memory_format) for weight in (w1, w2)]
+    leaves = [leaf.requires_grad_() for leaf in (filters[0], b1, filters[1], b2, w3, b3, w4, b4)]
+
+    def step(pixels, labels, p):
+        x = torch.from_numpy(pixels).view(-1, 1, 28, 28).to(memory_format=memory_format)
+        for weight, bias in (leaves[:2], leaves[2:4]):
+            x = F.relu(F.max_pool2d(F.conv2d(x, weight, bias, padding=2), 2))
+        x = F.dropout(F.relu(F.linear((x.permute(0, 2, 3, 1) if is_last else x).flatten(1), *leaves[4:6])), p)
+        gradients = torch.autograd.grad(F.cross_entropy(F.linear(x, *leaves[6:]), torch.from_numpy(labels)), leaves)
+        with torch.no_grad():
+            for leaf, gradient in zip(leaves, gradients, strict=True):
+                leaf.sub_(gradient, alpha=mnist.RATE)
+        return leaves
+
+    return step
+
+
+def lenet_step():
+    """On real digits, from weights that have had an epoch's training, so that the zeros are a real network's."""
+    rng = np.random.default_rng(0)
+    batches, layers = mnist.in_batches(*mnist.load(rng)[0])[:-1], mnist.initial_layers(rng)
+    for seed, batch in enumerate(batches):
+        mnist.train_step(*batch, layers, seed=seed)
+    formats = {"PyTorch": torch.contiguous_format, "PyTorch, channels last": torch.channels_last}
+
+    def check():
+        mnist.train_step(*batches[0], ours := copy.deepcopy(layers), p=0.0)
+        for memory_format in formats.values():
+            theirs = _torch_lenet(layers, memory_format)(*batches[0], 0.0)
+            assert_agree([ours[0][0], ours[1][0], ours[3][0]], [theirs[0], theirs[2], theirs[6]])
+
+    def stepper(step):
+        upcoming = itertools.cycle(batches)
+        return lambda: step(*next(upcoming), p=mnist.DROPOUT)
+
+    peers = {name: stepper(_torch_lenet(layers, memory_format)) for name, memory_format in formats.items()}
+    return Sides(stepper(partial(mnist.train_step, layers=copy.deepcopy(layers))), peers, check=check)
 
 
 class Transformer(torch.nn.Module):

@@ -1,5 +1,6 @@
 """Each example, at a small size, learns what it should."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,9 +16,9 @@ def run_example(name, *arguments):
 
 def test_mnist():
     pytest.importorskip("mlxtend")
-    output, accuracy = run_example("mnist.py", "--epochs", "15")
-    assert accuracy > 0.9
-    assert all(op in output for op in ("max_pool2d", "max_pool1d_backward", "dropout_backward", "softmax_backward"))
+    output, accuracy = run_example("mnist.py")
+    assert accuracy > 0.96
+    assert re.search(r"conv2 +conv2d_backward +sparse +\d+% nonzero", output)
 
 
 def test_sequence():
