@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
+import sparsenn
+from reference import linear as reference
 from sparsenn import linear, linear_backward
-from support import assert_close, dense, run
+from support import assert_close, dense, random_array, run
 
 pytestmark = pytest.mark.kernels
 
@@ -59,3 +61,51 @@ def test_a_bias_of_one_element_reaches_every_output(outputs, bias, which, path):
     arrays = {"x": np.ones((62, 40)), "weight": np.ones((outputs, 40))}
     arrays[which] = sp.csr_array(arrays[which])
     assert (run(linear, **arrays, bias=bias, path=path) == 40.5).all()
+
+
+@pytest.mark.parametrize("store", [sp.csr_array, sp.csc_matrix, sp.coo_array])
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("shape", [(9, 700, 33), (70, 20, 5), (3, 1, 1), (0, 4, 2), (3, 4, 0)])
+def test_gradients_for_wide_sparse_data(store, order, shape, path, rng):
+    rows, inputs, outputs = shape
+    x, dy = random_array(rng, (rows, inputs), 0.03), rng.standard_normal((rows, outputs))
+    weight = np.asarray(rng.standard_normal((outputs, inputs)), order=order)
+    dx, (columns, values), _ = linear_backward(
+        dy, store(x), weight, dx_on_pattern=True, dweight_columns=True, path=path
+    )
+    full_dx, full_dweight, _ = reference.linear_backward(dy, x, weight)
+    assert (dx.format, dx.nnz) == ("csr", np.count_nonzero(x))
+    assert_close(dx, full_dx * (x != 0))
+    assert columns.tolist() == np.flatnonzero(x.any(axis=0)).tolist()
+    assert_close(values, full_dweight[:, columns])
+
+
+def test_a_gradient_by_columns_follows_the_entries():
+    x = sp.csr_array(([2.0, 3.0], ([0, 1], [5, 10**9])), shape=(2, 2 * 10**9))
+    weight = np.broadcast_to(1.0, (4, x.shape[1]))
+    sparsenn.set_memory_limit(2**20)
+    dx, (columns, values), _ = linear_backward(np.ones((2, 4)), x, weight, dx_on_pattern=True, dweight_columns=True)
+    assert (dx.data.tolist(), columns.tolist(), values.tolist()) == ([4, 4], [5, 10**9], [[2, 3]] * 4)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "x", "weight"),
+    [
+        ("dx_on_pattern", np.array, np.array),
+        ("dweight_columns", np.array, np.array),
+        ("dweight_columns", sp.csr_array, sp.csr_array),
+    ],
+)
+def test_the_keywords_for_sparse_data_refuse_other_storage(keyword, x, weight):
+    with pytest.raises(TypeError, match=f"{keyword}=True needs a sparse x"):
+        linear_backward([[1.0]], x([[1.0]]), weight([[1.0]]), **{keyword: True})
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_few_rows_read_a_half_precision_weight_in_place(order, rng):
+    x, weight = (
+        rng.standard_normal((2, 700), np.float32),
+        np.asarray(rng.standard_normal((333, 700)), np.float16, order),
+    )
+    sparsenn.set_memory_limit(2**16)
+    assert_close(linear(x, weight), reference.linear(x.astype(float), weight.astype(float)))

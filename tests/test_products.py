@@ -85,9 +85,13 @@ def inner_first(x):
     return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
 
 
+def by_columns(x):
+    return sp.csc_array(x) if x.ndim == 2 else sparse(x)
+
+
 STORES = st.fixed_dictionaries(
     {
-        name: st.sampled_from([np.asarray, np.asarray, np.asfortranarray, inner_first, spaced, sparse])
+        name: st.sampled_from([np.asarray, np.asarray, np.asfortranarray, inner_first, spaced, sparse, by_columns])
         for name in ("dy", "x", "weight")
     }
 )
@@ -157,7 +161,7 @@ def test_a_large_product_may_be_left_to_blas(bias, rng):
         (3, (20, 20), (70, 200, 1, 1), {}),
         (2, (2500,), (30, 25, 7), {"padding": "causal", "dilation": 300}),
         (1, (12, 11, 10), (24, 9, 3, 3, 3), {"padding": 1, "groups": 2}),
-        (2, (16, 16), (20, 3, 16, 16), {}),
+        (2, (4, 4), (20, 3, 4, 4), {}),
         (0, (5, 5), (4, 3, 3, 3), {}),
         (2, (5, 5), (0, 3, 3, 3), {}),
         (2, (5, 5), (4, 0, 3, 3), {}),

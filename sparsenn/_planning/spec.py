@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .._storage.operands import DType
 from .._storage.sparse import Shape
+from .splits import Split
 
 Op = Callable[..., Any]
 Arguments = dict[str, Any]  # by name
@@ -52,7 +53,7 @@ class OpSpec:
     # The first result's shape, from all the arguments. It reads only an array's `.shape`, whose sizes may be symbolic.
     shape: Callable[[Arguments], Shape]
     samples: Samples
-    split: Any = None  # how a call may be cut into blocks
+    split: Split  # how a call may be cut into blocks
     output_as: str | None = None  # the backward op's parameter that takes the forward op's result
     extra: Extra | None = None
     keeps_integers: bool = False

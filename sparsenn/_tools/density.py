@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._storage.operands import is_lazy, operand
+from .._storage.sampling import count_nonzeros
 from .._storage.sparse import Sparse
 
 
@@ -16,4 +17,4 @@ def density(x: Any) -> float:
     0.25
     """
     x = operand("density: x", np.asarray(x) if is_lazy(x) else x)
-    return int(np.count_nonzero(x.csr.data if isinstance(x, Sparse) else x)) / max(x.size, 1)
+    return count_nonzeros(x.values if isinstance(x, Sparse) else x) / max(x.size, 1)

@@ -11,7 +11,9 @@ from ..lang.memory import cast, lanes_of, load, prefetch, scratch, store
 from ..lang.values import Pointer, Vector
 from ..lang.vector import lane_count, maximum, minimum, multiply_add, quotient
 from ..picked_rows import RUN, add_weighted_rows, weighted_sum
+from ..ranking import rank
 from ..runs import copy, fill
+from ..runtime.kernel import kernel
 from ..runtime.launch import range_kernel
 from .strided import Strided, copy_matrix, from_cell
 
@@ -184,3 +186,8 @@ def add_up_parts(
             for part in range(parts):
                 total += totals[(part * rows + row) * columns + column]
             out.data[row * out.row_stride + column * out.column_stride] = total
+
+
+@kernel
+def renumber(keys: Pointer, count: int, span: int, distinct: Pointer, work: Pointer) -> int:
+    return rank(keys, count, span, distinct, work)

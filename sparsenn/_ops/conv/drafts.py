@@ -15,10 +15,11 @@ from ..._storage.convert import csr_bytes, to_csr, to_dense, values_at
 from ..._storage.forms import Form
 from ..._storage.operands import DType, compute_type, float_type, require_shape
 from ..._storage.result import Result
-from ..._storage.sparse import Array, Shape, on_copied_pattern, to_scipy
+from ..._storage.sparse import Array, on_copied_pattern
 from ..drivers.routes import scan_work
 from ..products.bias import bias_route
 from ..products.routes import empty_sum_routes, no_bias
+from ..products.sampled import sparse_gradient
 from ..products.views import Step, View, c_steps, in_order, memory_order, steps_in_order
 from .geometry import Convolution, Options, windows_of
 from .routes import gather_routes, pattern_route, phase_rows, same_rows, weight_routes
@@ -87,15 +88,13 @@ def _draft_dweight(
     request: Request, convolution: Convolution, dy: View, x: View, weight: Form, dtype: DType, held_bytes: float
 ) -> Choice:
     flat, order, zero = Result.of((weight.size,), dtype), memory_order(weight), no_bias(x.dtype)
-    is_matrix = next((form.is_matrix for form in (dy.form, x.form, weight) if form.is_sparse), False)
-    layout: Shape = (weight.shape[0], math.prod(weight.shape[1:]))
+    stored_result = sparse_gradient(weight, dtype, dy.form, x.form, weight)
+    layout = (weight.shape[0], math.prod(weight.shape[1:]))
     held_bytes += 2 * csr_bytes(layout[0], weight.entries, x.dtype) if weight.is_sparse else 0
 
     def pattern_of(operands: Sequence[Any]) -> Csr:
         stored = operands[weight.position]
-        return on_copied_pattern(
-            to_csr(stored, stored.dtype, (layout[0], layout[1])), np.empty(stored.entries, x.dtype)
-        )
+        return on_copied_pattern(to_csr(stored, stored.dtype, layout), np.empty(stored.entries, x.dtype))
 
     def in_full(step: Step) -> Run:
         def run(operands: Sequence[Any]) -> Any:
@@ -103,14 +102,14 @@ def _draft_dweight(
             if not weight.is_sparse:
                 return in_order(flat.from_buffer(buffer, None), weight.shape, order)
             pattern = pattern_of(operands)
-            return to_scipy(pattern._replace(data=values_at(pattern, buffer, x.dtype)), weight.shape, is_matrix)
+            return stored_result.from_csr(pattern._replace(data=values_at(pattern, buffer, x.dtype)), None)
 
         return run
 
     def at_entries(step: Callable[..., None]) -> Run:
         def run(operands: Sequence[Any]) -> Any:
             step(gradient := pattern_of(operands), operands, zero)
-            return to_scipy(gradient, weight.shape, is_matrix)
+            return stored_result.from_csr(gradient, None)
 
         return run
 

@@ -101,9 +101,7 @@ class Convolution(NamedTuple):
             raise ValueError(f"groups={groups} must divide the weight's {outputs} output channels")
         if inputs * groups != x.channels:
             other = x.shape[len(x.batch) if x.channels_last else -1]
-            hint = f"; if that axis is {other} long, pass channels_last={not x.channels_last}" * (
-                other == inputs * groups
-            )
+            hint = f"; for the other layout, pass channels_last={not x.channels_last}" * (other == inputs * groups)
             raise ValueError(
                 f"a weight of shape {full} with groups={groups} needs x to have {inputs * groups} channels, "
                 f"got {x.channels} in shape {x.shape}{hint}"

@@ -15,13 +15,15 @@ from ..._planning.dispatch import Request, Route
 from ..._storage.convert import csr_bytes, to_csr
 from ..._storage.forms import Form
 from ..._storage.sparse import Shape, entry_rows
-from ..drivers.routes import scan_work
+from ..drivers.routes import scan_work, transposing_work
 from ..products.routes import dense_storage_routes, may_lead
 from ..products.views import Matrix, Product, View, c_steps, merged_step
 from . import gathering, weighing
 from .geometry import Convolution, tracks_of, windows_of
 from .method import Reader, cheapest, route_of
 from .tiling import with_long_lines
+
+_MOST_SKIPPED_PHASES = 27  # each stages `dy` again, which beyond this no zeros of `x` repay
 
 
 def dense(view: View) -> Reader:
@@ -34,16 +36,16 @@ def _as_csr(view: View, layout: tuple[int, int] | None = None) -> Reader:
     def read(operands: Sequence[Any]) -> Csr:
         return to_csr(operands[form.position], dtype, layout)
 
-    work = {} if form.is_sparse else scan_work(dtype, form.size, form.entries)
-    is_reused = form.is_sparse and form.dtype == dtype and layout in (None, form.shape)
-    return Reader(read, work, 0 if is_reused else 4 * csr_bytes(form.rows, form.entries, dtype))
+    work = transposing_work(form) if form.is_sparse else scan_work(dtype, form.size, form.entries)
+    is_refolded = not form.is_sparse or layout not in (None, form.shape)
+    return Reader(read, work, form.csr_copy_bytes(dtype) + is_refolded * 4 * csr_bytes(form.rows, form.entries, dtype))
 
 
 def _is_depthwise(gather: Gather) -> bool:
     return gather.channels.inputs == gather.channels.outputs == 1 and gather.channels.groups > 1
 
 
-def _as_matrices(gather: Gather, source: View, target: View | None) -> tuple[Matrix, tuple[int, int]] | None:
+def _as_matrices(gather: Gather, source: View) -> tuple[Matrix, tuple[int, int]] | None:
     """If the gather is a plain product, its source as (windows, inputs), and the target's steps."""
     tracks, channels = tracks_of(gather), gather.channels
     if channels.groups > 1 or gather.target_start or gather.weight_start:
@@ -82,7 +84,7 @@ def gather_routes(
     dtype, readers, channels = source.dtype, [dense(source), dense(weight)], gathers[0].channels
     joined = [with_long_lines(gather) for gather in gathers]
     is_whole = len(gathers) == 1 and windows_of(gathers[0]) * channels.outputs == target_size
-    if is_whole and (plain := _as_matrices(gathers[0], source, None)):
+    if is_whole and (plain := _as_matrices(gathers[0], source)):
         factor = Matrix(weight, channels.inputs, channels.outputs, channels.input_step, channels.output_step)
         product = Product(plain[0], factor, plain[1], (0, bias_step), held_bytes)
         yield from _without_densifying(dense_storage_routes(request, product), source, weight)
@@ -139,7 +141,7 @@ def weight_routes(
     dtype, size = x.dtype, math.prod(convolution.weight.shape)
     forward, phases = convolution.forward(x.steps, dy.steps, steps), convolution.backward(x.steps, dy.steps, steps)
     channels = forward.channels
-    if plain := _as_matrices(forward, x, dy):
+    if plain := _as_matrices(forward, x):
         upstream = Matrix(dy, windows_of(forward), channels.outputs, *plain[1])
         product = Product(upstream.T, plain[0], (channels.output_step, channels.input_step), (0, 0), held_bytes)
         yield from _without_densifying(dense_storage_routes(request, product), x, dy)
@@ -149,7 +151,12 @@ def weight_routes(
         joined, readers = [with_long_lines(gather) for gather in gathers], [dense(source), dense(target)]
         if not plain and len(gathers) == 1:
             yield route_of([weighing.by_panels(joined[0], dtype, size, None)], readers, held_bytes)
-        if not plain and gathers and may_lead(request, target.form) and not target.form.is_sparse:
+        if (
+            not plain
+            and 0 < len(gathers) <= _MOST_SKIPPED_PHASES
+            and may_lead(request, target.form)
+            and not target.form.is_sparse
+        ):
             yield route_of(
                 [weighing.by_panels(gather, dtype, size, target.form) for gather in joined],
                 readers,

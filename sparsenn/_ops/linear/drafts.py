@@ -16,12 +16,12 @@ from ..._storage.convert import csr_bytes, to_csr, to_dense, transposed
 from ..._storage.forms import Form
 from ..._storage.operands import Described, DType, compute_type, float_type, require_shape
 from ..._storage.result import Result
-from ..._storage.sparse import Array, Shape, on_copied_pattern, to_scipy
+from ..._storage.sparse import Array, Shape, on_copied_pattern
 from ..drivers.routes import scaled
 from ..products.bias import bias_route
 from ..products.entries import used_columns
 from ..products.routes import no_bias, product_routes
-from ..products.sampled import sampled_routes
+from ..products.sampled import sampled_routes, sparse_gradient
 from ..products.views import Matrix, Product, memory_order
 
 Gradient = Callable[[Sequence[Any]], Any]  # from the call's operands
@@ -82,7 +82,7 @@ def _full_gradient(
 
 
 def _gradient_on_pattern(
-    request: Request, left: Matrix, right: Matrix, of: Form, is_matrix: bool, held_bytes: float
+    request: Request, left: Matrix, right: Matrix, of: Form, result: Result, held_bytes: float
 ) -> Choice:
     choice, dtype = request.choose(of.shape, *sampled_routes(left, right, of, held_bytes)), left.view.dtype
 
@@ -93,7 +93,7 @@ def _gradient_on_pattern(
             stored = operands[of.position]
             pattern = to_csr(stored, stored.dtype, (left.rows, right.rows))
             sample(gradient := on_copied_pattern(pattern, np.empty(stored.entries, dtype)), operands)
-            return to_scipy(gradient, of.shape, is_matrix)
+            return result.from_csr(gradient, None)
 
         return run
 
@@ -112,7 +112,7 @@ def _gradient_by_columns(request: Request, dy: Matrix, x: Matrix, dtype: DType, 
             if values.size:
                 arguments = kernels.Operands(*factors, Strided(values, outputs, 1), outputs, outputs)
                 run_kernel(kernels.product_by_rows, (arguments,), len(columns), seconds)
-            return columns.astype(np.int64), to_dense(values, dtype).T
+            return columns, to_dense(values, dtype).T
 
         return run
 
@@ -135,16 +135,13 @@ def backward(request: Request, dy: Form, x: Form, weight: Form, may_use_blas: bo
     names = ("need_dx", "need_dweight", "dx_on_pattern", "dweight_columns")
     need_dx, need_dweight, dx_on_pattern, dweight_columns = map(flag, names, flags)
     _check_keywords(x, weight, dx_on_pattern, dweight_columns)
-    dtype, is_matrix = (
-        float_type(dy, x, weight),
-        next((form.is_matrix for form in (dy, x, weight) if form.is_sparse), False),
-    )
+    dtype = float_type(dy, x, weight)
     upstream, inputs, weights = (Matrix.of(form, compute_type(dtype)) for form in (dy, x, weight))
 
     dx, dweight, held = None, None, 0.0
     if need_dx and dx_on_pattern:
         dx, held = (
-            _gradient_on_pattern(request, upstream, weights.T, x, is_matrix, 0),
+            _gradient_on_pattern(request, upstream, weights.T, x, sparse_gradient(x, dtype, dy, x, weight), 0),
             csr_bytes(x.rows, x.entries, dtype),
         )
     elif need_dx:
@@ -153,7 +150,9 @@ def backward(request: Request, dy: Form, x: Form, weight: Form, may_use_blas: bo
             x.size * dtype.itemsize,
         )
     if need_dweight and weight.is_sparse:
-        dweight = _gradient_on_pattern(request, upstream.T, inputs.T, weight, is_matrix, held)
+        dweight = _gradient_on_pattern(
+            request, upstream.T, inputs.T, weight, sparse_gradient(weight, dtype, dy, x, weight), held
+        )
     elif need_dweight and dweight_columns:
         dweight = _gradient_by_columns(request, upstream, inputs, dtype, held)
     elif need_dweight:

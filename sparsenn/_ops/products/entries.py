@@ -9,13 +9,14 @@ from sparsenn_kernels.csr import Csr
 from sparsenn_kernels.lang.target import vector_bytes
 from sparsenn_kernels.products import entries as kernels
 from sparsenn_kernels.products.strided import Strided
+from sparsenn_kernels.ranking import rank_workspace
 from sparsenn_kernels.targets import tuning
 
 from ..._planning.costs import Model, Work, add_work
 from ..._planning.dispatch import Route
 from ..._runtime.thread_count import get_num_threads
 from ..._runtime.threads import Launch
-from ..._storage.convert import to_csr, to_dense
+from ..._storage.convert import to_dense
 from ..._storage.operands import FLOAT64
 from ..._storage.sparse import Array, index_type
 from ..drivers.routes import scaled
@@ -36,8 +37,10 @@ _SMALLEST_SCATTERED_PART = 1 << 16  # products
 
 def used_columns(csr: Csr) -> tuple[Array, Csr]:
     """The columns that hold an entry, and the matrix without the others."""
-    used, indices = np.unique(csr.indices, return_inverse=True)
-    return used, Csr(csr.indptr, indices.astype(index_type(len(used))), csr.data, csr.rows, len(used))
+    entries, keys = len(csr.data), csr.indices.astype(np.int64)
+    used, work = np.empty(entries, np.int64), np.empty(rank_workspace(entries, csr.columns), np.int64)
+    count = kernels.renumber(keys, entries, csr.columns, used, work)
+    return used[:count].copy(), Csr(csr.indptr, keys.astype(index_type(count)), csr.data, csr.rows, count)
 
 
 def picked_rows(matrix: Matrix, operands: Sequence[Any], rows: Array) -> Array:
@@ -91,7 +94,11 @@ def csr_dense_routes(product: Product) -> Iterator[Route]:
         )
 
     def in_place(kernel: Any, step_size: int) -> Callable[[float], Callable[..., None]]:
-        return lambda seconds: Workers(kernel, ceil_divide(columns, step_size) * rows, seconds)
+        def bind(seconds: float) -> Callable[..., None]:
+            launch = Launch(kernel, ceil_divide(columns, step_size) * rows, seconds)
+            return lambda operands: launch((operands,))
+
+        return bind
 
     def in_panels(seconds: float) -> Callable[..., None]:
         strips, threads = ceil_divide(columns, width), get_num_threads()
@@ -134,8 +141,9 @@ def csr_dense_routes(product: Product) -> Iterator[Route]:
 
 def scatter_route(product: Product) -> Route:
     """For an `a` that is stored transposed: each stored row adds one row of `b` to the result's rows that it names."""
-    (a, b, out_steps, bias_steps, held_bytes), dtype = product, product.dtype
+    a, b, out_steps, bias_steps, held_bytes = product
     (rows, depth, columns), entries = product.sizes, a.form.entries
+    flipped = a.T
     parts = max(min(entries * columns // max(_SMALLEST_SCATTERED_PART, 8 * rows * columns), WANTED_JOBS // 2), 1)
     own = {
         "overhead": 1,
@@ -150,7 +158,7 @@ def scatter_route(product: Product) -> Route:
 
         def step(out: Array, operands: Sequence[Any], bias: Array) -> None:
             stored, totals = (
-                to_csr(operands[a.form.position], dtype, (depth, rows)),
+                flipped.csr(operands),
                 np.empty((parts, rows, columns), FLOAT64),
             )
             scatter((stored, b.strided(operands), totals, columns, parts))
@@ -158,7 +166,7 @@ def scatter_route(product: Product) -> Route:
 
         return step
 
-    nbytes = held_bytes + a.T.csr_bytes + b.view.nbytes + 8 * parts * rows * columns
+    nbytes = held_bytes + flipped.csr_bytes + b.view.nbytes + 8 * parts * rows * columns
     return Route("sparse", _SCATTER, add_work(own, b.view.work), nbytes, prepare, a.form)
 
 

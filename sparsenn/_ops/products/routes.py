@@ -58,5 +58,5 @@ def product_routes(request: Request, product: Product, may_use_blas: bool) -> li
             routes.append(csr_csr_route(side))
         elif may_lead(request, a.form) and not b.form.is_sparse:
             routes += csr_dense_routes(side)
-            routes += [scatter_route(side)] if a.is_flipped and a.form.is_sparse else []
+            routes += [scatter_route(side)] if a.is_stored_flipped and a.form.is_sparse else []
     return routes

@@ -14,6 +14,8 @@ from ..._planning.dispatch import Route
 from ..._runtime.threads import kernel_threads, per_thread, run_kernel
 from ..._storage.convert import csr_bytes, to_dense
 from ..._storage.forms import Form
+from ..._storage.operands import DType
+from ..._storage.result import Result
 from ..._storage.sparse import Array
 from ..drivers.routes import scaled
 from .blocked import blocked_route
@@ -129,3 +131,8 @@ def sampled_routes(left: Matrix, right: Matrix, pattern: Form, held_bytes: float
         ]
     follow = _lists_route if left.form.is_sparse or right.form.is_sparse else _dots_route
     return [_dense_route(left, right, pattern, held_bytes), follow(left, right, pattern, held_bytes)]
+
+
+def sparse_gradient(of: Form, dtype: DType, *operands: Form) -> Result:
+    """The first sparse operand decides its class."""
+    return Result.of(of.shape, dtype, [form for form in operands if not form.is_frame], sparse=True)

@@ -11,7 +11,7 @@ from sparsenn_kernels.csr import Csr
 from sparsenn_kernels.products.strided import Strided
 
 from ..._planning.costs import Work
-from ..._storage.convert import csr_bytes, to_csr, to_dense, transposed
+from ..._storage.convert import csr_bytes, to_csr, to_dense, transposed, typed
 from ..._storage.forms import Form
 from ..._storage.operands import DType
 from ..._storage.sparse import Array, Shape
@@ -75,8 +75,8 @@ class View(NamedTuple):
         return to_dense(x if self.form.is_sparse else x.transpose(self.order), self.dtype)
 
     @property
-    def nbytes(self) -> int:
-        return 0 if self.order is None else self.form.size * self.dtype.itemsize
+    def nbytes(self) -> float:
+        return 0 if self.order is None else self.form.size * self.dtype.itemsize + self.form.csr_copy_bytes(self.dtype)
 
     @property
     def work(self) -> Work:
@@ -119,23 +119,31 @@ class Matrix(NamedTuple):
         strides = (self.row_step * data.itemsize, self.column_step * data.itemsize)
         return np.lib.stride_tricks.as_strided(data, (self.rows, self.columns), strides, writeable=False)
 
+    @property
+    def is_stored_flipped(self) -> bool:
+        """Whether its entries lie column by column: those of a transposed CSR matrix do, and a CSC matrix's."""
+        return self.is_flipped != self.form.is_transposed
+
     def csr(self, operands: Sequence[Any]) -> Csr:
-        layout = (self.columns, self.rows) if self.is_flipped else (self.rows, self.columns)
-        csr = to_csr(operands[self.form.position], self.view.dtype, layout)
-        return transposed(csr) if self.is_flipped else csr
+        x, dtype = operands[self.form.position], self.view.dtype
+        if self.form.is_transposed:
+            stored = typed(x.by_columns, dtype)
+        else:
+            stored = to_csr(x, dtype, (self.columns, self.rows) if self.is_flipped else (self.rows, self.columns))
+        return transposed(stored) if self.is_stored_flipped else stored
 
     @property
     def csr_bytes(self) -> float:
         form, dtype = self.form, self.view.dtype
-        is_reused = form.is_sparse and form.ndim <= 2 and form.dtype == dtype
-        copies = self.is_flipped + (0 if is_reused else 2 if not form.is_sparse else 4)
-        return csr_bytes(self.rows + self.columns * self.is_flipped, form.entries * copies, dtype)
+        refolding = 3 * (form.ndim > 2) + form.is_converted + (form.dtype != dtype)
+        copies = self.is_stored_flipped + (refolding if form.is_sparse else 2)
+        return csr_bytes(self.rows + self.columns * self.is_stored_flipped, form.entries * copies, dtype)
 
     @property
     def csr_work(self) -> Work:
         form = self.form
         work = {} if form.is_sparse else scan_work(self.view.dtype, form.size, form.entries)
-        return work | ({"transposed": form.entries, "transposed_rows": self.rows} if self.is_flipped else {})
+        return work | ({"transposed": form.entries, "transposed_rows": self.rows} if self.is_stored_flipped else {})
 
 
 class Product(NamedTuple):
