@@ -9,13 +9,43 @@ import scipy.sparse as sp
 import sparsenn
 from reference import elementwise, layers, softmax
 from sparsenn._ops.drivers import along
+from sparsenn_kernels.softmax import short_rows
 from support import TOLERANCE, assert_canonical, assert_same, dense, kernels_run, parts, random_array
 
 pytestmark = pytest.mark.kernels
-LENGTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 1023, 1025, 2100]
+LENGTHS = [
+    1,
+    2,
+    3,
+    4,
+    5,
+    7,
+    8,
+    9,
+    15,
+    16,
+    17,
+    31,
+    32,
+    33,
+    48,
+    49,
+    63,
+    64,
+    65,
+    127,
+    128,
+    129,
+    255,
+    256,
+    257,
+    1023,
+    1025,
+    2100,
+]
 # (outer, length, inner) for each of the row driver's kernels
 SHAPES = {
-    "rows": [(outer, length, 1) for outer in (1, 2, 9) for length in LENGTHS[4:]],
+    "rows": [(outer, length, 1) for outer in (1, 2, 17) for length in LENGTHS[4:]],
     "strips": [*itertools.product((1, 2), (1, 2, 15), (5, 7, 8, 9, 15, 16, 17, 33)), (3, 33, 5), (1, 70, 7)],
     "bundles": [*itertools.product((1, 2, 7, 8, 9, 15, 16, 17), (1, 2, 4), (1, 2, 3, 4)), (3, 33, 2), (9, 70, 3)],
     "segments": [(outer, length, 1) for outer in (1, 2, 9) for length in (401, 499, 500, 501)],
@@ -125,7 +155,10 @@ def check_softmax(forward, backward, shape, dtype, rng, path="dense"):
 def test_softmax_kernels(method, dtype, rng):
     forward = "softmax_dense_forward" if method == "rows" else f"softmax_forward_{method}"
     for shape in SHAPES[method]:
-        check_softmax(forward, f"softmax_backward_{method}", shape, dtype, rng)
+        is_short = method == "rows" and shape[1] <= short_rows.LONGEST
+        check_softmax(
+            forward, "softmax_short_backward" if is_short else f"softmax_backward_{method}", shape, dtype, rng
+        )
 
 
 def test_softmax_kernels_for_wide_strips_and_entries(dtype, rng):

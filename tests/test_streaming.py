@@ -64,3 +64,17 @@ def test_the_cache_size(sizes, expected, tmp_path, monkeypatch):
         (tmp_path / f"index{level}" / "size").write_text(size)
     monkeypatch.setattr(machine, "_CACHES", tmp_path)
     assert machine.largest_cache_bytes.__wrapped__() == expected
+
+
+@pytest.mark.parametrize("name", ["gelu", "layer_norm", "rms_norm", "log_softmax", "softmax"])
+def test_streamed_layers(name, tiny_pieces, rng):
+    op = next(op for op in OPS if op.name == name)
+    shape = (2, 5, 131) if name == "softmax" else (3, 131)  # for softmax, the kernel of an inner axis
+    options = {"normalized_shape": 131, "eps": 0.1} if "norm" in name else {"axis": 1} if "softmax" in name else {}
+    x, dy = rng.standard_normal((2, *shape), np.float32)
+    y = op.reference(x.astype(float), **options)
+    check_at_every_offset(op.forward, {"x": x} | options, y, np.float32)
+    if "norm" not in name:  # their backwards take no `out`
+        saved = {"y": y.astype(np.float32)} if "y" in op.saved else {"x": x}
+        expected = op.reference_backward(dy.astype(float), x.astype(float), **options)
+        check_at_every_offset(op.backward, {"dy": dy} | saved | options, expected, np.float32)

@@ -72,7 +72,8 @@ class Sparse:
         is_converted: bool = False,
     ) -> None:
         """`container` is the class that a result comes back in, if that is not one of SciPy's array classes."""
-        self._csr, self.by_columns = (None, csr) if is_transposed else (csr, None)
+        self._csr = None if is_transposed else csr
+        self.by_columns = csr if is_transposed else None
         self.shape, self.container, self.buffers = shape, container, buffers
         self.dtype: np.dtype[Any] = csr.data.dtype
         self.ndim, self.size, self.entries = len(shape), csr.rows * csr.columns, len(csr.data)

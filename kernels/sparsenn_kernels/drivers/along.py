@@ -37,8 +37,8 @@ class Grid(NamedTuple):
 class Segments(NamedTuple):
     """Long rows are cut up, and each reduction is a launch of its own."""
 
-    partials: Any  # float64 (outer, count, SLOTS): what each segment adds to each reduction
-    count: int
+    partials: Any  # float64 (outer, per_row, SLOTS): what each segment adds to each reduction
+    per_row: int
     size: int
     phase: int  # the number of the reduction to make, or LAST_PHASE to write
 
@@ -59,7 +59,7 @@ class _Segment(Row):
         self.place = Place(row, grid.top + row)
         self.length, self.reductions, self._slot = grid.length, 0, 0
         self._segments, self._segment = segments, segment
-        self._partials = segments.partials + row * segments.count * SLOTS
+        self._partials = segments.partials + row * segments.per_row * SLOTS
 
     def reduce(self, kinds: Sequence[Reduction], terms: Formula, *operands: Any, prefetches: bool = False) -> Any:
         partials, phase = self._partials + self._slot, self._segments.phase
@@ -73,7 +73,7 @@ class _Segment(Row):
         # Until its phase is over, a reduction's result is its identity, which no pass that runs will use.
         is_known: Any = (phase > self.reductions) | (phase == LAST_PHASE)
         identities = [as_vector(kind.identity, FLOAT64, None) for kind in kinds]
-        totals = fold(self._segments.count * is_known, identities, add_segment)
+        totals = fold(self._segments.per_row * is_known, identities, add_segment)
         self.reductions, self._slot = self.reductions + 1, self._slot + len(kinds)
         assert self._slot <= SLOTS
         return [total if kind.is_wide else self.rounded(total) for kind, total in zip(kinds, totals, strict=True)]
@@ -135,10 +135,10 @@ def along_kernels(name: str, formula: Callable[..., None], reductions: int) -> A
 
     @primitive
     def do_segment(arguments: Any, grid: Grid, segments: Segments, item: Any) -> None:
-        group = quotient(item, segments.count)
+        group = quotient(item, segments.per_row)
 
         def do_row(step: Any) -> None:
-            row = _Segment(arguments[0], grid, group * grid.group + step, segments, item - group * segments.count)
+            row = _Segment(arguments[0], grid, group * grid.group + step, segments, item - group * segments.per_row)
             formula(row, *arguments)
             assert row.reductions == reductions
 

@@ -7,9 +7,11 @@ strip, so that the lanes are full, and the columns that belong together are comb
 import math
 from typing import Any, NamedTuple
 
+from ..drivers.row import Row, Shared
 from ..exp import exp
 from ..lang.jit import helper, inlined
-from ..lang.memory import lanes_of, load, load_first, lowest, prefetch, scratch, store, store_first
+from ..lang.memory import finish_streams, lanes_of, load, load_first, lowest, prefetch, scratch, store, store_first
+from ..lang.staging import primitive
 from ..lang.target import vector_bytes
 from ..lang.values import Pointer
 from ..lang.vector import maximum, minimum, multiply_add, quotient
@@ -125,8 +127,15 @@ def _forward_strip(x: Pointer, y: Pointer, strip: _Strip) -> None:
             _put(y + (row + at), normalized(y, weights, load(totals + at, 2), load(inverses + at, 2)), width - at)
 
 
+@primitive
+def _write_gradients(dy: Pointer, y: Pointer, dx: Pointer, dots: Pointer, strip: Any, row: Any, streams: Any) -> None:
+    """Rows a power of two apart evict each other, so the next one is fetched again."""
+    line = Row(dx, row, 0, minimum(strip.cells - row, strip.width), strip.stride, streams)
+    line.write(dx, gradient, dy, y, Shared(dots), prefetches=True)
+
+
 @helper
-def _backward_strip(dy: Pointer, y: Pointer, dx: Pointer, strip: _Strip) -> None:
+def _backward_strip(dy: Pointer, y: Pointer, dx: Pointer, strip: _Strip, streams: bool) -> None:
     lanes, stride = lanes_of(y, 2), strip.stride
     sums, dots = scratch(y, _WIDEST), scratch(y, _WIDEST)
     _clear(sums, strip, 0.0)
@@ -142,11 +151,10 @@ def _backward_strip(dy: Pointer, y: Pointer, dx: Pointer, strip: _Strip) -> None
         _end_run(dots, sums, strip)
     _combine_columns(dots, strip, False)
     for row in range(0, strip.cells, stride):
-        width = minimum(strip.cells - row, strip.width)
-        for at in range(0, width, lanes):
-            prefetch(dx + (row + at + stride))
-            weights, slopes = _get(y + (row + at), width - at, 0.0), _get(dy + (row + at), width - at, 0.0)
-            _put(dx + (row + at), gradient(slopes, weights, load(dots + at, 2)), width - at)
+        if not streams:
+            for at in range(0, strip.width, lanes):
+                prefetch(dx + (row + at + stride))
+        _write_gradients(dy, y, dx, dots, strip, row, streams)
 
 
 @range_kernel
@@ -158,7 +166,11 @@ def softmax_inner_forward(x: Pointer, y: Pointer, strips: Strips, first: int, la
 
 
 @range_kernel
-def softmax_inner_backward(dy: Pointer, y: Pointer, dx: Pointer, strips: Strips, first: int, last: int) -> None:
+def softmax_inner_backward(
+    dy: Pointer, y: Pointer, dx: Pointer, strips: Strips, streams: bool, first: int, last: int
+) -> None:
     for number in range(first, last):
         strip = _numbered_strip(strips, number)
-        _backward_strip(dy + strip.start, y + strip.start, dx + strip.start, strip)
+        _backward_strip(dy + strip.start, y + strip.start, dx + strip.start, strip, streams)
+    if streams:
+        finish_streams()

@@ -44,7 +44,7 @@ class _Loss(NamedTuple):
         return self.lanes if self.reduction == "none" else ()
 
     @property
-    def count(self) -> int:
+    def rows(self) -> int:
         return self.axis.outer * self.axis.inner
 
     def kernels(self) -> tuple[AlongKernels, AlongKernels]:
@@ -61,9 +61,9 @@ class _Loss(NamedTuple):
         """The kernel's last arguments, and what the sum of the losses is divided by."""
         weights = dense_or_full(weight, self.axis.length, 1, compute_type(self.dtype))
         if self.is_soft:
-            return (weights, self.smoothing), self.count if self.reduction == "mean" else 1
+            return (weights, self.smoothing), self.rows if self.reduction == "mean" else 1
         classes = Classes(_as_int64(target), self.ignored)
-        bad_row, total_weight = kernels.survey_classes(classes, weights, self.count, self.axis.length)
+        bad_row, total_weight = kernels.survey_classes(classes, weights, self.rows, self.axis.length)
         if bad_row >= 0:
             raise ValueError(
                 f"target must hold classes from 0 to {self.axis.length - 1}, or ignore_index ({self.ignored}), "
@@ -137,13 +137,13 @@ def backward(request: Request, dy: Form, x: Form, target: Form, weight: Form | N
                 slopes = to_dense(dy, result.compute)
             else:
                 with np.errstate(all="ignore"):
-                    slopes = np.full(loss.count, dy.astype(np.float64) / divisor, result.compute)
+                    slopes = np.full(loss.rows, dy.astype(np.float64) / divisor, result.compute)
             return run(out, x, target, slopes, *settings) if loss.is_soft else run(out, x, slopes, *settings)
 
         return compute
 
     inputs = [x, target] if loss.is_soft else [x]
-    workspace = loss.workspace(target) + loss.count * result.compute.itemsize
+    workspace = loss.workspace(target) + loss.rows * result.compute.itemsize
     return request.choose(
         x.shape, along_route(_BACKWARD, loss.kernels()[1], loss.axis, inputs, result, around, workspace)
     )

@@ -47,8 +47,11 @@ class Axis(NamedTuple):
         """Whether neither a row nor a slab's width would fill much of a vector."""
         return (self.length if self.inner == 1 else self.inner) <= _NARROW
 
-    def is_worth_streaming(self, nbytes: int) -> bool:
-        return self.inner == 1 and self.length >= SHORTEST_STREAMED_ROW and is_worth_streaming(nbytes)
+    def is_worth_streaming(self, result: Result, count: int) -> bool:
+        """For a block of `count` slabs."""
+        run = self.length if self.inner == 1 else self.inner
+        nbytes = result.size // self.outer * count * result.dtype.itemsize
+        return run >= SHORTEST_STREAMED_ROW and is_worth_streaming(nbytes, result.has_out)
 
     def dense_work(self) -> Work:
         return {"lanes": self.outer} if self.inner == 1 else {"inner_cells": self.outer * self.length * self.inner}
@@ -82,8 +85,7 @@ def bind_along(kernels: AlongKernels, axis: Axis, result: Result, group: int = 1
     def bind(count: int, seconds: float) -> Compute:
         plain = Grid(0, count, axis.length, axis.inner, group, False)
         launch = _launcher(kernels, plain, result, seconds)
-        nbytes = result.size // axis.outer * count * result.dtype.itemsize
-        is_large = axis.is_worth_streaming(nbytes)
+        is_large = axis.inner == 1 and axis.is_worth_streaming(result, count)
 
         def compute(first: int, *arguments: Array) -> None:
             streams = is_large and can_stream(*arguments[:2])

@@ -27,13 +27,17 @@ Bind = Callable[[int, float], Compute]  # is given a block's items and its estim
 _SMALLEST_STREAMED_BYTES = 1 << 23
 # Their last cache is huge, but hardly faster than memory. So even the next op loses nothing by streaming.
 _SLOW_LAST_CACHE = ("sapphirerapids", "emeraldrapids")
+# A new array this large always gets fresh pages, which the system has just zeroed and so left in cache.
+_FRESH_BYTES = 1 << 25
 
 
-def is_worth_streaming(nbytes: int) -> bool:
+def is_worth_streaming(nbytes: int, has_out: bool = False) -> bool:
     """Whether a result would be gone from the cache before the next op, and so is better written past it."""
     if nbytes < _SMALLEST_STREAMED_BYTES:
         return False
-    return 2 * nbytes >= largest_cache_bytes() or target.cpu()[1] in _SLOW_LAST_CACHE
+    if target.cpu()[1] in _SLOW_LAST_CACHE and (has_out or nbytes < _FRESH_BYTES):
+        return True
+    return 2 * nbytes >= largest_cache_bytes()
 
 
 def can_stream(out: Array, *inputs: Array) -> bool:
@@ -83,7 +87,7 @@ def in_blocks(
     `pattern`, if given. Sparse inputs are read with `background` where they store nothing. Each block starts at a
     multiple of `group` items.
     """
-    if result.takes_halves and any(is_half(x.dtype) for x in (result, *inputs)):
+    if result.takes_halves and (is_half(result.dtype) or any(is_half(x.dtype) for x in inputs)):
         bind = _on_bits(bind, len(inputs))
     if is_staged(inputs, result):
         return _Staged(bind, items, inputs, result, seconds, pattern, background, group).run

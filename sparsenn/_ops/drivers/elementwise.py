@@ -31,7 +31,8 @@ def by_cells(
     result = result.with_halves()
 
     def bind(count: int, seconds: float) -> Compute:
-        launch, is_large = Launch(kernel, count, seconds), is_worth_streaming(count * result.dtype.itemsize)
+        launch = Launch(kernel, count, seconds)
+        is_large = is_worth_streaming(count * result.dtype.itemsize, result.has_out)
         if is_positional:
             return lambda first, y, x, settings: launch((y, (x,), is_large and can_stream(y, x), settings, first))
         return lambda first, y, *blocks: launch((y, blocks, is_large and can_stream(y, blocks[0])))

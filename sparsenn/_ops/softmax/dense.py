@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sparsenn_kernels.softmax import along, columns, rows
+from sparsenn_kernels.softmax import along, columns, rows, short_rows
 
 from ..._planning.dispatch import Run
 from ..._runtime.threads import Launch
@@ -10,7 +10,7 @@ from ..._storage.forms import Form
 from ..._storage.halves import is_half
 from ..._storage.result import Result
 from ..drivers.along import Axis, bind_along
-from ..drivers.blocks import Compute, can_stream, in_blocks
+from ..drivers.blocks import Bind, Compute, can_stream, in_blocks
 
 _SMALL_SLAB = 512  # cells; the kernel for wide strips takes longer than this to set one up
 
@@ -19,7 +19,7 @@ def _is_tuned(axis: Axis, is_forward: bool) -> bool:
     """Whether softmax has a kernel of its own for this shape, which beats the row driver's."""
     if axis.inner != 1:
         return axis.length * axis.inner > _SMALL_SLAB
-    return is_forward and not axis.is_cut and not axis.is_narrow
+    return not axis.is_narrow and not axis.is_cut and (is_forward or axis.length <= short_rows.LONGEST)
 
 
 def for_cells(result: Result, axis: Axis) -> Result:
@@ -31,17 +31,24 @@ def by_cells(inputs: list[Form], axis: Axis, result: Result, seconds: float, **o
     """Softmax of one input, or the backward of two."""
     length, is_forward = axis.length, len(inputs) == 1
 
-    def bind_tuned(count: int, seconds: float) -> Compute:
-        if axis.inner == 1:
-            launch = Launch(rows.softmax_dense_forward, count, seconds)
-            is_large = length <= rows.LONGEST_HELD and axis.is_worth_streaming(count * length * result.dtype.itemsize)
-            return lambda first, y, x: launch((x, y, length, is_large and can_stream(y, x)))
+    def bind_rows(count: int, seconds: float) -> Compute:
+        if not is_forward:
+            launch = Launch(short_rows.softmax_short_backward, count, seconds)
+            return lambda first, dx, dy, y: launch((dx, dy, y, length))
+        launch = Launch(rows.softmax_dense_forward, count, seconds)
+        is_large = length <= rows.LONGEST_HELD and axis.is_worth_streaming(result, count)
+        return lambda first, y, x: launch((x, y, length, is_large and can_stream(y, x)))
+
+    def bind_columns(count: int, seconds: float) -> Compute:
         strips = columns.choose_strips(length, axis.inner, result.compute.itemsize)
         kernel = columns.softmax_inner_forward if is_forward else columns.softmax_inner_backward
-        launch = Launch(kernel, count * strips.per_slab, seconds)
-        return lambda first, out, *blocks: launch((*blocks, out, strips))
+        launch, is_large = Launch(kernel, count * strips.per_slab, seconds), axis.is_worth_streaming(result, count)
+        if is_forward:
+            return lambda first, y, x: launch((x, y, strips))
+        return lambda first, dx, dy, y: launch((dy, y, dx, strips, is_large and can_stream(dx, dy)))
 
     if _is_tuned(axis, is_forward) and not result.takes_halves:
-        return in_blocks(bind_tuned, axis.outer, inputs, result, seconds, **options)
-    bind = bind_along(along.FORWARD if is_forward else along.BACKWARD, axis, result)
+        bind: Bind = bind_rows if axis.inner == 1 else bind_columns
+    else:
+        bind = bind_along(along.FORWARD if is_forward else along.BACKWARD, axis, result)
     return in_blocks(bind, axis.outer, inputs, result, seconds, **options)
