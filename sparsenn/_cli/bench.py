@@ -23,7 +23,8 @@ from .console import UsageError, in_command_line_terms, progress
 from .holding import Data
 from .sweep import DENSITIES, Sweep, direction_calls, sweep
 
-_OPS_AT_FULL_EFFORT = 4  # more share the time that these would take
+_MOST_OPS_AT_FULL_EFFORT = 4
+_SURVEY_EFFORT = 0.03  # for more ops than that: about one turn for each path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,20 +64,22 @@ def _check_shape(spec: OpSpec, options: argparse.Namespace) -> None:
         raise ValueError(f"{spec.name}: --shape must be {axes}, got {','.join(map(str, shape))}")
 
 
-def _random_calls(spec: OpSpec, dtype: DType, options: argparse.Namespace) -> Iterator[tuple[float, Arguments]]:
+def _random_calls(
+    spec: OpSpec, dtype: DType, options: argparse.Namespace, step: int = 1
+) -> Iterator[tuple[float, Arguments]]:
     shape, is_dense = options.shape or spec.samples.shape, options.storage == "dense"
     cells = math.prod(spec.samples.matrix_shape(shape))
-    for density in sorted({value for values in options.densities or [DENSITIES] for value in values}):
+    for density in sorted({value for values in options.densities or [DENSITIES] for value in values})[::step]:
         require_memory(f"{spec.name}: making the input", cells * (40 * density + dtype.itemsize * is_dense))
         yield density, generated(spec, shape, density, dtype, is_dense)
 
 
 def _compile_for(name: str, dtype: DType, wanted: set[str], options: argparse.Namespace) -> None:
-    """Makes each call of an op's sweep once. Its errors are left for the sweep itself to report."""
+    """Makes a few calls of an op's sweep once. Its errors are left for the sweep itself to report."""
     spec = SPECS[name]
     with suppress(ValueError, MemoryError):
         _check_shape(spec, options)
-        for _, forward in _random_calls(spec, dtype, options):
+        for _, forward in _random_calls(spec, dtype, options, step=3):
             for _, op, given in direction_calls(spec, forward, dtype, wanted, {}):
                 for path in ("dense", "sparse", "auto"):
                     choice = planned(call := partial(op, **given, path=path))
@@ -99,7 +102,7 @@ class _Bench:
         _check_shape(spec, options)
         if self.data is not None:
             return own_data.measure(spec, self.x, self.data, wanted, options)
-        effort = min(_OPS_AT_FULL_EFFORT / len(self.selected), 1)
+        effort = 1.0 if len(self.selected) <= _MOST_OPS_AT_FULL_EFFORT else _SURVEY_EFFORT
         calls = _random_calls(spec, self.dtype, options)
         return sweep(spec, options.shape or spec.samples.shape, calls, self.dtype, wanted, {}, effort)
 

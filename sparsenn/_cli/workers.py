@@ -1,5 +1,6 @@
 """Compiles on all cores. Numba compiles on one thread, so the work goes to processes, which share the disk cache."""
 
+import gc
 import multiprocessing
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -41,6 +42,7 @@ def refusing_to_compile() -> Iterator[None]:
 
 def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it without a traceback of its own
+    gc.set_threshold(100_000)  # collecting takes a tenth of the time to compile
     compile_listeners.append(lambda kernel: None)  # in place of the notice
 
 

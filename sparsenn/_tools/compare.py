@@ -61,8 +61,14 @@ def _from_tensor(tensor: Any) -> Any:
     return scipy.sparse.coo_array((entries.values().numpy(), tuple(entries.indices().numpy())), tuple(tensor.shape))
 
 
+def _largest_of_all(array: Any) -> float:
+    return float(np.maximum(array.max(initial=0), -array.min(initial=0)))
+
+
 def _largest(array: Any) -> float:
-    return float(np.abs(array).max(where=np.isfinite(array), initial=0))
+    """The largest finite magnitude."""
+    largest = _largest_of_all(array)
+    return largest if math.isfinite(largest) else float(np.abs(array).max(where=np.isfinite(array), initial=0))
 
 
 def _differs(first: Any, second: Any, floor: float, epsilon: float) -> bool:
@@ -80,13 +86,18 @@ def _differs(first: Any, second: Any, floor: float, epsilon: float) -> bool:
             aligned = np.zeros((2, slots.size), first.dtype)
             aligned[0, slots.ravel()[: first.nnz]], aligned[1, slots.ravel()[first.nnz :]] = first.data, second.data
             first, second = aligned
+    if np.array_equal(first, second):
+        return False
     if first.dtype.kind in "iub":
-        return not np.array_equal(first, second)
+        return True
     if first.dtype.kind != "f":  # bfloat16
         first, second = first.astype(np.float32), second.astype(np.float32)
     # Reordered sums differ by rounding on the scale of their terms, not of each result.
     precision = 4 * max(float(np.finfo(first.dtype).eps), epsilon) ** 0.6
     scale = max(_largest(first), floor)
+    with np.errstate(invalid="ignore", over="ignore"):
+        if _largest_of_all(first - second) <= precision * scale:  # the usual case, which `allclose` is slow to see
+            return False
     return not np.allclose(first, second, rtol=precision, atol=precision * scale, equal_nan=True)
 
 
