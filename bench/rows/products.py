@@ -97,9 +97,13 @@ def one_sample(width=420, depth=10):
     return Sides(partial(through, lambda x, weight: sparsenn.relu(sparsenn.linear(x, weight)), sample, weights), peers)
 
 
-def embedding_step(rows=256, columns=200_000, per_row=50, outputs=128, rate=0.01):
-    """Forward, the weight's gradient and the update."""
-    x = sp.random_array((rows, columns), density=per_row / columns, format="csr", dtype=np.float32, rng=0)
+def embedding_step(is_text, rows=256, columns=200_000, per_row=200, outputs=128, rate=0.01):
+    """Forward, the weight's gradient and the update. In text, a word's frequency is the inverse of its rank."""
+    rng = np.random.default_rng(0)
+    words = (
+        (columns ** rng.random((rows, per_row))).astype(int) if is_text else rng.integers(columns, size=(rows, per_row))
+    )
+    x = sp.csr_array((normal(words.size), (np.repeat(np.arange(rows), per_row), words.ravel())), shape=(rows, columns))
     table, dy = normal((columns, outputs), seed=1), normal((rows, outputs), seed=2)
     bag = torch.nn.EmbeddingBag.from_pretrained(
         torch.tensor(table), False, mode="sum", sparse=True, include_last_offset=True
@@ -159,7 +163,10 @@ TABLES = {
     "models": [
         row("LeNet training step in NumPy, batch 64", 2, models.lenet_step, headline=True),
         row("one sample through ten ReLU layers of width 420", 1.1, one_sample),
-        row("a step on 256 CSR rows of 200,000 columns, 50 entries each, against `EmbeddingBag`", 1.5, embedding_step),
+        *[
+            row(f"`EmbeddingBag` step, 256 CSR rows of 200,000 columns, 200 {kind} each", 1.5, embedding_step, is_text)
+            for kind, is_text in [("uniform draws", False), ("words by Zipf's law", True)]
+        ],
     ],
     "convolution": [
         row("C, full", 0.9, on_c),

@@ -42,4 +42,5 @@ def sample_nonzeros(x: Pointer, size: int) -> int:
             count += _nonzeros_in_run(x + (start + _jitter(stratum, quotient(size, RUNS) - RUN + 1)))
         if first == 0 and count == RUNS * RUN // _ROUNDS:  # most weights are full, and this shows it soon enough
             return size
-    return quotient(count * size, RUNS * RUN)
+    estimate: int = quotient(count * size, RUNS * RUN)
+    return estimate

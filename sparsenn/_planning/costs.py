@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ Kind = TypeVar("Kind")
 Work = dict[str, float]  # how much of each kind of work a route does
 OwnedWork = dict[tuple[str, str], float]  # the same, by the model that prices each kind
 
+FITTED_THREADS = 2  # the shipped rates are the wall time of so many
 SHIPPED = Path(__file__).with_name("rates")  # a profile for each vector width, named by its bytes
 _rough: Rates = {}
 
@@ -136,7 +138,12 @@ def price(work: OwnedWork) -> float:
     return seconds
 
 
-def add_work(*parts: dict[Kind, float]) -> dict[Kind, float]:
+def price_steps(work: Work) -> float:
+    """Of shared steps alone."""
+    return price({(SHARED, kind): amount for kind, amount in work.items()})
+
+
+def add_work(*parts: Mapping[Kind, float]) -> dict[Kind, float]:
     total: dict[Kind, float] = {}
     for part in parts:
         for kind, amount in part.items():

@@ -1,5 +1,7 @@
 """The gradient of a bias: the sums of a contiguous (outer, channels, inner) array over its first and last axes."""
 
+from typing import Any
+
 from ..lang.jit import inlined
 from ..lang.memory import lanes_of, load, load_first, prefetch, scratch, splat, store
 from ..lang.values import Pointer
@@ -31,8 +33,9 @@ def _add_rows(totals: Pointer, rows: Pointer, count: int, channels: int) -> None
 
 
 @inlined
-def _total(values: Pointer, count: int) -> float:
-    lanes, total = lanes_of(values, 2), 0.0
+def _total(values: Pointer, count: int) -> Any:
+    lanes = lanes_of(values, 2)
+    total: Any = 0.0
     whole = count & -lanes
     for start in range(0, whole, _RUN * lanes):
         sums = splat(values, 0, 2)

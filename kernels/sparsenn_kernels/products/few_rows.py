@@ -8,7 +8,7 @@ from ..lang.vector import minimum
 from ..picked_rows import add_weighted_rows, dot_rows
 from ..runtime.launch import range_kernel
 
-STRIP_COLUMNS, DOT_COLUMNS = 256, 16  # of the result, in an item of the range
+STRIP_COLUMNS, DOT_COLUMNS = 32, 16  # of the result, in an item of the range
 _LISTED = 256
 
 

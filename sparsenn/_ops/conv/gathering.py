@@ -13,7 +13,7 @@ from sparsenn_kernels.products.panels import WORD
 from sparsenn_kernels.products.strided import Strided
 from sparsenn_kernels.targets import tuning
 
-from ..._planning.costs import SHARED, Model, Work, add_work, price
+from ..._planning.costs import Model, Work, add_work, price_steps
 from ..._runtime.threads import Launch
 from ..._storage.forms import Form
 from ..._storage.operands import DType
@@ -52,7 +52,7 @@ def _packer(gather: Gather, packing: forward.Packing, dtype: DType) -> tuple[Wor
     work = copy_work(
         channels.groups * taps_of(gather) * channels.inputs * channels.outputs, dtype, (0, 1), steps, sides
     )
-    seconds = price({(SHARED, kind): amount for kind, amount in work.items()})
+    seconds = price_steps(work)
     launch = Launch(forward.pack_weights, channels.groups * packing.chunks * packing.chunk // lanes, seconds)
 
     def pack(weight: Array) -> Array:

@@ -133,8 +133,8 @@ class Convolution(NamedTuple):
         x, y, weight = self._steps(x_steps, y_steps, weight_steps)
         outputs, inputs = self.weight.shape[0] // self.groups, self.weight.shape[1]
         depth, height, width = (
-            Track(*slide, *steps)
-            for slide, *steps in zip(self.slides, x.spatial, y.spatial, weight.spatial, strict=True)
+            Track(*slide, source, target, tap)
+            for slide, source, target, tap in zip(self.slides, x.spatial, y.spatial, weight.spatial, strict=True)
         )
         channels = Channels(
             self.groups, inputs, outputs, x.channel, y.channel, outputs * weight.batch, weight.channel, weight.batch

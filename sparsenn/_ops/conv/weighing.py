@@ -13,7 +13,7 @@ from sparsenn_kernels.conv.geometry import Gather, taps_of
 from sparsenn_kernels.csr import Csr
 from sparsenn_kernels.lang.memory import CACHE_LINE
 
-from ..._planning.costs import SHARED, Model, add_work, price
+from ..._planning.costs import Model, add_work, price_steps
 from ..._runtime.threads import Launch
 from ..._storage.convert import copy_into
 from ..._storage.forms import Form
@@ -96,7 +96,7 @@ def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None) -> 
     def prepare(seconds: float) -> Run:
         picks, loops = panels_of(tiling.gather, 1, paneling.width, paneling.width, True), paneling.loops(dtype, columns)
         workers = Workers(weights.weigh_by_panels, jobs * parts, seconds, *rooms)
-        add_up = Launch(weights.add_up_weights, channels.groups * bands * strips, price({(SHARED, "filled"): totals}))
+        add_up = Launch(weights.add_up_weights, channels.groups * bands * strips, price_steps({"filled": totals}))
 
         def run(gradient: Array, source: Array, target: Array, bias: Array) -> None:
             workers(tiling.gather, source, target, sums := np.empty(totals + CACHE_LINE, dtype), shares, picks, loops)

@@ -32,6 +32,7 @@ def bias_route(dy: Form, shape: Shape, axis: int, dtype: DType) -> Route:
 
         def run(operands: Sequence[Any]) -> Array:
             stored = operands[dy.position]
+            totals: Array
             if dy.is_sparse:
                 is_by_column = inner == 1 and stored.csr.columns == channels
                 owners = (

@@ -10,7 +10,7 @@ from sparsenn_kernels.products import few_rows, matmul
 from sparsenn_kernels.products.strided import Strided
 from sparsenn_kernels.targets import tuning
 
-from ..._planning.costs import Model, add_work
+from ..._planning.costs import FITTED_THREADS, Model, add_work
 from ..._planning.dispatch import Route
 from ..._runtime.thread_count import get_num_threads
 from ..._runtime.threads import Launch
@@ -100,7 +100,7 @@ def blocked_route(product: Product, skips: bool) -> Route:
         a.view.work,
         b.view.work,
     )
-    nbytes = room_bytes(down * parts * across, *with_tables(matmul.workspace(priced), dtype))
+    nbytes: float = room_bytes(down * parts * across, *with_tables(matmul.workspace(priced), dtype))
     nbytes += a.view.nbytes + b.view.nbytes + (parts > 1) * parts * rows * columns * dtype.itemsize
 
     def prepare(seconds: float) -> Step:
@@ -148,7 +148,7 @@ def few_row_routes(product: Product, may_skip: bool) -> Iterator[Route]:
         own |= {"dots": rows * columns} if by_dots else {"listed": rows * depth}
 
         def prepare(seconds: float) -> Step:
-            launch, read_a = Launch(kernel, items, seconds), a.view.read
+            launch, read_a = Launch(kernel, items, FITTED_THREADS * seconds), a.view.read
             return lambda out, operands, bias: launch((read_a(operands), read_b(operands), bias, out, sizes))
 
         work, nbytes = add_work(own, a.view.work, b_view.work), held_bytes + a.view.nbytes + b_view.nbytes
