@@ -56,6 +56,17 @@ CASES = {
         lambda x, **kw: ours.max_pool2d(x.movedim(3, 1), 2, memory_format=torch.preserve_format, **kw),
         [(2, 4, 5, 3)],
     ),
+    "gelu": (lambda x, **kw: ours.gelu(x.T, "tanh", **kw), [(3, 5)]),
+    "silu in place": (lambda x, **kw: ours.silu(x * 1, inplace=True, **kw), [(3, 5)]),
+    "log_softmax": (lambda x, **kw: ours.log_softmax(x, 1, **kw), [(3, 5)]),
+    "layer_norm": (lambda x, *affine, **kw: ours.layer_norm(x, x.shape[1:], *affine, **kw), [(3, 5), (5,), (5,)]),
+    "rms_norm": (lambda x, weight, **kw: ours.rms_norm(x, [5], weight, 1e-6, **kw), [(3, 5), (5,)]),
+    "cross_entropy": (lambda x, **kw: ours.cross_entropy(x, torch.tensor([1, -100, 4]), **kw), [(3, 5)]),
+    "conv1d": (lambda *xs, **kw: ours.conv1d(*xs, padding="causal", **kw), [(1, 2, 5), (3, 2, 2), (3,)]),
+    "channels-last conv2d": (
+        lambda x, weight, **kw: ours.conv2d(x.movedim(3, 1), weight, None, 2, 1, **kw),
+        [(2, 3, 4, 2), (3, 2, 2, 3)],
+    ),
     "linear": (ours.linear, [(2, 3, 5), (4, 5), (4,)]),
 }
 every_case = pytest.mark.parametrize(("function", "shapes"), CASES.values(), ids=CASES)
@@ -276,6 +287,40 @@ def test_channels_last_pools_keep_the_layout(rank):
     found = function(x, 2, 1, return_indices=True, memory_format=torch.preserve_format)
     torch.testing.assert_close(found, theirs(x, 2, 1, return_indices=True), check_stride=True)
     assert getattr(ours, f"avg_pool{rank - 2}d")(x, 2, 1).stride() == found[0].stride()
+
+
+@pytest.mark.parametrize("last", [(), (0,), (1,), (0, 1)])
+def test_a_convolution_is_channels_last_if_either_operand_is(last):
+    x, weight = (leaf(2, 3, 3, 4).movedim(3, 1) if at in last else leaf(2, 4, 3, 3) for at in (0, 1))
+    assert ours.conv2d(x, weight, padding=1).stride() == F.conv2d(x, weight, padding=1).stride()
+    assert_like_pytorch(lambda F, x, weight: F.conv2d(x, weight, padding=1), x, weight)
+
+
+def test_a_convolution_of_flattened_sparse_operands():
+    x, weight = leaf(2, 3, 4, 4).detach().relu(), leaf(5, 3, 2, 2).detach().relu().requires_grad_()
+    stored = weight.detach().flatten(1).to_sparse_csr().requires_grad_()
+    y = ours.conv2d(x.flatten(1).to_sparse_csr(), stored, input_shape=x.shape, weight_shape=weight.shape)
+    torch.testing.assert_close(y, F.conv2d(x, weight).flatten(1))
+    (expected,) = torch.autograd.grad(F.conv2d(x, weight).sum(), weight)
+    torch.testing.assert_close(
+        torch.autograd.grad(y.sum(), stored)[0].to_dense(), (expected * (weight != 0)).flatten(1)
+    )
+
+
+def test_the_newer_functions_follow_autocast():
+    x, weight = torch.randn(1, 2, 5), torch.randn(3, 2, 2)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(ours.conv1d(x, weight), F.conv1d(x, weight))
+
+
+def test_dx_on_pattern():
+    full, weight = leaf(4, 6).detach().relu(), leaf(3, 6)
+    x = full.to_sparse_csr().requires_grad_()
+    (dx,) = torch.autograd.grad(ours.linear(x, weight, dx_on_pattern=True).sum(), x)
+    assert torch.equal(dx.col_indices(), x.col_indices())
+    torch.testing.assert_close(dx.to_dense(), weight.sum(0) * (full != 0))
+    with pytest.raises(ValueError, match="needs a sparse input"):
+        ours.linear(full, weight, dx_on_pattern=True)
 
 
 def test_sparse_softmax_is_pytorchs():

@@ -18,6 +18,10 @@ CALLS = {
     "max_pool1d": lambda F, x: F.max_pool1d(x, 2, return_indices=True)[0],
     "max_pool2d": lambda F, x: F.max_pool2d(x, 2),
     "attention": lambda F, x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+    "avg_pool1d": lambda F, x: F.avg_pool1d(x, 2),
+    "gelu": lambda F, x: F.gelu(x),
+    "layer_norm": lambda F, x: F.layer_norm(x, (6,), bias=WEIGHT[0]),
+    "cross_entropy": lambda F, x: F.cross_entropy(x, (WEIGHT[:2] > -0.5).long()),
     "linear": lambda F, x: F.linear(x, WEIGHT, WEIGHT[:, 0]),
 }
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)

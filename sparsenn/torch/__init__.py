@@ -11,21 +11,46 @@ try:
 except ImportError as error:
     raise ImportError("sparsenn.torch needs PyTorch; install sparsenn's torch extra, or torch itself") from error
 
-from ._layers import dropout, relu, softmax, sparse_softmax
+from ._accelerate import accelerate
+from ._convolutions import conv1d, conv2d, conv3d
+from ._layers import (
+    cross_entropy,
+    dropout,
+    gelu,
+    layer_norm,
+    log_softmax,
+    relu,
+    rms_norm,
+    silu,
+    softmax,
+    sparse_softmax,
+)
 from ._pools import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from ._products import linear, scaled_dot_product_attention
+from ._profile import profile
 
 __all__ = [
+    "accelerate",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "cross_entropy",
     "dropout",
+    "gelu",
+    "layer_norm",
     "linear",
+    "log_softmax",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "profile",
     "relu",
+    "rms_norm",
     "scaled_dot_product_attention",
+    "silu",
     "softmax",
     "sparse_softmax",
 ]

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._planning.spec import SPECS, Gradient, Op, OpSpec
+from .._planning.spec import SPECS, Op, OpSpec
 from .._runtime.threads import borrow
-from ._tensors import Storage, result_type, stand_in, to_array, to_tensor
+from ._tensors import Storage, dense_storage, result_type, stand_in, to_array, to_tensor
 from ._threads import team
 
 Order = tuple[int, ...]
@@ -104,25 +104,41 @@ def forward(call: Call, tensors: Sequence[Tensor], for_backward: bool) -> list[T
     results = run_op(spec.forward, arguments)
     y, *extras = results if isinstance(results, tuple) else (results,)
     dtype = call.output_type(tensors)
-    storage = Storage(dtype) if isinstance(y, np.ndarray) else Storage.of(tensors[0])._replace(dtype=dtype)
+    storage = dense_storage(dtype) if isinstance(y, np.ndarray) else Storage.of(tensors[0])._replace(dtype=dtype)
     return [to_tensor(_restored(y, order), storage), *[torch.from_numpy(_restored(extra, order)) for extra in extras]]
 
 
-def _is_read(name: str, tensor: Tensor, wanted: list[Gradient], spec: OpSpec) -> bool:
-    if name not in spec.arrays or tensor.layout != torch.strided:  # a sparse operand's pattern shapes its gradient
-        return True
-    return any(gradient.reads is None or name in gradient.reads for gradient in wanted)
+class Recipe(NamedTuple):
+    """How to call the backward op for the gradients of some of a call's tensors."""
+
+    reads: frozenset[str]  # the tensors whose values it needs
+    switches: dict[str, bool]
+    places: tuple[tuple[int, int], ...]  # of each wanted tensor among the call's, and of its gradient among the results
+
+
+@cache
+def _recipe(spec: OpSpec, names: tuple[str, ...], wanted: tuple[bool, ...]) -> Recipe:
+    asked = [name for name, is_wanted in zip(names, wanted, strict=True) if is_wanted]
+    gradients = [gradient for gradient in spec.gradients if gradient.of in asked]
+    reads = [
+        name
+        for name in names
+        if name not in spec.arrays or any(gradient.reads is None or name in gradient.reads for gradient in gradients)
+    ]
+    switches = {gradient.switch: False for gradient in spec.gradients if gradient.switch}
+    switches |= {gradient.switch: True for gradient in gradients if gradient.switch}
+    results = [gradient.of for gradient in spec.gradients]
+    return Recipe(frozenset(reads), switches, tuple((names.index(name), results.index(name)) for name in asked))
 
 
 def to_save(
     call: Call, tensors: Sequence[Tensor], outputs: Sequence[Tensor], wanted: Sequence[bool]
 ) -> dict[str, Tensor]:
-    """By the backward op's names, the tensors whose values it reads to make the `wanted` gradients."""
-    spec, accepted = call.spec, defaults_of(call.spec.backward)
-    names = {name for name, is_wanted in zip(call.names, wanted, strict=True) if is_wanted}
-    gradients = [gradient for gradient in spec.gradients if gradient.of in names]
+    """By the backward op's names, the tensors that it reads. A sparse one's pattern may shape its gradient."""
+    spec = call.spec
+    accepted, reads = defaults_of(spec.backward), _recipe(spec, call.names, tuple(wanted)).reads
     inputs = zip(call.names, tensors, strict=True)
-    saved = {name: tensor for name, tensor in inputs if name in accepted and _is_read(name, tensor, gradients, spec)}
+    saved = {name: t for name, t in inputs if name in accepted and (name in reads or t.layout is not torch.strided)}
     if spec.output_as:
         saved[spec.output_as] = outputs[0]
     if spec.extra and spec.extra.is_kept:
@@ -134,30 +150,26 @@ def backward(
     call: Call, dy: Tensor, saved: Mapping[str, Tensor], likes: Sequence[Like], wanted: Sequence[bool]
 ) -> list[Tensor]:
     """The gradients of the `wanted` tensors."""
-    spec, accepted = call.spec, defaults_of(call.spec.backward)
-    inputs = dict(zip(call.names, likes, strict=True))
-    names = [name for name, is_wanted in zip(call.names, wanted, strict=True) if is_wanted]
-
+    spec, names, order = call.spec, call.names, call.order
+    accepted, recipe = defaults_of(spec.backward), _recipe(spec, names, tuple(wanted))
     arguments = {name: value for name, value in call.options.items() if name in accepted}
-    arguments |= call.backward_options or {}
-    for name, like in inputs.items():
+    arguments.update(recipe.switches, **call.backward_options or {})
+    for name, like in zip(names, likes, strict=True):
         if name in accepted and name not in saved:
             arguments[name] = stand_in(like.shape, like.storage.dtype)
-    arguments |= {name: _to_argument(name, t, spec) if name in inputs else to_array(t) for name, t in saved.items()}
-    arguments["dy"] = to_array(dy if call.order is None else dy.to_dense())
-    if call.order is not None:
-        for name in {"dy", call.names[0], spec.output_as or "dy"} & arguments.keys():
-            arguments[name] = arguments[name].transpose(call.order)
-    for switch in {gradient.switch for gradient in spec.gradients if gradient.switch}:
-        arguments[switch] = any(gradient.switch == switch and gradient.of in names for gradient in spec.gradients)
+    for name, tensor in saved.items():
+        arguments[name] = _to_argument(name, tensor, spec) if name in names else to_array(tensor)
+    arguments["dy"] = to_array(dy if order is None else dy.to_dense())
+    if order is not None:
+        for name in {"dy", names[0], spec.output_as or "dy"} & arguments.keys():
+            arguments[name] = arguments[name].transpose(order)
 
     results = run_op(spec.backward, arguments)
-    arrays = results if isinstance(results, tuple) else (results,)
+    arrays = list(results) if isinstance(results, tuple) else [results]
+    if wanted[0]:
+        arrays[0] = _restored(arrays[0], order)
     # Arguments that exclude each other, as attention's two biases do, share the last place.
-    by_name = {gradient.of: arrays[min(at, len(arrays) - 1)] for at, gradient in enumerate(spec.gradients)}
-    if call.names[0] in names:
-        by_name[call.names[0]] = _restored(by_name[call.names[0]], call.order)
-    return [_to_gradient(by_name[name], inputs[name]) for name in names]
+    return [_to_gradient(arrays[min(place, len(arrays) - 1)], likes[at]) for at, place in recipe.places]
 
 
 def _to_gradient(array: Any, like: Like) -> Tensor:

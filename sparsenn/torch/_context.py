@@ -21,6 +21,7 @@ is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 _has_func_transform = torch._C._are_functorch_transforms_active
 
 
@@ -96,3 +97,9 @@ def refuse_tracer(op: str) -> None:
             f"sparsenn.torch.{op} can't be traced or exported with a sparse tensor, nor within forward-mode "
             "differentiation; pass dense tensors, or use torch.compile"
         )
+
+
+def fuses_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]) -> bool:
+    """Whether PyTorch would take its fused kernel for this call, without dropout."""
+    backend = torch._fused_sdp_choice(query, key, value, mask, enable_gqa=options.get("enable_gqa", False))
+    return bool(backend != torch.nn.attention.SDPBackend.MATH.value)

@@ -74,14 +74,23 @@ def scaled_dot_product_attention(
     return result
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, path: Path = "auto") -> Tensor:
-    """As `sparsenn.linear`. A sparse weight gets a sparse gradient on its own pattern."""
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, dx_on_pattern: bool = False, path: Path = "auto"
+) -> Tensor:
+    """As `sparsenn.linear`. A sparse weight gets a sparse gradient on its own pattern, and with `dx_on_pattern` so
+    does a sparse input."""
     if isinstance(weight, Tensor) and weight.dim() == 1:
-        y = linear(input, weight.unsqueeze(0), path=path).squeeze(-1)
+        y = linear(input, weight.unsqueeze(0), dx_on_pattern=dx_on_pattern, path=path).squeeze(-1)
         return y if bias is None else _add_bias(y, bias)
     if isinstance(bias, Tensor) and bias.dim() > 1:
-        return _add_bias(linear(input, weight, path=path), bias)
-    result: Tensor = apply("linear", given({"x": input, "weight": weight}, bias=bias), {"path": path})
+        return _add_bias(linear(input, weight, dx_on_pattern=dx_on_pattern, path=path), bias)
+    backward_options = None
+    if dx_on_pattern:
+        if isinstance(input, Tensor) and input.layout == torch.strided:
+            raise ValueError("linear: dx_on_pattern=True needs a sparse input, got a dense one; leave it out")
+        backward_options = {"dx_on_pattern": dx_on_pattern}
+    tensors = given({"x": input, "weight": weight}, bias=bias)
+    result: Tensor = apply("linear", tensors, {"path": path}, backward_options=backward_options)
     return result
 
 

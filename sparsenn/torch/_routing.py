@@ -25,10 +25,6 @@ def _is_sparse(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout != torch.strided
 
 
-def _is_random(p: Any, options: dict[str, Any]) -> bool:
-    return options["seed"] is None and not (isinstance(p, (int, float)) and p == 0)
-
-
 def _draw_by_bytes() -> Tensor:
     draws = torch.multinomial(torch.ones(256, device="cpu"), 7, replacement=True)
     return (draws << 8 * torch.arange(7, device="cpu")).sum()
@@ -66,27 +62,29 @@ _run_untraced: Callable[[Call, list[Tensor]], list[Tensor]] = torch.compiler.dis
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _try_directly(op: str, tensors: dict[str, Any], options: dict[str, Any]) -> Tensor | None:
-    """The commonest call, in as few steps as can be: plain dense floats, plain options and no gradient."""
-    arguments, has_graph = options.copy(), torch.is_grad_enabled()
-    for value in options.values():
-        if type(value) not in _LITERAL and not (type(value) is tuple and all(type(item) is int for item in value)):
-            return None
+def _try_directly(op: str, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
+    """The commonest call, in as few steps as can be: plain dense floats, plain options and no gradient. Else None."""
+    if not _LITERAL.issuperset(map(type, options.values())):
+        for value in options.values():
+            if type(value) not in _LITERAL and not (type(value) is tuple and _LITERAL.issuperset(map(type, value))):
+                return None
+    arrays, has_graph = {}, torch.is_grad_enabled()
     for name, tensor in tensors.items():
         if type(tensor) not in PLAIN or (has_graph and tensor.requires_grad):
             return None
         try:
-            arguments[name] = tensor.numpy()
+            arrays[name] = tensor.numpy()
         except (TypeError, RuntimeError):  # it is sparse, or on another device, or of a type that NumPy lacks
             return None
-    if next(iter(tensors.values())).dtype not in _NATIVE:
+    spec = SPECS[op]
+    if tensors[spec.arrays[0]].dtype not in _NATIVE:
         return None
     previous = borrow(team())
     try:
-        y = SPECS[op].forward(**arguments)
+        y = spec.forward(**arrays, **options)
     finally:
         borrow(previous)
-    return tuple(map(torch.from_numpy, y)) if type(y) is tuple else torch.from_numpy(y)  # type: ignore[return-value]
+    return tuple(map(torch.from_numpy, y)) if type(y) is tuple else torch.from_numpy(y)
 
 
 def _obstacle(op: str, tensors: dict[str, Any]) -> str | None:
@@ -115,7 +113,7 @@ def apply(
     """Runs an op on named tensors. `p` is its probability of dropping, if it takes a seed."""
     if heeds_autocast and torch.is_autocast_enabled("cpu"):
         return _stock.call(op, tensors, options, "under autocast")
-    is_random = p is not None and _is_random(p, options)
+    is_random = p is not None and options["seed"] is None and not (isinstance(p, (int, float)) and p == 0)
     is_usual = not (is_compiling() or is_unusual())
     if is_usual and order is None and not is_random and (y := _try_directly(op, tensors, options)) is not None:
         return y

@@ -29,8 +29,13 @@ class Storage(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Storage":
+        if tensor.layout is _STRIDED:
+            return dense_storage(tensor.dtype)
         block = tuple(tensor.detach().values().shape[1:]) if tensor.layout in _IN_BLOCKS else ()
         return Storage(tensor.dtype, tensor.layout, block)
+
+
+dense_storage = functools.cache(Storage)
 
 
 def check(op: str, name: str, value: object) -> None:
@@ -131,7 +136,7 @@ def _to_compressed(array: Any, storage: Storage) -> Tensor:
 
 def to_tensor(array: Any, storage: Storage) -> Tensor:
     """A result of one of the ops, which is a dense array or a canonical sparse one."""
-    is_dense = not scipy.sparse.issparse(array)
+    is_dense = isinstance(array, np.ndarray)
     if storage.layout is _STRIDED:
         if not is_dense:
             require_memory(f"a dense gradient of shape {array.shape}", math.prod(array.shape) * array.dtype.itemsize)
@@ -151,6 +156,7 @@ def to_tensor(array: Any, storage: Storage) -> Tensor:
     return torch.sparse_coo_tensor(coords, values, array.shape, is_coalesced=True, check_invariants=False)
 
 
+@functools.lru_cache(maxsize=256)
 def stand_in(shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     """Zeros that take no memory, for an operand of which a backward op reads only the shape and type."""
     return np.broadcast_to(_values(torch.zeros((), dtype=dtype, device="cpu")), shape)

@@ -1,0 +1,42 @@
+"""PyTorch's transformer modules, which it may run as one fused call. It never does while a mode is on."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._planning.trace import Decision, is_tracing, record
+from .forwards import Forward
+
+FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_SHORTEST_UNFUSED = 256  # tokens, from which our attention gains more than fusing does
+
+
+def _may_be_fused(module: nn.Module, tensors: list[Tensor]) -> bool:
+    if module.training or tensors[0].dim() != 3 or not getattr(module, "self_attn", module).batch_first:
+        return False
+    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*tensors, *module.parameters())))
+
+
+def _why_stay_fused(tensors: list[Tensor]) -> str | None:
+    if tensors[0].is_nested:
+        return "it has a nested tensor"
+    if any(tensor.shape != tensors[0].shape for tensor in tensors):
+        is_cross_attention = all(tensor.dim() == 3 for tensor in tensors) and len(tensors) == 3
+        return None if is_cross_attention else "PyTorch fuses it, and then reads masks in its own way"
+    return None if tensors[0].shape[1] >= _SHORTEST_UNFUSED else "PyTorch fuses it, which is faster at this length"
+
+
+class FusedForward(Forward):
+    __slots__ = ()
+
+    def _watched(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: int | None, is_worth_it: bool | None) -> Any:
+        module, tensors = self.module, [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        if isinstance(module, nn.TransformerEncoder) or not tensors:  # it makes no call but to its layers
+            return self._stock(args, kwargs)
+        reason = _why_stay_fused(tensors) if _may_be_fused(module, tensors) else None
+        if reason is None:
+            return super()._watched(args, kwargs, key, is_worth_it)
+        if is_tracing():
+            record(Decision(type(module).__name__, "torch", None, reason))
+        return self._stock(args, kwargs)
