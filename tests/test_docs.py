@@ -27,7 +27,7 @@ def snippets(page, language):
 def test_python_snippets(page):
     namespace = {}
     for code in snippets(page, "python"):
-        if all(importlib.util.find_spec(name) for name in ("torch", "dask") if f"import {name}" in code):
+        if all(importlib.util.find_spec(name) for name in ("torch", "dask", "autograd") if f"import {name}" in code):
             exec(code, namespace)
     assert "sparsenn" in namespace or pytest.skip("needs an extra")
 

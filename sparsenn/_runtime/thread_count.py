@@ -70,7 +70,7 @@ def get_num_threads() -> int:
 def set_num_threads(n: int) -> None:
     """Set the most threads that one call uses, for the whole process. Results don't depend on it.
 
-    The dense path of `linear` is NumPy's BLAS, which has its own setting.
+    A large dense `linear` may be left to NumPy's BLAS, which has its own setting.
 
     >>> import sparsenn
     >>> before = sparsenn.get_num_threads()
