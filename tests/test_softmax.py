@@ -56,3 +56,9 @@ def test_sparse_softmax_of_a_huge_tensor_follows_its_entries(axis):
     coords = np.array([[5, 5, 9], [7, 7, 7], [1, 99_999, 1]])
     y = sparsenn.sparse_softmax(sp.coo_array((np.ones(3), tuple(coords)), shape=(100_000,) * 3), axis)
     assert y.data.tolist() == [[0.5, 1, 0.5], [1, 1, 1], [0.5, 0.5, 1]][axis]
+
+
+def test_a_long_inner_axis_of_equal_terms_does_not_drift():
+    x = np.full((400_000, 32), -0.1, np.float32)
+    x[0] = 0
+    np.testing.assert_allclose(sparsenn.softmax(x, 0)[:2, 0], reference.softmax(x[:, 0].astype(float))[:2], rtol=2e-6)

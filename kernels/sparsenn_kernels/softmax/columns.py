@@ -14,7 +14,7 @@ from ..lang.memory import finish_streams, lanes_of, load, load_first, lowest, pr
 from ..lang.staging import primitive
 from ..lang.target import vector_bytes
 from ..lang.values import Pointer
-from ..lang.vector import maximum, minimum, multiply_add, quotient
+from ..lang.vector import maximum, minimum, multiply_add, quotient, select
 from ..runs import fill
 from ..runtime.launch import range_kernel
 from .formulas import gradient, normalized, reciprocal_or_zero, shift_for, taking_part
@@ -85,9 +85,13 @@ def _combine_columns(values: Pointer, strip: _Strip, by_maximum: bool) -> None:
 
 @helper
 def _end_run(totals: Pointer, sums: Pointer, strip: _Strip) -> None:
+    """What a total rounds away starts the next run, as in Kahan's summation."""
     for column in range(0, strip.width, lanes_of(sums, 2)):
-        store(totals + column, load(totals + column, 2) + load(sums + column, 2))
-    _clear(sums, strip, 0.0)
+        before, run = load(totals + column, 2), load(sums + column, 2)
+        after = before + run
+        lost = run - (after - before)
+        store(totals + column, after)
+        store(sums + column, select(abs(lost) < math.inf, lost, 0))
 
 
 @helper

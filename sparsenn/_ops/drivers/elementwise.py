@@ -15,11 +15,13 @@ from ..._runtime.threads import Launch, run_kernel
 from ..._storage.assembly import filter_entries
 from ..._storage.convert import to_csr, values_at
 from ..._storage.forms import Form
+from ..._storage.halves import is_half
 from ..._storage.result import Result
 from ..._storage.sparse import Array
-from .blocks import Compute, can_stream, in_blocks, is_worth_streaming
+from .blocks import Compute, can_stream, in_blocks, is_staged, is_worth_streaming
 from .routes import dense_route, lookup_work, sparse_route
 
+_BRIEF_SECONDS = 50e-6  # in a call this short, each Python frame shows
 # (out, the pattern, each input's value at its entries, the call's values, the estimated seconds) -> the op's result
 _OnEntries = Callable[[Array | None, Csr, tuple[Array, ...], Sequence[Any], float], Any]
 
@@ -38,7 +40,18 @@ def by_cells(
         return lambda first, y, *blocks: launch((y, blocks, is_large and can_stream(y, blocks[0])))
 
     def prepare(seconds: float) -> Run:
-        return in_blocks(bind, result.size, inputs, result, seconds)
+        is_converted = is_staged(inputs, result) or any(is_half(x.dtype) for x in inputs)
+        if is_converted or is_positional or seconds > _BRIEF_SECONDS:
+            return in_blocks(bind, result.size, inputs, result, seconds)
+        launch, shape, dtype, empty = Launch(kernel, result.size, seconds), result.shape, result.dtype, np.empty
+
+        def run_briefly(out: Array | None, *arrays: Array) -> Array:
+            if out is None:
+                out = empty(shape, dtype)
+            launch((out, arrays, False))
+            return out
+
+        return run_briefly
 
     return dense_route(model, prepare, result.size, inputs, result, lead.entries)
 
