@@ -1,27 +1,31 @@
-"""Prints the results. After a whole run in which every answer was right, also publishes them."""
+"""Prints the results. With `--publish`, also merges them into this CPU's file and regenerates the documents."""
 
 import pytest
 
-from report import Results
+import report
+from store import Results
 
-_results = Results()
+_RESULTS = pytest.StashKey()
 
 
-@pytest.fixture
-def results():
-    return _results
+def pytest_addoption(parser):
+    parser.addoption("--publish", action="store_true", help="store the rows that pass, and regenerate the tables")
 
 
 def pytest_configure(config):
-    config.option.benchmark_quiet = True  # its own table would show whole rounds, of all sides together
+    config.option.benchmark_quiet = True  # its own table would show whole races, of all sides together
+    config.stash[_RESULTS] = Results(is_saved=config.getoption("--publish", False))
 
 
-def pytest_terminal_summary(terminalreporter, exitstatus, config):
-    for section in _results.sections().values():
-        terminalreporter.write(f"\n{section}\n")
-    is_whole = not terminalreporter.stats.get("deselected") and all(
-        argument.rstrip("/\\").endswith("bench") for argument in config.args
-    )
-    if exitstatus == 0 and is_whole and not config.option.collectonly:
-        _results.publish()
-        terminalreporter.write("\nupdated README.md and docs/\n")
+@pytest.fixture
+def results(pytestconfig):
+    return pytestconfig.stash[_RESULTS]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    results = config.stash[_RESULTS]
+    for name, text in report.sections(results.tables).items():
+        terminalreporter.write(f"\n{name}\n{text}\n")
+    if results.is_saved and results.tables:
+        report.publish()
+        terminalreporter.write(f"\nupdated {results.path.name}, README.md and docs/\n")

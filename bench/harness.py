@@ -1,5 +1,7 @@
 """Checks our answer against each peer's, then times all sides in turns."""
 
+import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -14,8 +16,12 @@ import torch
 
 import sparsenn
 
-ROUNDS = 5
-TURN_SECONDS = 0.06
+TURN_SECONDS, BATCH_SECONDS = 0.012, 2e-4
+ENOUGH = ((15, 0), (7, 0.6), (5, 2.5), (3, 6))  # a race ends once it has had so many rounds and so many seconds
+ROTATED_COPIES, LONGEST_ROTATED_SECONDS = 4, 0.025
+# A peer leaves the race if, after so many rounds, it has always taken so many times as long as another.
+HOPELESS = ((1, 5), (2, 2), (3, 1.3))
+LIMIT_ROUNDS = 3
 
 
 def as_array(value):
@@ -38,7 +44,10 @@ def assert_agree(ours, theirs):
 
 @dataclass
 class Sides:
-    """Whole calls that do the same job. `check` replaces the comparison where masks are random."""
+    """Whole calls that do the same job. `check` replaces the comparison where masks are random.
+
+    A peer whose name starts with "our " is sparsenn itself, and its row is left out of the wins and losses.
+    """
 
     ours: Callable
     peers: dict[str, Callable]
@@ -50,14 +59,18 @@ class Sides:
         if self.check:
             self.check()
             return
+        ours = self.ours()
         for peer in self.peers.values():
-            assert_agree(self.ours(), peer())
+            assert_agree(ours, peer())
+
+    def calls(self):
+        return {"ours": self.ours, **self.peers, **({"limit": self.limit} if self.limit else {})}
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
-    floor: float  # the least that the fastest peer's time over ours should be
+    floor: float | None  # the least that the fastest peer's time over ours should be
     build: Callable[[], Sides]
     threads: int = 2
     headline: bool = False
@@ -82,31 +95,77 @@ def wait_until_idle():
     """Peers' threads spin for a while after a call, and would slow the next side."""
     for _ in range(200):
         before = time.process_time()
-        time.sleep(0.01)
+        time.sleep(0.005)  # longer than the tick at which the system counts a running thread's time
         if time.process_time() - before < 0.001:
             return
 
 
-def take_turn(call):
-    """The median of a short run of calls."""
-    wait_until_idle()
-    samples, deadline = [], time.perf_counter() + TURN_SECONDS
-    while not samples or time.perf_counter() < deadline or (len(samples) < 3 and samples[0] < 0.15):
-        start = time.perf_counter()
+def seconds_each(calls):
+    start = time.perf_counter()
+    for call in calls:
         call()
-        samples.append(time.perf_counter() - start)
-    return statistics.median_low(samples)
+    return (time.perf_counter() - start) / len(calls)
+
+
+class Runner:
+    """Times one side. `copies` are the same call on different memory, and are run in rotation."""
+
+    def __init__(self, *copies):
+        self._copies, self._batch_size = itertools.cycle(copies), 1
+
+    def take_turn(self, seconds=TURN_SECONDS):
+        """The median time of a call. Short calls are timed in batches, so that the clock's own cost doesn't show."""
+        samples, deadline = [], time.perf_counter() + seconds
+        while not samples or time.perf_counter() < deadline or (len(samples) < 3 and min(samples) < 2 * seconds):
+            samples.append(seconds_each(list(itertools.islice(self._copies, self._batch_size))))
+            self._batch_size = math.ceil(BATCH_SECONDS / samples[-1])
+        return statistics.median_low(samples)
+
+
+def paired_ratio(numerators, denominators):
+    """Noise comes in spells that outlast a round, so it mostly cancels within one."""
+    return statistics.median(above / below for above, below in zip(numerators, denominators, strict=False))
+
+
+def _still_racing(turns, rounds):
+    """In running order, with our side next to the two fastest peers."""
+    best = {name: min(times) for name, times in turns.items() if name not in ("ours", "limit")}
+    margin = min(times for least, times in HOPELESS if rounds >= least)
+    peers = [name for name in sorted(best, key=best.get) if len(turns[name]) == rounds]
+    peers = [name for name in peers if best[name] <= margin * best[peers[0]]]
+    return [peers[0], "ours", *peers[1:], *["limit"] * ("limit" in turns and rounds < LIMIT_ROUNDS)]
+
+
+def take_rounds(runners, choose=lambda turns, rounds: list(turns)):
+    """Each side's time in each round. `choose` names the sides of the next, and every other one runs backwards."""
+    turns, names, start = {name: [] for name in runners}, list(runners), time.perf_counter()
+    for rounds in itertools.count(1):
+        for name in names:
+            wait_until_idle()
+            turns[name].append(runners[name].take_turn())
+        if any(rounds >= least and time.perf_counter() - start >= seconds for least, seconds in ENOUGH):
+            return turns
+        names = choose(turns, rounds)[:: -1 if rounds % 2 else 1]
 
 
 def race(benchmark, calls):
-    """Each call's median over ROUNDS turns. pytest-benchmark drives the rounds, and stores the medians."""
-    turns = {name: [] for name in calls}
+    """Each call's median time."""
+    turns = benchmark.pedantic(partial(take_rounds, {name: Runner(call) for name, call in calls.items()}))
+    return {name: statistics.median(times) for name, times in turns.items()}
 
-    def run_round():
-        for name, call in calls.items():
-            turns[name].append(take_turn(call))
 
-    benchmark.pedantic(run_round, rounds=ROUNDS)
-    seconds = {name: statistics.median(samples) for name, samples in turns.items()}
-    benchmark.extra_info["seconds"] = seconds
-    return seconds
+def measure(row, rotates=True):
+    """Checks a row and races it. Returns the record that is stored."""
+    with on_threads(row.threads):
+        copies = [sides := row.build()]
+        sides.verify()
+        if rotates and any(seconds_each([sides.ours]) < LONGEST_ROTATED_SECONDS for _ in range(2)):
+            copies += [row.build() for _ in range(ROTATED_COPIES - 1)]
+        runners = {name: Runner(*[copy.calls()[name] for copy in copies]) for name in sides.calls()}
+        turns = take_rounds(runners, _still_racing)
+    rounds = len(turns["ours"])
+    ratios = {name: paired_ratio(turns[name], turns["ours"]) for name in sides.peers if len(turns[name]) == rounds}
+    peer = min(ratios, key=ratios.get)
+    seconds = {name: statistics.median(times) for name, times in turns.items()}
+    record = {"peer": peer, "speed-up": ratios[peer], "seconds": seconds, "rounds": rounds, "inputs": len(copies)}
+    return record | ({"note": sides.note} if sides.note else {})

@@ -1,153 +1,137 @@
-"""Turns results into the tables and plots of the README and the docs."""
+"""Regenerates the tables and the plot of the README and the docs from bench/results. It times nothing."""
 
 import re
-import statistics
-import subprocess
-import sys
-from collections import defaultdict
-from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
-from sparsenn._cli.info import cpu_name
-from sparsenn._runtime.machine import usable_cpus
-from sparsenn_kernels.lang.target import vector_bytes
+import tables
+from rows import MODEL_TABLES, all_captions, all_tables
+from store import all_cpus
 
 ROOT = Path(__file__).parent.parent
-DISPATCH_TARGET = 1.15
+WORST_LOSSES = 3
+# The tables that aren't races of declared rows: how each is written, and its caption.
+STUDIES = {
+    "density": (
+        tables.density,
+        "![The speed-up over the fastest peer against the share of nonzeros in x](density.png)\n\n"
+        "Forward calls, with zeros at random places in `x`. The convolution is 3×3 with padding 1, from 128 to 128\n"
+        "channels, on 16 channels-last images of 28×28. `linear` takes (1024, 3072) to 768 outputs. ONNX Runtime\n"
+        "packs the weight ahead of time. Where we are given CSR, a peer may take CSR or the dense array.",
+    ),
+    "the dispatcher": (
+        tables.dispatcher,
+        "The time of `auto` over that of the better forced path: forward and backward, on CSR and dense input, at\n"
+        "up to three sizes and nine densities from 0.01% to 100%. Cases where both paths are one route are left\n"
+        "out. The paths alternate on one input, for one round if the other path is far slower, and up to 15 if it\n"
+        "is close or faster. The ratio is the median over all those rounds. Where `auto` runs the very plan of a\n"
+        "forced path, it isn't timed again: its time is that path's, plus the extra time that it takes to choose,\n"
+        "which is measured apart.",
+    ),
+    "first calls": (tables.first_calls, "One run of a whole process, from its start to its exit, imports included."),
+    "scaling": (tables.scaling, "A 2×2 pooling step on a 100,000 × 100,000 CSR matrix."),
+}
 
 
-class Race(NamedTuple):
-    row: object
-    ours: float
-    peer: str
-    theirs: float
-    limit: float | None
-
-    @property
-    def ratio(self):
-        return self.theirs / self.ours
-
-    @property
-    def verdict(self):
-        text = f"{self.ratio:.2f}×" if self.ratio < 10 else f"{self.ratio:.0f}×"
-        return f"{text} (loss)" if round(self.ratio, 2) < 1 else text
+def _races(stored):
+    """By table. The record of a row that is no longer declared is left out."""
+    races = {
+        name: [(row, stored[name][row.name]) for row in rows if row.name in stored.get(name, {})]
+        for name, rows in all_tables().items()
+    }
+    return {name: each for name, each in races.items() if each}
 
 
-def milliseconds(seconds):
-    return "" if seconds is None else f"{1e3 * seconds:.3g}" if seconds < 0.9995 else f"{1e3 * seconds:,.0f}"
+def sections(stored):
+    texts = {name: tables.in_full(races) for name, races in _races(stored).items()}
+    return texts | {name: write(stored[name]) for name, (write, _) in STUDIES.items() if name in stored}
 
 
-def table(header, rows):
-    return "\n".join("| " + " | ".join(map(str, cells)) + " |" for cells in (header, ["---"] * len(header), *rows))
+def _listed(values):
+    return ", ".join(dict.fromkeys(values))
 
 
-class Results:
-    def __init__(self):
-        self._races, self._notes = defaultdict(list), defaultdict(list)
-        self._dispatch, self._first_calls, self._scaling = [], [], {}
+def _machine(cpu):
+    runs = cpu["runs"].values()
+    versions = _listed(f"{name} {number}" for run in runs for name, number in run["versions"].items())
+    return _listed(run["hardware"] for run in runs), _listed(run["date"] for run in runs), versions
 
-    def add_race(self, name, row, seconds, note):
-        peer = min(seconds.keys() - {"ours", "limit"}, key=seconds.get)
-        self._races[name].append(Race(row, seconds["ours"], peer, seconds[peer], seconds.get("limit")))
-        self._notes[name] += [note] * bool(note)
 
-    def add_dispatch(self, op, storage, slowdowns):
-        ratios, (worst, where) = [ratio for ratio, _ in slowdowns], max(slowdowns)
-        within = sum(ratio <= DISPATCH_TARGET for ratio in ratios)
-        self._dispatch.append(
-            (op, storage, within, len(ratios), f"{statistics.median(ratios):.2f}×", f"{worst:.2f}× ({where})")
-        )
+def _results(cpus):
+    captions = all_captions() | {name: caption for name, (_, caption) in STUDIES.items()}
+    texts = [sections(cpu["tables"]) for cpu in cpus]
+    parts = [tables.table(("hardware", "measured on", "libraries"), map(_machine, cpus))]
+    for name in (*all_tables(), *STUDIES):
+        measured = [(cpu, text[name]) for cpu, text in zip(cpus, texts, strict=True) if name in text]
+        if measured:
+            parts += [f"## {name.capitalize()}", captions.get(name)]
+        for cpu, text in measured:
+            commits = _listed(cpu["runs"][record["run"]]["commit"] for record in cpu["tables"][name].values())
+            parts += [f"{cpu['cpu']}, at {commits}:", text]
+    return "\n\n".join(filter(None, parts))
 
-    def add_first_call(self, name, cold, cached):
-        self._first_calls.append((name, f"{cold:.1f}", f"{cached:.2f}"))
 
-    def add_scaling(self, seconds):
-        self._scaling = seconds
+def _headline(cpu):
+    models, ops = [], []
+    for name, races in _races(cpu["tables"]).items():
+        (models if name in MODEL_TABLES else ops).extend(race for race in races if tables.has_real_peer(race[1]))
+    losses = sorted((race for race in models + ops if tables.is_loss(race[1])), key=lambda race: race[1]["speed-up"])
+    others = [record["speed-up"] for row, record in models if not row.headline]
+    groups = {
+        "whole model": [race for race in models if race[0].headline],
+        "op": [race for race in ops if race[0].headline],
+        "worst losses": losses[:WORST_LOSSES],
+    }
+    parts = [tables.in_brief(subject, races) for subject, races in groups.items() if races]
+    summary = f"Of the {len(models + ops)} rows that have a peer, sparsenn loses {len(losses)}."
+    if others:
+        summary += f" The other model rows range from {tables.times(min(others))} to {tables.times(max(others))}."
+    return "\n\n".join([*parts, f"{summary}\nHardware: {_machine(cpu)[0]}."])
 
-    def sections(self):
-        sections = {}
-        for name, races in self._races.items():
-            rows = [
-                (
-                    race.row.name,
-                    *(milliseconds(race.ours), race.peer, milliseconds(race.theirs), milliseconds(race.limit)),
-                    race.verdict,
-                    f"{race.row.floor:g}×" + ("" if round(race.ratio, 2) >= race.row.floor else " **missed**"),
-                )
-                for race in races
-            ]
-            header = ("case", "ours (ms)", "fastest peer", "its time (ms)", "limit (ms)", "speed-up", "floor")
-            sections[name] = "\n\n".join([table(header, rows), *self._notes[name]])
-        if self._dispatch:
-            total = ("all", "", *(sum(row[column] for row in self._dispatch) for column in (2, 3)), "", "")
-            sections["dispatcher"] = table(
-                ("op", "input", f"within {DISPATCH_TARGET}×", "of", "median", "worst"), [*self._dispatch, total]
-            )
-        if self._first_calls:
-            sections["first calls"] = table(("in a new process", "cold (s)", "from the cache (s)"), self._first_calls)
-        if self._scaling:
-            sections["scaling"] = table(
-                ("stored entries", "ms"), [(count, milliseconds(time)) for count, time in self._scaling.items()]
-            )
-        return sections
 
-    def _headline(self):
-        races = [race for races in self._races.values() for race in races]
-        losses = [race for race in races if round(race.ratio, 2) < 1]
-        shown = [race for race in races if race.row.headline]
-        shown += [race for race in sorted(losses, key=lambda race: race.ratio)[:2] if race not in shown]
-        rows = [(race.row.name, milliseconds(race.ours), race.peer, race.verdict) for race in shown]
-        return (
-            table(("case", "ms", "fastest peer", "speed-up"), rows)
-            + f"\n\nsparsenn loses {len(losses)} of the {len(races)} rows; the two worst are shown. {_hardware()}"
-        )
-
-    def _draw(self, path):
-        races = [race for name, races in self._races.items() if name != "other shapes" for race in races][::-1]
-        figure = Figure(figsize=(9, 0.25 * len(races) + 1), layout="constrained")
-        axes, names = figure.add_subplot(), [race.row.name for race in races]
-        colours = ["#0072b2" if race.ratio >= 1 else "#d55e00" for race in races]
-        axes.barh(names, [race.ratio - 1 for race in races], left=1, color=colours)
-        axes.plot([race.row.floor for race in races], names, "k|", label="floor")
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(xscale="log", xlabel="the fastest peer's time over ours", xticks=[0.5, 1, 2, 5, 10, 20], ymargin=0.01)
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
-        axes.tick_params(labelsize=8)
+def _draw_density(cpu, path):
+    ops = tables.curves_of(cpu["tables"]["density"])
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    panels = figure.subplots(1, len(ops), sharey=True, squeeze=False)[0]
+    for axes, (op, curves) in zip(panels, ops.items(), strict=True):
+        for storage, curve in curves.items():
+            style = {"color": "#d55e00", "marker": "s"} if storage == "CSR" else {"color": "#0072b2", "marker": "o"}
+            axes.plot(list(curve), [each["speed-up"] for each in curve.values()], label=f"x held as {storage}", **style)
+        axes.axhline(1, color="black", linewidth=0.9, label="the fastest peer")
+        axes.set(title=op, xscale="log", yscale="log", xlabel="nonzero share of x")
+        axes.set_xticks([0.01, 0.03, 0.1, 0.3, 1])
+        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.grid(color="0.9")
         axes.minorticks_off()
-        axes.legend(loc="lower right", frameon=False)
-        figure.savefig(path, dpi=90)
-
-    def publish(self):
-        libraries = ", ".join(f"{name} {version(name)}" for name in ("NumPy", "SciPy", "Numba", "torch", "onnxruntime"))
-        sections = self.sections() | {"headline": self._headline(), "machine": f"{_hardware()} {libraries}."}
-        for path in (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"):
-            pattern = r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)"
-            text = re.sub(
-                pattern,
-                lambda match: f"{match[1]}{sections[match[2]]}\n{match[3]}",
-                path.read_text("utf-8"),
-                flags=re.S,
-            )
-            path.write_text(text, "utf-8")
-        self._draw(ROOT / "docs" / "peers.png")
-        ops = ["max_pool2d", "sparse_softmax", "attention", "linear"]
-        command = [
-            sys.executable,
-            "-m",
-            "sparsenn",
-            "bench",
-            *ops,
-            "--threads",
-            "2",
-            "--plot",
-            ROOT / "docs" / "density.png",
-        ]
-        subprocess.run(command, check=True, capture_output=True)
+    low, high = panels[0].get_ylim()
+    panels[0].set_yticks([tick for tick in (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 20, 50) if low <= tick <= high])
+    panels[0].yaxis.set_major_formatter(StrMethodFormatter("{x:g}×"))
+    panels[0].set_ylabel("speed-up over the fastest peer")
+    panels[-1].legend(frameon=False)
+    figure.supxlabel(_machine(cpu)[0], fontsize=8, color="0.4")
+    figure.savefig(path, dpi=100)
 
 
-def _hardware():
-    return f"Hardware: {cpu_name()}, {usable_cpus()} cores, {8 * vector_bytes()}-bit vectors."
+def _fill(path, block, text):
+    pattern = rf"(<!-- generated: {block} -->\n).*?(<!-- end -->)"
+    filled, count = re.subn(pattern, lambda match: f"{match[1]}{text}\n{match[2]}", path.read_text("utf-8"), flags=re.S)
+    if not count:
+        raise ValueError(f"{path} has no block '<!-- generated: {block} -->'")
+    path.write_text(filled, "utf-8")
+
+
+def publish():
+    """The README and the plot show the CPU that has the most rows."""
+    cpus = all_cpus()
+    if not cpus:
+        raise SystemExit("bench/results is empty: run `pytest bench --publish` first")
+    _fill(ROOT / "docs" / "benchmarks.md", "results", _results(cpus))
+    _fill(ROOT / "README.md", "headline", _headline(cpus[0]))
+    if "density" in cpus[0]["tables"]:
+        _draw_density(cpus[0], ROOT / "docs" / "density.png")
+
+
+if __name__ == "__main__":
+    publish()

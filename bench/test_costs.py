@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -11,22 +12,38 @@ import scipy.sparse as sp
 import sparsenn
 from harness import on_threads, race
 
+ATTEND = "sparsenn.scaled_dot_product_attention"
+
+
+def calling(statement):
+    return ["-c", f"import numpy, sparsenn; x = numpy.ones((4, 4, 512, 64), 'f4'); {statement}"]
+
+
+# name: (the most seconds that it should take cold, the interpreter's arguments)
 FIRST_CALLS = {
-    "import, ReLU and a 2×2 pool": "sparsenn.max_pool2d(sparsenn.relu(x), 2)",
-    "import, ReLU and a 2×3 pool, which has no stencil": "sparsenn.max_pool2d(sparsenn.relu(x), (2, 3))",
-    "import and an attention step": "sparsenn.vjp(sparsenn.scaled_dot_product_attention, x, x, x)[1](x)",
+    "importing alone": (None, calling("pass")),
+    "a 2×2 pool": (4, calling("sparsenn.max_pool2d(x, 2)")),
+    "a 2×3 pool, which has no stencil": (4, calling("sparsenn.max_pool2d(x, (2, 3))")),
+    "a 3×3 average pool, channels last": (4, calling("sparsenn.avg_pool2d(x, 3, channels_last=True)")),
+    "attention": (6, calling(f"{ATTEND}(x, x, x)")),
+    "an attention step": (12, calling(f"sparsenn.vjp({ATTEND}, x, x, x)[1](x)")),
+    "a 3×3 convolution": (None, calling("sparsenn.conv2d(x, numpy.ones((32, 4, 3, 3), 'f4'), padding=1)")),
+    "`sparsenn bench`": (60, ["-m", "sparsenn", "bench"]),
 }
 
 
 @pytest.mark.parametrize("name", FIRST_CALLS)
 def test_first_call(benchmark, results, name, tmp_path):
-    code = "import time; start = time.perf_counter(); import numpy, sparsenn; x = numpy.ones((4, 4, 512, 64), 'f4')"
-    command = [sys.executable, "-c", f"{code}; {FIRST_CALLS[name]}; print(time.perf_counter() - start)"]
+    target, arguments = FIRST_CALLS[name]
 
     def run():
-        return float(subprocess.check_output(command, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}))
+        start = time.perf_counter()
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        subprocess.run([sys.executable, *arguments], env=environment, check=True, capture_output=True)
+        return time.perf_counter() - start
 
-    results.add_first_call(name, benchmark.pedantic(run), np.median([run() for _ in range(3)]))
+    cold = benchmark.pedantic(run)
+    results.add("first calls", name, {"cold": cold, "cached": run() if "-c" in arguments else None, "target": target})
 
 
 def test_pooling_scales_with_the_entries(benchmark, results):
@@ -38,4 +55,6 @@ def test_pooling_scales_with_the_entries(benchmark, results):
         return lambda: sparsenn.vjp(sparsenn.max_pool2d, x, 2, input_shape=x.shape)[1](y)
 
     with on_threads(2):
-        results.add_scaling(race(benchmark, {f"{entries:,}": stepper(entries) for entries in (10**4, 10**5, 10**6)}))
+        seconds = race(benchmark, {f"{entries:,}": stepper(entries) for entries in (10**4, 10**5, 10**6)})
+    for entries, each in seconds.items():
+        results.add("scaling", entries, {"seconds": each})

@@ -2,18 +2,12 @@
 
 import pytest
 
-from harness import on_threads, race
-from rows import all_tables
+from harness import measure
+from rows import MODEL_TABLES, all_tables
+
+CASES = [pytest.param(table, row, id=f"{table}: {row.name}") for table, rows in all_tables().items() for row in rows]
 
 
-@pytest.mark.parametrize(
-    ("table", "row"), [pytest.param(table, row, id=row.name) for table, rows in all_tables().items() for row in rows]
-)
+@pytest.mark.parametrize(("table", "row"), CASES)
 def test_row(benchmark, results, table, row):
-    with on_threads(row.threads):
-        sides = row.build()
-        sides.verify()
-        seconds = race(
-            benchmark, {"ours": sides.ours, **sides.peers, **({"limit": sides.limit} if sides.limit else {})}
-        )
-    results.add_race(table, row, seconds, sides.note)
+    results.add(table, row.name, benchmark.pedantic(measure, (row, table not in MODEL_TABLES)))

@@ -1,6 +1,7 @@
 """Builders for each kind of row. Every side starts from the same data, in the form that suits it."""
 
 import math
+from functools import lru_cache, partial
 
 import numpy as np
 import scipy.sparse as sp
@@ -9,15 +10,21 @@ import torch.nn.functional as F
 
 import sparsenn
 from harness import Sides, assert_agree
-from peers import best_product, onnx_op, threaded_copy, torch_step
+from peers import best_product, in_torch_layouts, onnx_op, threaded_copy, torch_call, torch_step
 
 attend = sparsenn.scaled_dot_product_attention
 
 
-def normal(shape, dtype=np.float32, density=1.0, seed=0):
+@lru_cache(maxsize=6)
+def _drawn(shape, dtype, density, seed):
     rng = np.random.default_rng(seed)
     x = rng.standard_normal(shape, dtype)
     return x if density == 1 else np.where(rng.random(shape, np.float32) < density, x, 0)
+
+
+def normal(shape, dtype=np.float32, density=1.0, seed=0):
+    """A new array each time. A row is built several times, and copying is quicker than drawing again."""
+    return _drawn(tuple(shape) if np.iterable(shape) else shape, dtype, density, seed).copy()
 
 
 def step(op, dy, *args, **kwargs):
@@ -28,23 +35,7 @@ def relu(shape, dtype=np.float32):
     x = normal(shape, dtype)
     tensor, node = torch.from_numpy(x), onnx_op("Relu", x)
     peers = {"PyTorch": lambda: F.relu(tensor), "ONNX Runtime": lambda: node(x), "NumPy": lambda: np.maximum(x, 0)}
-    if x.size < 1000:  # the overhead of a framework's call is the point
-        return Sides(lambda: sparsenn.relu(x), {"PyTorch": peers["PyTorch"]})
     return Sides(lambda: sparsenn.relu(x), peers, threaded_copy(2 * x.nbytes))
-
-
-def relu_in_turn(shape, count):
-    """No input is still in cache when its turn comes."""
-    arrays = [normal(shape, seed=seed) for seed in range(count)]
-
-    def on_each(function, inputs):
-        for x in inputs[:-1]:
-            function(x)
-        return function(inputs[-1])
-
-    tensors, node = list(map(torch.from_numpy, arrays)), onnx_op("Relu", arrays[0])
-    peers = {"PyTorch": lambda: on_each(F.relu, tensors), "ONNX Runtime": lambda: on_each(node, arrays)}
-    return Sides(lambda: on_each(sparsenn.relu, arrays), peers)
 
 
 def relu_backward(shape):
@@ -113,10 +104,16 @@ def _pools(x, kernel, stride, padding):
     return getattr(sparsenn, f"max_pool{axes}d"), getattr(F, f"max_pool{axes}d"), node
 
 
+def _pool_peers(x, kernel, stride, padding):
+    _, theirs, node = _pools(x, kernel, stride, padding)
+    peers = in_torch_layouts(partial(torch_call, lambda tensor: theirs(tensor, kernel, stride, padding)), x)
+    return peers | {"ONNX Runtime": lambda: node(x)}
+
+
 def pool(shape, kernel, stride, padding=0, dtype=np.float32):
     x = normal(shape, dtype)
-    tensor, (ours, theirs, node) = torch.from_numpy(x), _pools(x, kernel, stride, padding)
-    peers = {"PyTorch": lambda: theirs(tensor, kernel, stride, padding), "ONNX Runtime": lambda: node(x)}
+    ours, _, node = _pools(x, kernel, stride, padding)
+    peers = _pool_peers(x, kernel, stride, padding)
     return Sides(lambda: ours(x, kernel, stride, padding), peers, threaded_copy(x.nbytes + node(x).nbytes))
 
 
@@ -124,30 +121,33 @@ def pool_step(shape, kernel, stride, padding=0):
     x = normal(shape)
     ours, theirs, node = _pools(x, kernel, stride, padding)
     dy = normal(node(x).shape, seed=1)
-    peers = {"PyTorch": torch_step(lambda leaf: theirs(leaf, kernel, stride, padding), dy, x)}
+    peers = in_torch_layouts(partial(torch_step, lambda leaf: theirs(leaf, kernel, stride, padding)), dy, x)
     return Sides(step(ours, dy, x, kernel, stride, padding), peers, threaded_copy(3 * x.nbytes + 2 * dy.nbytes))
 
 
 def pool_csr(shape, density, against_our_dense=False):
+    """The peers are given the dense array."""
     full = normal(shape, density=density)
-    x, node = sp.csr_array(full.reshape(shape[0], -1)), _pools(full, 2, 2, 0)[2]
-    peers = {"toarray + ONNX Runtime": lambda: node(x.toarray().reshape(shape))}
+    x, peers = sp.csr_array(full.reshape(shape[0], -1)), _pool_peers(full, 2, 2, 0)
     if against_our_dense:
         peers = {"our dense path": lambda: sparsenn.max_pool2d(full, 2)}
     return Sides(lambda: sparsenn.max_pool2d(x, 2, input_shape=shape), peers)
 
 
 def pool_csr_backward(shape, density):
-    x = sp.csr_array(normal(shape, density=density).reshape(shape[0], -1))
+    """PyTorch is given the dense arrays, and the indices from its forward pass."""
+    full = normal(shape, density=density)
+    x = sp.csr_array(full.reshape(shape[0], -1))
     dy = sparsenn.max_pool2d(x, 2, input_shape=shape)
     dy.data = normal(dy.nnz, seed=1)
 
-    def densified():
-        leaf = torch.from_numpy(x.toarray().reshape(shape)).requires_grad_()
+    def backward_only(dy, x):
+        leaf, upstream = torch.from_numpy(x).requires_grad_(), torch.from_numpy(dy)
         y = F.max_pool2d(leaf, 2)
-        return torch.autograd.grad(y, leaf, torch.from_numpy(dy.toarray()).reshape(y.shape))
+        return lambda: torch.autograd.grad(y, leaf, upstream, retain_graph=True)
 
-    return Sides(lambda: sparsenn.max_pool2d_backward(dy, x, 2, input_shape=shape), {"toarray + PyTorch": densified})
+    peers = in_torch_layouts(backward_only, dy.toarray().reshape(*shape[:2], shape[2] // 2, -1), full)
+    return Sides(lambda: sparsenn.max_pool2d_backward(dy, x, 2, input_shape=shape), peers)
 
 
 def _heads(shape, keys=None, dtype=np.float32, key_heads=None):
@@ -219,12 +219,16 @@ def linear(kind, density=1.0, shape=(1024, 2048, 512), order="F"):
     x, weight = _layer(*shape, *((1, density) if kind == "csr weight" else (density, 1)), order)
     x_tensor, weight_tensor = torch.from_numpy(x), torch.from_numpy(weight)
     peers = {"NumPy": lambda: x @ weight.T, "PyTorch": lambda: F.linear(x_tensor, weight_tensor)}
+    if kind == "dense" or (kind == "csr x" and density > 0.02):
+        node = onnx_op("MatMul", x, constants=[weight.T])
+        peers["ONNX Runtime"] = lambda: node(x)
     if kind == "dense":
         return Sides(lambda: sparsenn.linear(x, weight), peers)
     stored = sp.csr_array(x if kind == "csr x" else weight)
     tensor = _torch_csr(stored)
     if kind == "csr x":
-        peers |= {"PyTorch CSR": lambda: tensor @ weight_tensor.T, "SciPy": lambda: stored @ weight.T}
+        if density <= 0.2:  # beyond that they take many times as long as a dense product
+            peers |= {"PyTorch CSR": lambda: tensor @ weight_tensor.T, "SciPy": lambda: stored @ weight.T}
         return Sides(lambda: sparsenn.linear(stored, weight), peers)
     peers |= {"PyTorch CSR": lambda: (tensor @ x_tensor.T).T, "SciPy": lambda: x @ stored.T}
     return Sides(lambda: sparsenn.linear(x, stored), peers)
@@ -246,6 +250,25 @@ def linear_backward(kind, density=1.0, shape=(1024, 2048, 512)):
             {"NumPy": lambda: (dy @ weight, (dy.T @ x) * kept, dy.sum(0))},
         )
     return Sides(lambda: sparsenn.linear_backward(dy, x, weight), {"NumPy": lambda: (dy @ weight, dy.T @ x, dy.sum(0))})
+
+
+def convolution(kind, density, shape=(16, 28, 28, 128)):
+    """3×3 with padding 1, to as many channels. We are given channels last, and a peer its own dense layout."""
+    x, weight = normal(shape, density=density), normal((shape[-1], shape[-1], 3, 3), seed=1)
+    first = np.ascontiguousarray(np.moveaxis(x, -1, 1))
+    node = onnx_op("Conv", first, constants=[weight], pads=[1] * 4)
+    peers = in_torch_layouts(partial(torch_call, partial(F.conv2d, padding=1)), first, weight)
+    peers["ONNX Runtime"] = lambda: node(first)
+    held = sp.csr_array(x.reshape(-1, shape[-1])) if kind == "csr x" else x
+
+    def ours():
+        return sparsenn.conv2d(held, weight, padding=1, channels_last=True, input_shape=shape)
+
+    def check():
+        for peer in peers.values():
+            assert_agree(np.moveaxis(ours().reshape(shape), -1, 1), peer())
+
+    return Sides(ours, peers, check=check)
 
 
 def between_products(side):

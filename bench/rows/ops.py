@@ -1,20 +1,44 @@
 """ReLU, dropout, softmax, pooling, attention and linear, and the models made of them."""
 
 import numpy as np
+import torch
 
 import models
 import workloads as w
-from harness import row
+from harness import Sides, assert_agree, row
 
 X, A = (32, 64, 56, 56), (1, 8, 2048, 64)
 
 
+def transformer_without_dropout():
+    torch.manual_seed(0)
+    model, text = models.Transformer(), torch.randint(256, (1, 2048))
+    optimiser = torch.optim.SGD(model.parameters(), 1e-3)
+
+    def gradients(side):
+        optimiser.zero_grad()
+        model(text, models.ATTENTIONS[side], 0.0).backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    def step(side):
+        gradients(side)
+        optimiser.step()
+
+    def check():
+        assert_agree(gradients("ours"), gradients("PyTorch"))
+
+    return Sides(lambda: step("ours"), {"PyTorch": lambda: step("PyTorch")}, check=check)
+
+
+CAPTIONS = {
+    "models": "The transformer is in PyTorch, with only its attention swapped: two layers, width 256 and four heads.",
+    "linear": "Unless the row gives a shape, `x` is (1024, 2048), with 512 outputs and a Fortran-order weight.",
+}
+
 TABLES = {
     "ops": [
         row("ReLU on X", 0.85, w.relu, X, headline=True),
-        row("ReLU on four different X in turn", 0.85, w.relu_in_turn, X, 4, headline=True),
-        row("ReLU on (1, 420): call overhead", 0.4, w.relu, (1, 420), headline=True),
-        row("dropout 0.2 on X", 6, w.dropout, X, 0.2, headline=True),
+        row("dropout 0.2 on X", 6, w.dropout, X, 0.2),
         row("softmax (4096, 1024)", 0.9, w.softmax, (4096, 1024), headline=True),
         row("softmax backward (4096, 1024)", 0.9, w.softmax_backward, (4096, 1024)),
         row("pool 2×2 on X", 2, w.pool, X, 2, 2, headline=True),
@@ -28,7 +52,7 @@ TABLES = {
         row("attention on A, causal", 1.2, w.attention, A, is_causal=True),
         row("attention step on A", 1.05, w.attention_step, A),
         row("attention step on (8, 12, 128, 64)", 1, w.attention_step, (8, 12, 128, 64)),
-        row("attention step on A, dropout 0.1", 3.5, w.attention_step, A, 0.1, headline=True),
+        row("attention step on A, dropout 0.1", 3.5, w.attention_step, A, 0.1),
         row("attention step on (1, 5, 4096, 2), dropout 0.2", 10, w.attention_step, (1, 5, 4096, 2), 0.2),
         row("attention on A, random 1% CSR mask", 12, w.masked_attention, A, "csr", headline=True),
         row("attention on A, random 1% mask given dense", 9, w.masked_attention, A, "dense"),
@@ -49,6 +73,7 @@ TABLES = {
     "models": [
         row("an epoch of the MNIST example", 1, models.mnist_epoch),
         row("transformer step, 2,048 tokens, attention dropout 0.1", 2, models.transformer_step, headline=True),
+        row("transformer step, 2,048 tokens, no dropout", 1, transformer_without_dropout, headline=True),
         row("the transformer step, against our attention on one thread", 1, models.transformer_step, True),
     ],
     "other shapes": [
