@@ -31,6 +31,7 @@ KERNELS = {  # any one of these shows that a method ran
     "sampled/dots": {"sample_dense_dense"},
     "sampled/lists": {"sample_csr_dense", "sample_dense_csr", "sample_csr_csr"},
     "conv/depthwise": {"gather_depthwise"},
+    "conv/depthwise_in_place": {"gather_depthwise_in_place"},
     "conv/pruned": {"gather_pruned"},
     "conv/entries": {"gather_entries"},
     "conv_backward/depthwise": {"weigh_depthwise"},
@@ -158,6 +159,7 @@ def test_a_large_product_may_be_left_to_blas(bias, rng):
         (23, (7, 7), (300, 40, 3, 3), {"padding": 1, "stride": 2}),
         (2, (40, 41), (20, 3, 7, 7), {"padding": 3, "stride": 2}),
         (3, (28, 28), (140, 1, 3, 3), {"padding": 1, "groups": 140}),
+        (2, (5, 45), (35, 1, 2, 4), {"padding": (2, 5), "stride": (1, 2), "dilation": (3, 2), "groups": 35}),
         (3, (20, 20), (70, 200, 1, 1), {}),
         (2, (2500,), (30, 25, 7), {"padding": "causal", "dilation": 300}),
         (1, (12, 11, 10), (24, 9, 3, 3, 3), {"padding": 1, "groups": 2}),
@@ -179,6 +181,7 @@ def test_every_convolution_kernel_over_several_tiles(batch, spatial, weight, opt
     for stores in [{}, {"x": sparse, "dy": sparse, "weight": sparse}]:
         methods |= check_layer(record, arrays, stores, options | {"channels_last": channels_last})
     everything = {name for name in KERNELS if name.startswith("conv") and (weight[1] == 1 or "depthwise" not in name)}
+    everything -= set() if channels_last else {"conv/depthwise_in_place"}
     assert methods >= everything | {"product/tiles", "product/skipping"} or 0 in (batch, *weight) or spatial == (1,)
 
 

@@ -3,17 +3,29 @@
 from typing import Any, NamedTuple
 
 from ..lang.jit import inlined
-from ..lang.memory import address_of, lanes_of, load, splat, store
+from ..lang.memory import lanes_of, load, prefetch, splat, store
 from ..lang.staging import primitive
 from ..lang.values import Pointer, Vector
 from ..lang.vector import minimum, multiply_add, quotient
 from ..products.ahead import MOST_AHEAD, Ahead, fetch, pace
 from ..products.matmul import start_sums
-from ..products.panels import SPARE_ROWS, end_rows
+from ..products.panels import SPARE_ROWS
 from ..products.strided import Strided, copy_matrix, from_cell
 from ..runs import fill
 from ..runtime.launch import range_kernel
-from .geometry import Gather, Tile, numbered_tile, tap_offset, tap_weights, taps_of, target_line, windows_in
+from ..windows import Slide, real_taps
+from .geometry import (
+    Gather,
+    Tile,
+    Track,
+    numbered_tile,
+    tap_offset,
+    tap_weights,
+    taps_of,
+    target_line,
+    unravel,
+    windows_in,
+)
 from .tiles import and_source, and_target, exchange, list_windows, stage_source
 
 Column = tuple[Vector, ...]  # a register for each of SPARE_ROWS windows
@@ -33,7 +45,7 @@ class Blocks(NamedTuple):
 def workspace(gather: Gather, blocks: Blocks) -> tuple[int, int]:
     """Elements and int64s."""
     rows = blocks.windows + SPARE_ROWS + taps_of(gather)
-    return blocks.staged + (rows + 1) * gather.width.pitch, 2 * rows + MOST_AHEAD
+    return blocks.staged + (rows + 1) * gather.width.pitch, rows + MOST_AHEAD
 
 
 @primitive
@@ -52,30 +64,25 @@ def _plus_tap(sums: Column, windows: tuple[Pointer, ...], at: int, weights: Vect
 
 
 @primitive
-def _store_column(target: Pointer, places: Pointer, column: Column) -> None:
+def _store_column(target: Pointer, step: int, column: Column) -> None:
     for index, values in enumerate(column):
-        store(target + places[index], values)
-
-
-@primitive
-def _distance(first: Pointer, second: Pointer) -> Any:
-    return (address_of(second) - address_of(first)) >> (first.dtype.itemsize.bit_length() - 1)
-
-
-@inlined
-def _list_places(gather: Gather, tile: Tile, target: Pointer, is_direct: bool, places: Pointer) -> None:
-    """Where each window's results go: in the target, from its first window's, or else among the sums."""
-    first = target_line(gather, tile, target, 0, 0).data
-    for line in range(tile.images * tile.layers * tile.lines):
-        start = _distance(first, target_line(gather, tile, target, 0, line).data)
-        for column in range(tile.columns):
-            window = line * tile.columns + column
-            places[window] = start + column * gather.width.target_step if is_direct else window * gather.width.pitch
+        store(target + step * index, values)
 
 
 @inlined
 def _across_groups(gather: Gather, weight: Pointer, channel: int, tap: int) -> Strided:
     return Strided(tap_weights(gather, weight, channel, tap).data, 0, gather.channels.group_step)
+
+
+@inlined
+def _load_weights(
+    held: Pointer, gather: Gather, weight: Pointer, bias: Strided, channel: int, channels: int, pitch: int
+) -> None:
+    """(1 + taps, pitch): the biases, and then each tap's weights."""
+    start_sums(held, pitch, 1, channels, from_cell(bias, 0, channel))
+    fill(held + pitch, taps_of(gather) * pitch, 0)
+    for tap in range(taps_of(gather)):
+        copy_matrix(Strided(held + (tap + 1) * pitch, 0, 1), _across_groups(gather, weight, channel, tap), 1, channels)
 
 
 @range_kernel
@@ -96,8 +103,7 @@ def gather_depthwise(
     staged, biases = work, work + blocks.staged
     weights, sums = biases + pitch, biases + (taps + 1) * pitch
     offsets, starts = tables, tables + taps
-    places = starts + (blocks.windows + SPARE_ROWS)
-    addresses = places + (blocks.windows + SPARE_ROWS)
+    addresses = starts + (blocks.windows + SPARE_ROWS)
     for tap in range(taps):
         offsets[tap] = tap_offset(gather, tap)
 
@@ -106,23 +112,11 @@ def gather_depthwise(
         index, channel = number - block * blocks.tiles, block * pitch
         tile, channels = numbered_tile(gather, index), minimum(gather.channels.groups - channel, pitch)
         if index == 0 or number == first:
-            start_sums(biases, pitch, 1, channels, from_cell(bias, 0, channel))
-            fill(weights, taps * pitch, 0)
-            for tap in range(taps):
-                copy_matrix(
-                    Strided(weights + tap * pitch, 0, 1), _across_groups(gather, weight, channel, tap), 1, channels
-                )
+            _load_weights(biases, gather, weight, bias, channel, channels, pitch)
         stage_source(gather, tile, source, channel, channels, staged)
         list_windows(gather, tile, starts)
-        is_direct = gather.channels.target_step == 1 and channels % lanes_of(work) == 0
-        results = target_line(gather, tile, target, channel, 0).data if is_direct else sums
-        _list_places(gather, tile, target, is_direct, places)
-        end_rows(starts, places, windows_in(tile), 0)  # the spare windows repeat the first
-        ahead = (
-            Ahead(addresses, 0)
-            if is_direct
-            else and_target(Ahead(addresses, 0), gather, tile, target, channel, channels)
-        )
+        fill(starts + windows_in(tile), SPARE_ROWS, 0)
+        ahead = and_target(Ahead(addresses, 0), gather, tile, target, channel, channels)
         if index + 1 < blocks.tiles:
             ahead = and_source(ahead, gather, numbered_tile(gather, index + 1), source, channel, channels)
 
@@ -135,9 +129,92 @@ def gather_depthwise(
                 column = _repeated(load(biases + at))
                 for tap in range(taps):
                     column = _plus_tap(column, windows, offsets[tap] + at, load(weights + (tap * pitch + at)))
-                _store_column(results + at, places + step * SPARE_ROWS, column)
-        if not is_direct:
-            exchange(gather, tile, target, channel, channels, Strided(sums, pitch, 1), 0, True)
+                _store_column(sums + (step * SPARE_ROWS * pitch + at), pitch, column)
+        exchange(gather, tile, target, channel, channels, Strided(sums, pitch, 1), 0, True)
+
+
+@primitive
+def _evenly(cells: Pointer, step: int) -> tuple[Pointer, ...]:
+    return tuple(cells + step * index for index in range(SPARE_ROWS))
+
+
+@primitive
+def _prefetch_all(windows: tuple[Pointer, ...], at: int) -> None:
+    for cells in windows:
+        prefetch(cells + at)
+
+
+@inlined
+def _real_taps(track: Track, window: int) -> tuple[int, int]:
+    return real_taps(Slide(track.size, track.windows, track.taps, track.stride, track.before, track.dilation), window)
+
+
+@inlined
+def inside_windows(track: Track) -> tuple[int, int]:
+    """The windows [first, last) that hold no padding."""
+    first = (track.before + track.stride - 1) // track.stride
+    last = (track.size + track.before - (track.taps - 1) * track.dilation - 1) // track.stride + 1
+    return first if first > 0 else 0, last if last < track.windows else track.windows
+
+
+@range_kernel
+def gather_depthwise_in_place(
+    gather: Gather,
+    source: Pointer,
+    weight: Pointer,
+    bias: Strided,
+    target: Pointer,
+    pitch: int,
+    held: Any,
+    first: int,
+    last: int,
+) -> None:
+    """For at least a register of channels, which come last in both arrays. The range is of the target's lines.
+
+    Windows go SPARE_ROWS at a time, or one by one beside the padding, which is left out.
+    """
+    depth, height, width, groups, lanes = (
+        gather.depth,
+        gather.height,
+        gather.width,
+        gather.channels.groups,
+        lanes_of(held),
+    )
+    _load_weights(held, gather, weight, bias, 0, groups, pitch)
+    first_inside, last_inside = inside_windows(width)
+    for number in range(first, last):
+        image, layer, line = unravel(number, depth.windows, height.windows)
+        (first_layer, last_layer), (first_line, last_line) = _real_taps(depth, layer), _real_taps(height, line)
+        corner = image * gather.batch.source_step + (layer * depth.stride - depth.before) * depth.source_step
+        corner += (line * height.stride - height.before) * height.source_step
+        results = target_line(gather, Tile(image, layer, line, 0, 1, 1, 1, width.windows), target, 0, 0).data
+        window = 0
+        while window < width.windows:
+            count = SPARE_ROWS if first_inside <= window < last_inside >= first_inside + SPARE_ROWS else 1
+            window = minimum(window, last_inside - SPARE_ROWS) if count > 1 else window  # it may overlap the last
+            first_tap, last_tap = _real_taps(width, window)
+            start = source + (corner + (window * width.stride - width.before) * width.source_step)
+            for channel in range(0, groups, lanes):
+                at = minimum(channel, groups - lanes)  # the last register overlaps the one before
+                windows, column = (
+                    _evenly(start + at, width.stride * width.source_step * (count > 1)),
+                    _repeated(load(held + at)),
+                )
+                _prefetch_all(windows, ((last_line - 1) * height.dilation + height.stride) * height.source_step)
+                _prefetch_all(
+                    _evenly(results + (window * width.target_step + at), width.target_step),
+                    SPARE_ROWS * width.target_step,
+                )
+                for i in range(first_layer, last_layer):
+                    for j in range(first_line, last_line):
+                        row = i * depth.dilation * depth.source_step + j * height.dilation * height.source_step
+                        weights = held + ((1 + (i * height.taps + j) * width.taps) * pitch + at)
+                        for k in range(first_tap, last_tap):
+                            column = _plus_tap(
+                                column, windows, row + k * width.dilation * width.source_step, load(weights + k * pitch)
+                            )
+                _store_column(results + (window * width.target_step + at), width.target_step * (count > 1), column)
+            window += count
 
 
 @inlined

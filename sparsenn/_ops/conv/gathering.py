@@ -9,7 +9,7 @@ from sparsenn_kernels.conv import depthwise, entries, forward, pruned
 from sparsenn_kernels.conv.geometry import Gather, taps_of
 from sparsenn_kernels.lang.memory import CACHE_LINE
 from sparsenn_kernels.lang.target import vector_bytes
-from sparsenn_kernels.products.panels import WORD
+from sparsenn_kernels.products.panels import SPARE_ROWS, WORD
 from sparsenn_kernels.products.strided import Strided
 from sparsenn_kernels.targets import tuning
 
@@ -26,6 +26,7 @@ from .method import Method, Run
 from .tiling import Tiling, panels_of, run_length, tiling_for
 
 DEPTHWISE = Model("conv/depthwise", overhead=1e-5, jobs=1e-6, products=3e-10)
+IN_PLACE = Model("conv/depthwise_in_place", overhead=8e-6, products=2e-10, cells=1.5e-10)
 PRUNED = Model("conv/pruned", overhead=3e-5, products=3.5e-10, unfolded=1.2e-9, sums=4e-9)
 ENTRIES = Model("conv/entries", overhead=2e-5, entries=1e-8, taps=1e-9, pairs=2e-9, products=5e-10)
 _MOST_WINDOWS, _FEWEST_WINDOWS = 256, 96  # in a tile, over which each panel's first reading is spread
@@ -151,6 +152,27 @@ def across_groups(gather: Gather, dtype: DType) -> Method:
         return lambda target, source, weight, bias: workers(tiling.gather, source, weight, _bias(bias), target, blocks)
 
     return Method(DEPTHWISE, depthwise_work(tiling, blocks, dtype), room_bytes(jobs, *rooms), prepare)
+
+
+def has_channels_last(gather: Gather, dtype: DType) -> bool:
+    channels = gather.channels
+    return channels.source_step == channels.target_step == 1 and channels.groups >= lanes_for(dtype)
+
+
+def across_groups_in_place(gather: Gather, dtype: DType) -> Method:
+    width, pitch = gather.width, round_up(gather.channels.groups, lanes_for(dtype))
+    lines, room = windows_of(gather) // width.windows, ((1 + taps_of(gather)) * pitch, dtype)
+    first, last = depthwise.inside_windows(width)
+    inside = last - first if last - first >= SPARE_ROWS else 0
+    steps = width.windows - inside + ceil_divide(inside, SPARE_ROWS)
+    work = {"overhead": 1, "products": lines * steps * SPARE_ROWS * taps_of(gather) * pitch / lanes_for(dtype)}
+    work |= {"cells": scaled(dtype, windows_of(gather) * pitch), "picked": 8 * room[0]}
+
+    def prepare(seconds: float) -> Run:
+        workers = Workers(depthwise.gather_depthwise_in_place, lines, seconds, room)
+        return lambda target, source, weight, bias: workers(gather, source, weight, _bias(bias), target, pitch)
+
+    return Method(IN_PLACE, work, room_bytes(lines, room), prepare)
 
 
 def unfolded_tiling(gather: Gather, dtype: DType) -> tuple[Tiling, pruned.Unfolding]:

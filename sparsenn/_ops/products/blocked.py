@@ -26,8 +26,9 @@ _SUMS = Model("product/few_row_sums", overhead=2e-6, products=4e-11, b_cells=7e-
 _SKIPPED_SUMS = Model("product/few_row_skips", overhead=2e-6, products=4.5e-11, b_cells=8e-11, listed=1e-9)
 _DOTS = Model("product/few_row_dots", overhead=2e-6, products=2.5e-11, b_cells=8e-11, dots=2e-9)
 _BLAS = Model("product/blas", overhead=2e-5, products=1.2e-11, operand_cells=3e-10, result_cells=5e-10)
-_MOST_JOB_ROWS, _ROW_UNIT, _FEWEST_JOB_ROWS = 528, 24, 96  # whole register tiles, of 4, 6 or 8 rows
+_MOST_JOB_ROWS, _ROW_UNIT, _FEWEST_JOB_ROWS = 264, 24, 96  # whole register tiles, of 4, 6 or 8 rows
 _MOST_FEW_ROWS = 32
+_DEEPEST_BLOCK = 128  # two blocks of `a` are staged at a time
 # BLAS's idle threads spin, and starve ours in the ops that follow. So it must be clearly faster, on a large product.
 _BLAS_HANDICAP, _FEWEST_BLAS_PRODUCTS = 1.05, 1 << 28
 
@@ -40,8 +41,8 @@ def _blocking(product: Product, paneling: Paneling, threads: int) -> matmul.Bloc
         evenly(depth, paneling.depth, 64 if paneling.skips else 16),
         rows * depth * paneling.columns / paneling.lanes,
     )
-    sum_cells = 3 * tuning().block_bytes // 2 // itemsize
-    job_rows = evenly(rows, min(_MOST_JOB_ROWS, tuning().block_bytes // 4 // itemsize // panel_depth), _ROW_UNIT)
+    sum_cells = tuning().block_bytes // itemsize
+    job_rows = evenly(rows, _MOST_JOB_ROWS, _ROW_UNIT)
     job_columns = evenly(columns, sum_cells // job_rows, width)
 
     def jobs() -> int:
@@ -86,6 +87,7 @@ def blocked_route(product: Product, skips: bool) -> Route:
     (a, b, out_steps, bias_steps, held_bytes), dtype = product, product.dtype
     rows, depth, columns = product.sizes
     paneling = Paneling.of(skips, columns, dtype)
+    paneling = paneling._replace(depth=min(paneling.depth, _DEEPEST_BLOCK))
     priced = _blocking(product, paneling, 2)
     down, parts, across = _cuts(priced)
     panel_depth, width = min(priced.panel_depth, depth), min(paneling.width, columns)
