@@ -85,6 +85,15 @@ def test_a_non_finite_input_reaches_only_its_own_windows(value, path, rng):
     assert_close(y, reference.conv(2, x.astype(float), weight.astype(float), padding=1, channels_last=True))
 
 
+def test_a_nan_in_x_reaches_only_the_taps_that_read_it(path):
+    x = np.zeros((2, 64, 100), np.float32)
+    x[..., 0], x[..., 50] = np.nan, 1
+    dweight = sparsenn.conv1d_backward(np.ones((2, 1, 98), int), x, np.ones((1, 64, 3), int), need_dx=False, path=path)[
+        1
+    ]
+    np.testing.assert_array_equal(dweight[0], [[np.nan, 2, 2]] * 64)
+
+
 def test_the_weights_gradient_has_the_weights_order(path):
     weight = np.ones((4, 2, 2, 3), np.float32).transpose(0, 3, 1, 2)
     dx, dweight, _ = conv2d_backward(np.ones((4, 2, 2), int), np.ones((3, 3, 3), int), weight, need_dx=False, path=path)

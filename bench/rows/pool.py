@@ -1,5 +1,7 @@
 """Pooling with channels last, average pooling, and the overhead of a small pool."""
 
+from functools import partial
+
 import numpy as np
 import scipy.sparse as sp
 import torch
@@ -7,7 +9,7 @@ import torch.nn.functional as F
 
 import sparsenn
 from harness import Sides, row
-from peers import threaded_copy
+from peers import in_torch_layouts, threaded_copy, torch_call, torch_step
 from workloads import normal, step
 
 X = (32, 64, 56, 56)
@@ -41,12 +43,17 @@ def pool_step(kind, shape, *options, channels_last=False):
     dy = normal(tuple(theirs(leaf).shape), seed=1)
     upstream = torch.from_numpy(dy)
     peers = {"PyTorch": lambda: torch.autograd.grad(theirs(leaf), leaf, upstream)}
+    if not channels_last:
+        peers = in_torch_layouts(partial(torch_step, theirs), dy, x)
     return Sides(step(ours, dy, x, *options, channels_last=channels_last), peers)
 
 
 def average_csr(shape, density):
-    x = sp.csr_array(normal(shape, density=density).reshape(shape[0], -1))
-    peers = {"toarray + PyTorch": lambda: F.avg_pool2d(torch.from_numpy(x.toarray().reshape(shape)), 2)}
+    full = normal(shape, density=density)
+    x, peers = (
+        sp.csr_array(full.reshape(shape[0], -1)),
+        in_torch_layouts(partial(torch_call, partial(F.avg_pool2d, kernel_size=2)), full),
+    )
     return Sides(lambda: sparsenn.avg_pool2d(x, 2, input_shape=shape), peers)
 
 
@@ -58,7 +65,7 @@ TABLES = {
     "ops": [
         row("pool 2×2 on (1, 8, 12, 12): call overhead", 1.2, forward, "max", (1, 8, 12, 12), 2),
         row("average pool 2×2 step on X", 2, pool_step, "avg", X, 2),
-        row("average pool 2×2, X as 1% CSR", 8, average_csr, X, 0.01),
+        row("average pool 2×2, X as 1% CSR, peers given it dense", 1, average_csr, X, 0.01),
         last("pool 2×2 step (64, 28, 28, 32)", 1, pool_step, "max", (64, 28, 28, 32), 2),
         last("pool 3×3, stride 2, padding 1 (16, 112, 112, 64)", 1, forward, "max", (16, 112, 112, 64), 3, 2, 1),
     ],

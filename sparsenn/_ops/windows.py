@@ -100,7 +100,9 @@ class Stepping(NamedTuple):
         kernel, stride, _, dilation, _ = self
         windows, pads = self.windows(size), self.pads(size)
         described = f"kernel_size={kernel}, stride={stride}, padding={pads} and dilation={dilation}"
-        if size == 0 or windows < 1:
+        if size == 0:
+            raise ValueError("there is no window on an axis of length 0; x must not be empty along a spatial axis")
+        if windows < 1:
             raise ValueError(
                 f"{described} leave no window on an axis of length {size}; use a smaller kernel or more padding"
             )

@@ -14,10 +14,10 @@ from sparsenn_kernels.csr import Csr
 from ..._planning.dispatch import Request, Route
 from ..._storage.convert import csr_bytes, to_csr
 from ..._storage.forms import Form
-from ..._storage.sparse import Shape, entry_rows
+from ..._storage.sparse import Array, Shape, entry_rows
 from ..drivers.routes import scan_work, transposing_work
 from ..products.routes import dense_storage_routes, may_lead
-from ..products.views import Matrix, Product, View, c_steps, merged_step
+from ..products.views import Matrix, Product, Step, View, c_steps, merged_step
 from . import gathering, weighing
 from .geometry import Convolution, tracks_of, windows_of
 from .method import Reader, cheapest, route_of
@@ -94,6 +94,8 @@ def gather_routes(
         yield route_of(methods, readers, held_bytes, source.form)
     if _is_depthwise(gathers[0]):
         yield route_of([gathering.across_groups(gather, dtype) for gather in gathers], readers, held_bytes)
+        if gathering.has_channels_last(gathers[0], dtype):
+            yield route_of([gathering.across_groups_in_place(gather, dtype) for gather in gathers], readers, held_bytes)
     if source.form.is_sparse:
         methods = [
             gathering.by_source_entries(gather, dtype, source.form, convolution.x.channels_last) for gather in gathers
@@ -147,28 +149,45 @@ def weight_routes(
         yield from _without_densifying(dense_storage_routes(request, product), x, dy)
     if _is_depthwise(forward):
         yield route_of([weighing.across_groups(forward, dtype, size)], [dense(x), dense(dy)], held_bytes)
+    if not plain:
+        yield from _panel_weight_routes(request, forward, phases, x, dy, size, held_bytes)
     for gathers, source, target in [([forward], x, dy), (phases, dy, x)]:
-        joined, readers = [with_long_lines(gather) for gather in gathers], [dense(source), dense(target)]
-        if not plain and len(gathers) == 1:
-            yield route_of([weighing.by_panels(joined[0], dtype, size, None)], readers, held_bytes)
-        if (
-            not plain
-            and 0 < len(gathers) <= _MOST_SKIPPED_PHASES
-            and may_lead(request, target.form)
-            and not target.form.is_sparse
-        ):
-            yield route_of(
-                [weighing.by_panels(gather, dtype, size, target.form) for gather in joined],
-                readers,
-                held_bytes,
-                target.form,
-            )
         if gathers and source.form.is_sparse:
-            methods = [
-                weighing.by_source_entries(gather, dtype, size, source.form, convolution.x.channels_last)
-                for gather in gathers
-            ]
+            channels_last = convolution.x.channels_last
+            methods = [weighing.by_source_entries(each, dtype, size, source.form, channels_last) for each in gathers]
             yield route_of(methods, [_as_csr(source), dense(target)], held_bytes, source.form)
+
+
+def _panel_weight_routes(
+    request: Request, forward: Gather, phases: list[Gather], x: View, dy: View, size: int, held_bytes: float
+) -> Iterator[Route]:
+    def route(gathers: list[Gather], source: View, target: View, skipped: Form | None) -> Route:
+        methods = [weighing.by_panels(with_long_lines(gather), x.dtype, size, skipped) for gather in gathers]
+        return route_of(methods, [dense(source), dense(target)], held_bytes, skipped)
+
+    yield (usual := route([forward], x, dy, None))
+    if may_lead(request, dy.form) and not dy.form.is_sparse:
+        yield route([forward], x, dy, dy.form)
+    if len(phases) == 1:
+        yield _redone_unless_finite(route(phases, dy, x, None), usual)
+    if may_lead(request, x.form) and not x.form.is_sparse and 0 < len(phases) <= _MOST_SKIPPED_PHASES:
+        yield _redone_unless_finite(route(phases, dy, x, x.form), usual)
+
+
+def _redone_unless_finite(route: Route, usual: Route) -> Route:
+    """The phases pad `dy`, and a NaN in `x` that met that padding would reach taps that never read it."""
+
+    def prepare(seconds: float) -> Step:
+        first_try = route.prepare(seconds)
+
+        def step(gradient: Array, operands: Sequence[Any], bias: Array) -> None:
+            first_try(gradient, operands, bias)
+            if not np.isfinite(gradient).all():
+                usual.prepare(seconds)(gradient, operands, bias)
+
+        return step
+
+    return route._replace(prepare=prepare, nbytes=max(route.nbytes, usual.nbytes))
 
 
 def pattern_route(convolution: Convolution, x: View, dy: View, weight: Form, held_bytes: float) -> Route:
