@@ -2,12 +2,14 @@
 
 import itertools
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import scipy.sparse as sp
@@ -22,6 +24,7 @@ ROTATED_COPIES, LONGEST_ROTATED_SECONDS = 4, 0.025
 # A peer leaves the race if, after so many rounds, it has always taken so many times as long as another.
 HOPELESS = ((1, 5), (2, 2), (3, 1.3))
 LIMIT_ROUNDS = 3
+MOST_FOREIGN_CORES = 0.3  # beside busy processes, a peer's threads can wait whole time slices for each other
 
 
 def as_array(value):
@@ -154,6 +157,13 @@ def race(benchmark, calls):
     return {name: statistics.median(times) for name, times in turns.items()}
 
 
+def _foreign_seconds():
+    """The processor time of all other processes, where the system tells."""
+    if not (counters := Path("/proc/stat")).exists():
+        return 0.0
+    return sum(map(int, counters.read_text().split()[1:4])) / os.sysconf("SC_CLK_TCK") - time.process_time()
+
+
 def measure(row, rotates=True):
     """Checks a row and races it. Returns the record that is stored."""
     with on_threads(row.threads):
@@ -162,10 +172,13 @@ def measure(row, rotates=True):
         if rotates and any(seconds_each([sides.ours]) < LONGEST_ROTATED_SECONDS for _ in range(2)):
             copies += [row.build() for _ in range(ROTATED_COPIES - 1)]
         runners = {name: Runner(*[copy.calls()[name] for copy in copies]) for name in sides.calls()}
+        start, foreign = time.perf_counter(), _foreign_seconds()
         turns = take_rounds(runners, _still_racing)
+        foreign_cores = (_foreign_seconds() - foreign) / (time.perf_counter() - start)
     rounds = len(turns["ours"])
     ratios = {name: paired_ratio(turns[name], turns["ours"]) for name in sides.peers if len(turns[name]) == rounds}
     peer = min(ratios, key=ratios.get)
     seconds = {name: statistics.median(times) for name, times in turns.items()}
     record = {"peer": peer, "speed-up": ratios[peer], "seconds": seconds, "rounds": rounds, "inputs": len(copies)}
-    return record | ({"note": sides.note} if sides.note else {})
+    remarks = {"note": sides.note, "busy": foreign_cores > max(MOST_FOREIGN_CORES, os.cpu_count() - 2 * row.threads)}
+    return record | {key: remark for key, remark in remarks.items() if remark}

@@ -27,7 +27,7 @@ def is_loss(record):
 
 
 def _verdict(record):
-    return times(record["speed-up"]) + " (loss)" * is_loss(record)
+    return times(record["speed-up"]) + " (loss)" * is_loss(record) + " (busy machine)" * ("busy" in record)
 
 
 def _floor(row, record):
@@ -62,7 +62,7 @@ def curves_of(records):
 def density(records):
     densities = sorted({record["density"] for record in records.values()})
     rows = [
-        (op, storage, *[times(curve[each]["speed-up"]) if each in curve else "" for each in densities])
+        (op, storage, *[_verdict(curve[each]) if each in curve else "" for each in densities])
         for op, curves in curves_of(records).items()
         for storage, curve in curves.items()
     ]
