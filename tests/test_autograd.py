@@ -41,7 +41,8 @@ def test_each_ops_gradients(op, rng):
         assert_same(function(x, **options), op.forward(x, **options))
         return
     dy = rng.standard_normal(op.forward(**arrays, **options).shape)
-    check_gradients(lambda given: anp.sum(function(**given, **options) * dy), arrays, rng)
+    traced = {each.of: arrays[each.of] for each in SPECS[op.name].gradients if each.of in arrays}
+    check_gradients(lambda given: anp.sum(function(**{**arrays, **given}, **options) * dy), traced, rng)
 
 
 def test_a_model_with_residuals_reshapes_and_sparse_constants(rng):

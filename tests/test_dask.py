@@ -212,3 +212,11 @@ def test_an_array_larger_than_the_workers_memory_streams_through():
     assert sums[-1] == pytest.approx(last.sum(dtype=np.float64), rel=1e-12)
     assert np.ptp(sums) < 0.05 * sums[-1]
     assert not any("sparsenn" in threads for threads in names.values())
+
+
+def test_pydata_chunks_of_any_rank_stay_sparse(rng):
+    sparse = pytest.importorskip("sparse")
+    x = random_array(rng, (4, 3, 6), 0.4)
+    y = sparsenn.max_pool1d(sparsenn.relu(da.from_array(x, 2).map_blocks(sparse.COO)), 2)
+    assert type(y._meta) is type(y.compute()) is sparse.COO
+    assert_same(y.compute().todense(), sparsenn.max_pool1d(sparsenn.relu(x), 2))
