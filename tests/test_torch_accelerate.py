@@ -31,8 +31,10 @@ def eager(monkeypatch):
     for function, rule in rules.RULES.items():
         size = partial(lambda size, *args, **kwargs: 1 + size(*args, **kwargs), rule.size)
         monkeypatch.setitem(rules.RULES, function, rule._replace(size=size))
+    monkeypatch.setattr(fused, "_SMALL", 0)
     monkeypatch.setattr(fused, "_SHORTEST_UNFUSED", 0)
     monkeypatch.setattr(products, "_CLEAR_WIN", 100)
+    monkeypatch.setattr(products, "_TAKING_SECONDS", 0)
 
 
 def taken(decisions):
@@ -125,7 +127,7 @@ def test_at_its_own_sizes_it_takes_a_product_only_for_its_zeros():
     model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256))
     with torch.no_grad():
         model[0].bias -= 1.2  # which leaves about 2% of the activations
-    paths = [(decision.op, decision.path) for decision in check(model, torch.randn(256, 256))]
+    paths = [(decision.op, decision.path) for decision in check(model, torch.randn(512, 256))]
     assert paths[:3] == [("linear", "torch"), ("relu", "torch"), ("linear", "sparse")]
     assert paths[-1] == ("linear_backward", "sparse")  # of the first layer, whose gradient is mostly zeros
 

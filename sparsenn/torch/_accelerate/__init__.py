@@ -32,8 +32,8 @@ def _stand_in(module: nn.Module) -> Forward | None:
         return FusedForward(module, previous)
     if forward in _LAYERS and previous is None:
         return LayerForward(module)
-    if previous is None and suspected_formula(module):
-        return FormulaForward(module)
+    if previous is None and (formula := suspected_formula(module)):
+        return FormulaForward(module, formula)
     # The rest of PyTorch's modules make no call that we take. Nor do compiled ones, which must be left alone.
     is_pytorchs = getattr(forward, "__module__", "torch.").startswith("torch.") and forward not in _LAYERS | _CALLING
     return None if is_pytorchs else Forward(module, previous)

@@ -14,9 +14,10 @@ from .layouts import require_images
 from .products import Product, multiply
 from .verdicts import Declined
 
-_FEWEST_PRODUCTS = 24e6
-# PyTorch's time over that of our dense path. It reorders channels-first images for its kernels, and back.
-_CHANNELS_FIRST_HANDICAP, _CHANNELS_LAST_HANDICAP = 1.0, 0.9
+_FEWEST_PRODUCTS = 200e6  # below which planning and packing the weights eat the gain
+_DENSEST = 0.65
+_FEWEST_REORDERED_CHANNELS = 16
+_PRODUCTS_PER_REORDERED_ELEMENT = 25  # that take as long
 
 
 def _each(sizes: Any, axes: int) -> tuple[int, ...]:
@@ -37,6 +38,17 @@ def _padding(padding: Any, weight: Tensor, stride: tuple[int, ...], dilation: tu
     if padding != "valid" and (padding != "same" or any(total % 2 for total in totals) or set(stride) != {1}):
         raise Declined("its padding is uneven")
     return tuple(0 if padding == "valid" else total // 2 for total in totals)
+
+
+def _handicap(weight: Tensor, groups: int, is_channels_last: bool) -> float:
+    """PyTorch's time over that of our dense path. It reorders channels-first images for its kernels, and back."""
+    outputs, inputs = weight.shape[:2]
+    if min(inputs, outputs // groups) < _FEWEST_REORDERED_CHANNELS:
+        return 0.85
+    if is_channels_last:
+        return 0.95
+    reordering = _PRODUCTS_PER_REORDERED_ELEMENT * (inputs * groups + outputs) / weight.numel()
+    return min(1.05 + reordering, 1.4)
 
 
 def run(
@@ -70,5 +82,4 @@ def run(
     call = Call(
         f"conv{axes}d", ("x", "weight", "bias")[: len(tensors)], options | {"channels_last": bool(order)}, order
     )
-    handicap = _CHANNELS_LAST_HANDICAP if order else _CHANNELS_FIRST_HANDICAP
-    return multiply(Product(call, forward, backward, handicap), tensors)
+    return multiply(Product(call, forward, backward, _handicap(weight, groups, bool(order)), _DENSEST), tensors)

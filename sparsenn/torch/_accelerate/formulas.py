@@ -42,22 +42,27 @@ def _test_input(width: int) -> Tensor:
 
 
 class FormulaForward(Forward):
-    __slots__ = ("_agrees",)
+    __slots__ = ("_agrees", "_formula")
 
-    def __init__(self, module: nn.Module, previous: None = None) -> None:
+    def __init__(self, module: nn.Module, formula: Formula) -> None:
         super().__init__(module)
+        self._formula = formula
         self._agrees: bool | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module, self._formula)
+
     def _watched(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: int | None, is_worth_it: bool | None) -> Any:
-        formula, x = suspected_formula(self.module), args[0] if len(args) == 1 and not kwargs else None
-        if formula is None or type(x) is not Tensor or x.dtype is not torch.float32 or x.dim() == 0:
+        x = args[0] if len(args) == 1 and not kwargs else None
+        if type(x) is not Tensor or x.dtype is not torch.float32 or x.is_nested or x.dim() == 0:
             return super()._watched(args, kwargs, key, is_worth_it)
-        function, arguments, options = formula(self.module, x)
-        if why_not([x, *self.module.parameters()]) or not self._is_formula(formula, x.shape[-1]):
-            return super()._watched(args, kwargs, key, is_worth_it)
+        function, arguments, options = self._formula(self.module, x)
         size = RULES[function].size(*arguments, **options)
-        if size < NEARLY_LARGE_ENOUGH:
+        if size < NEARLY_LARGE_ENOUGH or self._agrees is False:
             return super()._watched(args, kwargs, key, is_worth_it)
+        tensors = [value for value in arguments if isinstance(value, Tensor)]
+        if size < 1 or why_not(tensors) or not self._is_formula(self._formula, x.shape[-1]):
+            return self._stock(args, kwargs)
         with Watch(sys._getframe(), may_take=True):
             return function(*arguments, **options)
 

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from ..._planning.trace import Decision, is_tracing, record
+from .._context import function_modes, is_compiling, is_jit_tracing
 from .forwards import Forward
 
 FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-_SHORTEST_UNFUSED = 256  # tokens, from which our attention gains more than fusing does
+_SMALL = 8192  # elements of a query, below which inference makes no large call
+_SHORTEST_UNFUSED = 512  # tokens, from which our attention gains more than fusing does
 
 
 def _may_be_fused(module: nn.Module, tensors: list[Tensor]) -> bool:
@@ -29,6 +31,12 @@ def _why_stay_fused(tensors: list[Tensor]) -> str | None:
 
 class FusedForward(Forward):
     __slots__ = ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_alone = not (is_compiling() or function_modes() or is_tracing() or is_jit_tracing())
+        if is_alone and args and type(args[0]) is Tensor and not self.module.training and args[0].numel() < _SMALL:
+            return self._stock(args, kwargs)
+        return super().__call__(*args, **kwargs)
 
     def _watched(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: int | None, is_worth_it: bool | None) -> Any:
         module, tensors = self.module, [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]

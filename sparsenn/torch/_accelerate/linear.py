@@ -9,8 +9,8 @@ from .._calls import Call
 from .products import Gradients, Product, multiply
 from .verdicts import Declined
 
-_FEWEST_PRODUCTS = 48e6  # multiplications, whose time dwarfs that of a look for zeros
-_HANDICAP = 0.95
+_FEWEST_PRODUCTS = 128e6  # multiplications, whose time dwarfs that of a look for zeros
+_HANDICAP, _DENSEST = 0.9, 0.35
 
 
 def _gradients(dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Gradients:
@@ -32,7 +32,7 @@ def run(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise Declined("its weight isn't a matrix, or its bias isn't a row")
     tensors = (input, weight) if bias is None else (input, weight, bias)
     call = Call("linear", ("x", "weight", "bias")[: len(tensors)], {})
-    return multiply(Product(call, functional.linear, _gradients, _HANDICAP), tensors)
+    return multiply(Product(call, functional.linear, _gradients, _HANDICAP, _DENSEST), tensors)
 
 
 def addmm_size(input: Tensor, mat1: Tensor, mat2: Tensor, **others: Any) -> float:

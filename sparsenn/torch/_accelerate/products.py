@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,9 @@ from .._calls import Call, Like
 from .._tensors import Storage
 
 _CLEAR_WIN = 0.9  # of PyTorch's expected time, since both times are estimates
+_TAKING_SECONDS = 150e-6
+_BACKWARD_HANDICAP = 0.9  # beside the forward one, since our gradients also pack or transpose `dy`
+_GLANCE = 127  # entries
 
 Gradients = list[Tensor | None]
 
@@ -26,6 +30,7 @@ class Product(NamedTuple):
     forward: Callable[..., Tensor]  # (x, weight, bias)
     backward: Callable[[Tensor, Tensor, Tensor, list[bool]], Sequence[Tensor | None]]  # (dy, x, weight, wanted)
     handicap: float  # PyTorch's time over that of our dense path
+    densest: float  # the share of nonzeros above which skipping the zeros can't win
 
 
 def _quote(run: Callable[[Call], Any], call: Call) -> Choice:
@@ -40,14 +45,24 @@ def _density(choice: Choice) -> float | None:
     return lead.density if isinstance(lead, Form) else lead
 
 
-def _wins(product: Product, op: str, run: Callable[[Call], Any]) -> bool:
-    call, density = product.call, None
+def _looks_full(tensor: Tensor, densest: float) -> bool:
+    """A glance, at a tenth of what asking the dispatcher costs. If it is wrong, only a gain is missed."""
+    values = tensor.numpy(force=True)
+    sample = values.flat[:: values.size // _GLANCE | 1]
+    return bool(np.count_nonzero(sample) > densest * sample.size)
+
+
+def _wins(product: Product, op: str, handicap: float, factors: Sequence[Tensor], run: Callable[[Call], Any]) -> bool:
+    call = product.call
+    density, reason = None, "it has too few zeros to beat PyTorch's dense product"
     try:
-        ours = _quote(run, call)
-        dense = ours if ours.path == "dense" else _quote(run, call._replace(options=call.options | {"path": "dense"}))
-        if ours.seconds < _CLEAR_WIN * product.handicap * dense.seconds:
-            return True
-        density, reason = _density(ours), "it has too few zeros to beat PyTorch's dense product"
+        if _CLEAR_WIN * handicap > 1 or not all(_looks_full(factor, product.densest) for factor in factors):
+            ours = dense = _quote(run, call)
+            if ours.path != "dense":
+                dense = _quote(run, call._replace(options=call.options | {"path": "dense"}))
+            if ours.seconds + _TAKING_SECONDS < _CLEAR_WIN * handicap * dense.seconds:
+                return True
+            density = _density(ours)
     except (ValueError, TypeError, MemoryError) as error:
         reason = str(error)
     if is_tracing():
@@ -59,7 +74,8 @@ def _forward(product: Product, tensors: Sequence[Tensor]) -> Tensor:
     def ours(call: Call) -> Tensor:
         return _calls.forward(call, tensors, for_backward=False)[0]
 
-    return ours(product.call) if _wins(product, product.call.op, ours) else product.forward(*tensors)
+    call = product.call
+    return ours(call) if _wins(product, call.op, product.handicap, tensors[:2], ours) else product.forward(*tensors)
 
 
 def _backward(ctx: Any, dy: Tensor) -> Gradients:
@@ -72,7 +88,8 @@ def _backward(ctx: Any, dy: Tensor) -> Gradients:
 
     def wins(at: int) -> bool:
         only = [index == at for index in range(len(wanted))]
-        return _wins(product, product.call.spec.backward.__name__, lambda call: ours(call, only))
+        op, factors = product.call.spec.backward.__name__, (dy, saved["x" if at else "weight"])
+        return _wins(product, op, _BACKWARD_HANDICAP * product.handicap, factors, lambda call: ours(call, only))
 
     # PyTorch's gradients can be differentiated again, traced and batched.
     is_plain = type(dy) is Tensor and dy.layout == torch.strided and not _context.is_batched(dy)
