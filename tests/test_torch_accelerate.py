@@ -4,7 +4,9 @@ import copy
 import inspect
 import io
 import pickle
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -348,33 +350,28 @@ def test_a_second_derivative_is_right_or_raises():
         penalty(accelerate(mlp()))
 
 
-@pytest.mark.skipif(not torch.distributed.is_available(), reason="PyTorch was built without it")
+@pytest.mark.skipif(sys.platform != "linux" or not torch.distributed.is_available(), reason="needs fork and Gloo")
 def test_workers_and_distributed_training(tmp_path):
-    script = tmp_path / "train.py"
-    script.write_text(f"""
-import torch, sparsenn, sparsenn.torch
-
-def train(rank):
-    torch.distributed.init_process_group("gloo", "{(tmp_path / "store").as_uri()}", world_size=2, rank=rank)
-    torch.manual_seed(0)
-    model = sparsenn.torch.accelerate(torch.nn.Sequential(torch.nn.Linear(8, 512), torch.nn.Dropout()))
-    shared, x = torch.nn.parallel.DistributedDataParallel(model), torch.full((512, 8), rank + 1.0)
-    with sparsenn.trace() as decisions:
-        shared(x).sum().backward()
-    gradients = [torch.empty(512, 8) for _ in range(2)]
-    torch.distributed.all_gather(gradients, model[0].weight.grad)
-    assert torch.equal(*gradients) and decisions[-1][:2] == ("dropout_backward", "dense")
-    loader = torch.utils.data.DataLoader([x], num_workers=1, collate_fn=lambda batch: model(batch[0]).detach(),
-                                         multiprocessing_context="fork", timeout=120)
-    assert next(iter(loader)).shape == (512, 512)
-    torch.distributed.destroy_process_group()
-
-if __name__ == "__main__":
-    torch.multiprocessing.spawn(train, nprocs=2)
-    print("trained")
-""")
-    code = f"import subprocess, sys; subprocess.run([sys.executable, {str(script)!r}])"
-    assert python(code, env={"GLOO_SOCKET_IFNAME": "lo"}, check=False).endswith("trained")
+    code = f"""
+        import os, torch, sparsenn.torch
+        rank = int(os.environ["RANK"])
+        torch.distributed.init_process_group("gloo", "{(tmp_path / "store").as_uri()}", world_size=2, rank=rank)
+        model = sparsenn.torch.accelerate(torch.nn.Sequential(torch.nn.Linear(8, 512), torch.nn.Dropout()))
+        shared, x = torch.nn.parallel.DistributedDataParallel(model), torch.full((512, 8), rank + 1.0)
+        with sparsenn.trace() as decisions:
+            shared(x).sum().backward()
+        gradients = [torch.empty(512, 8) for _ in range(2)]
+        torch.distributed.all_gather(gradients, model[0].weight.grad)
+        torch.distributed.destroy_process_group()
+        loader = torch.utils.data.DataLoader(
+            [x], num_workers=1, collate_fn=lambda batch: model(batch[0]).detach(), multiprocessing_context="fork"
+        )
+        print(torch.equal(*gradients), *decisions[-1][:2], *[len(batch) for batch in loader])
+    """
+    with ThreadPoolExecutor(2) as pool:
+        settings = [{"RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"} for rank in range(2)]
+        printed = list(pool.map(lambda env: python(code, env=env, check=False), settings))
+    assert printed == ["True dropout_backward dense 512"] * 2
 
 
 def hugging_face(name):

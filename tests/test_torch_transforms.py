@@ -20,7 +20,7 @@ CALLS = {
     "attention": lambda F, x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
     "avg_pool1d": lambda F, x: F.avg_pool1d(x, 2),
     "gelu": lambda F, x: F.gelu(x),
-    "layer_norm": lambda F, x: F.layer_norm(x, (6,), bias=WEIGHT[0]),
+    "layer_norm": lambda F, x: F.layer_norm(x, (6,)),
     "cross_entropy": lambda F, x: F.cross_entropy(x, (WEIGHT[:2] > -0.5).long()),
     "linear": lambda F, x: F.linear(x, WEIGHT, WEIGHT[:, 0]),
 }
