@@ -2,6 +2,7 @@
 
 import threading
 from functools import partial
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -125,12 +126,16 @@ def test_array_expressions():
             y = sparsenn.max_pool1d(sparsenn.dropout(sparsenn.relu(x), seed=1), 2)
             y = sparsenn.scaled_dot_product_attention(y, y, y)
             return y[1:5, ::2], *sparsenn.linear_backward(y, x, np.ones((4, 8)))
-        for lazy, expected in zip(model(da.from_array(x, 2)), model(x)):
-            np.testing.assert_allclose(lazy.compute(), expected)
-        print("expr" in da.Array.__module__)
+        try:
+            for lazy, expected in zip(model(da.from_array(x, 2)), model(x)):
+                np.testing.assert_allclose(lazy.compute(), expected)
+            print("right")
+        except TypeError as error:
+            print(error)
     """
-    if python(code, env={"DASK_ARRAY__QUERY_PLANNING": "True"}) == "False":
-        pytest.skip("this Dask has no array expressions")
+    is_recent = tuple(map(int, version("dask").split(".")[:2])) >= (2026, 11)
+    outcome = python(code, env={"DASK_ARRAY__QUERY_PLANNING": "True"})
+    assert outcome == "right" if is_recent else "array.query-planning" in outcome
 
 
 def test_vjp_carries_the_seed_and_lse(rng):

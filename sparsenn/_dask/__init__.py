@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import dask.array
+
 from .._planning import splits
 from . import attention, losses, rules
 from .call import LazyCall
@@ -16,7 +18,18 @@ _RULES: dict[type, Callable[[LazyCall, Any], Any]] = {
 }
 
 
+def _refuse_early_expressions() -> None:
+    """Array expressions lacked much of Dask's interface at first. This is the oldest release that we have tried."""
+    release = tuple(int(part) for part in dask.__version__.split(".")[:2] if part.isdecimal())
+    if dask.array.Array.__module__ != "dask.array.core" and release < (2026, 11):
+        raise TypeError(
+            f"Dask's array expressions need Dask 2026.11 or later, got {dask.__version__}; "
+            "upgrade it, or turn off its array.query-planning setting"
+        )
+
+
 def build_graph(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    _refuse_early_expressions()
     call = LazyCall.of(op, args, kwargs)
     if call.spec.split is None:
         raise TypeError("it takes no Dask arrays, since its record has no split; call it on each block")
