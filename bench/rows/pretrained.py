@@ -5,6 +5,7 @@ They have pretrained weights and read real text or photographs, since random wei
 """
 
 import copy
+import ctypes
 import subprocess
 import sys
 from functools import partial
@@ -157,6 +158,7 @@ if __name__ == "__main__":
     sparsenn.torch.accelerate(network, sys.argv[2] == "sparsenn")
     for weight in network.parameters():  # which may still be only mapped
         weight.detach().sum()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # or the step would reuse what building the model freed
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
     before = _resident_mib("VmRSS")
     take_step(network)
