@@ -1,9 +1,9 @@
-"""Dense matrix tiles: transposes and packed copies."""
+"""Dense matrix tiles: transposes."""
 
 from typing import Any
 
 from .lang.jit import helper
-from .lang.memory import cast, lanes_of, load, load_first, prefetch, splat, store
+from .lang.memory import cast, lanes_of, load, splat, store
 from .lang.staging import primitive
 from .lang.values import Pointer, Vector
 from .lang.vector import lane_count, minimum, multiply_add, shuffle
@@ -16,10 +16,8 @@ def zero_tile(like: Pointer, rows: int, registers: int) -> Tile:
     return (splat(like, 0, registers),) * rows
 
 
-@primitive
-def load_transposed(source: Pointer, stride: int) -> Tile:
+def transposed(rows: list[Vector]) -> Tile:
     """A square of one register per row. Each stage swaps the off-diagonal blocks of one size."""
-    rows = [load(source + index * stride) for index in range(lanes_of(source))]
     lanes = lane_count(rows[0])
     for size in (1 << bit for bit in range(lanes.bit_length() - 1)):
         upper = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
@@ -28,6 +26,11 @@ def load_transposed(source: Pointer, stride: int) -> Tile:
             rows[top] = shuffle(first, second, upper)
             rows[top + size] = shuffle(first, second, [lane + size for lane in upper])
     return tuple(rows)
+
+
+@primitive
+def load_transposed(source: Pointer, stride: int) -> Tile:
+    return transposed([load(source + index * stride) for index in range(lanes_of(source))])
 
 
 @primitive
@@ -59,18 +62,3 @@ def transpose(
         for column in range(whole_columns if row < whole_rows else 0, columns):
             value, at = factor * data[row * stride + column], column * out_stride + row
             out[at] = out[at] + value if accumulate else value
-
-
-@helper
-def pack(target: tuple[Pointer, int], source: tuple[Pointer, int], rows: int, columns: int, scale: float) -> None:
-    """target = scale * source, with each row padded with zeros to two registers."""
-    (out, out_stride), (data, stride) = target, source
-    panel = lanes_of(data, 2)
-    whole = columns - columns % panel
-    for row in range(rows):
-        for column in range(0, whole, panel):
-            prefetch(data + ((row + 16) * stride + column))
-            store(out + (row * out_stride + column), load(data + (row * stride + column), 2) * scale)
-        if whole < columns:
-            tail = load_first(data + (row * stride + whole), columns - whole, 0, 2)
-            store(out + (row * out_stride + whole), tail * scale)

@@ -29,3 +29,10 @@ def real_taps(slide: Slide, window: int) -> tuple[int, int]:
         first = quotient(first + slide.dilation - 1, slide.dilation)
         last = quotient(last + slide.dilation - 1, slide.dilation)
     return first, minimum(last, slide.kernel)
+
+
+@inlined
+def unravel(index: int, middle: int, inner: int) -> tuple[int, int, int]:
+    line = quotient(index, inner)
+    outer = 0 if line < middle else quotient(line, middle)
+    return outer, line - outer * middle, index - line * inner

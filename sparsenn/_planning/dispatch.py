@@ -13,7 +13,6 @@ from .costs import Model, OwnedWork, Work, add_work, price
 
 Path = Literal["auto", "dense", "sparse"]
 Run = Callable[..., Any]  # (out, *operands, *values) -> what the op returns
-_FULL = 0.85
 _NOT_WORTH_LOOKING = "no density would repay looking for the zeros"
 
 
@@ -34,12 +33,6 @@ class Route(NamedTuple):
     lead: Form | float | None = None  # the operand whose entries it follows, or their density
     is_last_resort: bool = False  # "auto" takes it only if nothing else fits
     handicap: float = 1.0  # how many times faster than the others it must be
-
-    @property
-    def is_pointless(self) -> bool:
-        """Whatever the rates say, looking for zeros can't pay in a dense array that has almost none."""
-        is_full = isinstance(self.lead, Form) and not self.lead.is_sparse and self.lead.density > _FULL
-        return self.is_last_resort or is_full
 
 
 class Choice(NamedTuple):
@@ -92,6 +85,7 @@ class Request(NamedTuple):
     out: Form | None = None
     out_format: Any = None
     findings: Any = None
+    leads: Sequence[Form] = ()  # the operands whose density is reported if no route follows one
 
     def result(self, shape: Shape, dtype: DType, inputs: Sequence[Form | None], sparse: bool = False) -> Result:
         """The first result. The first sparse one of `inputs` decides its class."""
@@ -107,11 +101,11 @@ class Request(NamedTuple):
         fitting = [number for number, estimate in enumerate(seconds) if estimate < math.inf]
         if not fitting:
             raise _refusal(allowed, routes, shape, advice)
-        fitting.sort(key=lambda number: (allowed[number].is_pointless, seconds[number] * allowed[number].handicap))
+        fitting.sort(key=lambda number: (allowed[number].is_last_resort, seconds[number] * allowed[number].handicap))
         best, estimate = allowed[fitting[0]], seconds[fitting[0]]
 
         # The density that decided is that of the best sparse route, even if it lost.
-        leads = [allowed[number].lead for number in fitting] + [route.lead for route in routes]
+        leads = [allowed[number].lead for number in fitting] + [route.lead for route in routes] + [*self.leads]
         known = [lead for lead in leads if lead is not None and (not isinstance(lead, Form) or lead.is_counted)]
         if self.path in ("dense", "sparse"):
             reason = f"path={self.path!r} was asked for"

@@ -18,7 +18,7 @@ from .._runtime import settings
 from .._storage.forms import Form
 from .._storage.operands import operand
 from .._storage.out import check_out, plain_out
-from .._storage.sampling import estimate_nonzeros
+from .._storage.sampling import estimate_nonzeros, is_quick_to_sample
 from .._storage.sparse import Sparse, coarse
 from .dispatch import Choice, Request, Run, check_path
 from .trace import Decision, is_tracing, record
@@ -26,6 +26,7 @@ from .trace import Decision, is_tracing, record
 MOST_PLANS = 2048
 # Sampling an operand must be able to save this long, and this share of the call.
 _WORTH_SAMPLING_SECONDS, _WORTH_SAMPLING_SHARE = 6e-6, 1 / 8
+_LARGE_CELLS = 1 << 16
 _ARRAY = np.ndarray
 _describer = Describer()
 
@@ -62,27 +63,24 @@ def _traced_density(lead: Form | float | None, operands: Sequence[Any]) -> float
     return (x.entries if isinstance(x, Sparse) else estimate_nonzeros(x)) / max(lead.size, 1)
 
 
-def _described_in_python(operands: Sequence[Any], out: Any, options: tuple[Any, ...]) -> Any:
-    try:  # Pickled, options are told apart by type too: True, 1 and 1.0 are equal, but not equally valid.
-        parts: list[Any] = [options and dumps(options), out is not None and (out.shape, out.dtype)]
-    except Exception:
-        return []  # unhashable, so never cached
-    for x in operands:
-        parts.append((x.shape, x.strides, x.dtype) if type(x) is _ARRAY else None if x is None else x.key)
-    return tuple(parts)
-
-
 class Planner:
     """Runs the calls of one op. `draft(request, *forms, *options)` checks them, and returns the `Choice`.
 
     `operands` names the array arguments; a name that ends in "?" may be None. The nonzeros of a dense one that is
-    `sampled` are estimated if they could change the choice. With `in_place`, `out` may be the first.
+    `sampled` are estimated if they could change the choice, which in an op that `is_eager` they usually do. With
+    `in_place`, `out` may be the first.
     """
 
     def __init__(
-        self, op: str, draft: Callable[..., Choice], *operands: str, sampled: Sequence[str] = (), in_place: bool = False
+        self,
+        op: str,
+        draft: Callable[..., Choice],
+        *operands: str,
+        sampled: Sequence[str] = (),
+        is_eager: bool = False,
+        in_place: bool = False,
     ) -> None:
-        self._op, self._draft, self._in_place = op, draft, in_place
+        self._op, self._draft, self._is_eager, self._in_place = op, draft, is_eager, in_place
         self._names = [name.removesuffix("?") for name in operands]
         self._is_optional = [name.endswith("?") for name in operands]
         self._sampled = [self._names.index(name) for name in sampled]
@@ -93,13 +91,11 @@ class Planner:
         """`options` are unchecked, and part of the key. `values`, such as a seed, go straight to the plan's run."""
         described: Hashable = _describer.describe(operands, out, options)
         if described is None:
-            for x in operands:
-                if type(x) is not _ARRAY and x is not None and type(x) is not Sparse:
-                    return self.run(self._through_gate(operands), options, path, out, out_format, *values)
             if out is not None and type(out) is not _ARRAY:
+                operands = self._described_in_python(operands, None, ())[0]  # a Dask array decides before `out` can
                 results = self.run(operands, options, path, plain_out(out), out_format, *values)
                 return (out, *results[1:]) if isinstance(results, tuple) else out
-            described = _described_in_python(operands, out, options)
+            operands, described = self._described_in_python(operands, out, options)
 
         try:
             run, measure, choice, sampled = cache.plans[whole_key := (self, path, out_format, described)]
@@ -120,12 +116,25 @@ class Planner:
         assert run is not None
         return run(out, *operands, *values)
 
-    def _through_gate(self, operands: Sequence[Any]) -> tuple[Any, ...]:
-        checked = [
-            x if type(x) is Sparse or (x is None and is_optional) else operand(name, x)
-            for name, is_optional, x in zip(self._names, self._is_optional, operands, strict=True)
-        ]
-        return tuple(checked)
+    def _described_in_python(
+        self, operands: Sequence[Any], out: Any, options: tuple[Any, ...]
+    ) -> tuple[tuple[Any, ...], Any]:
+        """The operands as they come through the gate, and a key for them. Plain arrays are checked on a miss."""
+        checked = list(operands)
+        parts: list[Any] = [out is not None and (out.shape, out.dtype)]
+        for at, x in enumerate(operands):
+            if x is not None and type(x) is not _ARRAY and type(x) is not Sparse:
+                checked[at] = x = operand(self._names[at], x)
+            parts.append((x.shape, x.strides, x.dtype) if type(x) is _ARRAY else x and x.key)
+        try:  # Pickled, options are told apart by type too: True, 1 and 1.0 are equal, but not equally valid.
+            return tuple(checked), (options and dumps(options), *parts)
+        except Exception:
+            return tuple(checked), []  # unhashable, so never cached
+
+    def _form(self, at: int, x: Any) -> Form | None:
+        if x is None and self._is_optional[at]:
+            return None
+        return Form.of(x if type(x) is Sparse else operand(self._names[at], x), at)
 
     def _plan(
         self,
@@ -140,19 +149,21 @@ class Planner:
     ) -> Plan:
         plans = cache.plans
         check_path(path)
-        forms = [None if x is None else Form.of(x, at) for at, x in enumerate(self._through_gate(operands))]
+        forms = [self._form(at, x) for at, x in enumerate(operands)]
         request = Request(path, None if out is None else Form.of(out), out_format, None if sampled else findings)
 
         def draft(entries: dict[int, int]) -> Choice:
             counted = [x.with_entries(entries[x.position]) if x and x.position in entries else x for x in forms]
-            return self._draft(request, *counted, *options)
+            leads = [x for x in counted if x and x.position in entries]
+            return self._draft(request._replace(leads=leads), *counted, *options)
 
         if findings is not None:
             plan = _ready(draft(dict(zip(sampled, findings, strict=True)) if sampled else {}))
         else:
-            plan = _first_plan(
-                draft, [x.position for x in forms if x and x.position in self._sampled and not x.is_sparse]
-            )
+            candidates = [x for x in forms if x and x.position in self._sampled and not x.is_sparse]
+            is_eager = self._is_eager and _are_worth_sampling_at_once(candidates, operands)
+            positions = [x.position for x in candidates]
+            plan = _sampling(positions) if is_eager else _first_plan(draft, positions)
         _keep(plans, key, plan)
         return plan
 
@@ -182,6 +193,12 @@ def _sampling(positions: Sequence[int]) -> Plan:
         return tuple([coarse(estimate_nonzeros(operands[at])) for at in positions])
 
     return Plan(None, measure, None, tuple(positions))
+
+
+def _are_worth_sampling_at_once(candidates: Sequence[Form], operands: Sequence[Any]) -> bool:
+    """Beside so much data a quick sample costs nothing, and it saves the drafts that would ask whether to take it."""
+    is_large = sum([x.size for x in candidates]) >= _LARGE_CELLS
+    return is_large and all(is_quick_to_sample(operands[x.position]) for x in candidates)
 
 
 def _first_plan(draft: Callable[[dict[int, int]], Choice], candidates: Sequence[int]) -> Plan:

@@ -44,10 +44,17 @@ def count_nonzeros(x: Array) -> int:
     return int(np.count_nonzero(distinct)) * (x.size // max(distinct.size, 1))
 
 
+def _in_memory_order(x: Array) -> Array:
+    """Most arrays are contiguous in some order of their axes."""
+    return x if x.flags.forc else x.transpose(sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True))
+
+
+def is_quick_to_sample(x: Array) -> bool:
+    return x.dtype in _KERNEL_TYPES and _in_memory_order(x).flags.forc
+
+
 def estimate_nonzeros(x: Array) -> int:
-    if not x.flags.forc and x.ndim > 1:
-        x = x.transpose(np.argsort(x.strides)[::-1])  # most such arrays are contiguous in some order
-    size = x.size
+    x, size = _in_memory_order(x), x.size
     if x.dtype in _KERNEL_TYPES and x.flags.forc:
         return sample_nonzeros(x, size)
     if size <= _COUNTED_EXACTLY:

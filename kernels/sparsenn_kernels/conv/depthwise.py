@@ -13,7 +13,7 @@ from ..products.panels import SPARE_ROWS
 from ..products.strided import Strided, copy_matrix, from_cell
 from ..runs import fill
 from ..runtime.launch import range_kernel
-from ..windows import Slide, real_taps
+from ..windows import Slide, real_taps, unravel
 from .geometry import (
     Gather,
     Tile,
@@ -23,7 +23,6 @@ from .geometry import (
     tap_weights,
     taps_of,
     target_line,
-    unravel,
     windows_in,
 )
 from .tiles import and_source, and_target, exchange, list_windows, stage_source

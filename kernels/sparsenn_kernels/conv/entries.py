@@ -15,7 +15,8 @@ from ..products.matmul import start_sums
 from ..products.strided import Strided, from_cell
 from ..runs import fill
 from ..runtime.launch import range_kernel
-from .geometry import Gather, Tile, Track, tap_weights, taps_of, unravel, windows_in
+from ..windows import unravel
+from .geometry import Gather, Tile, Track, tap_weights, taps_of, windows_in
 from .tiles import exchange
 
 

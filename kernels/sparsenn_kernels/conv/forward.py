@@ -17,7 +17,8 @@ from ..products.panels import SPARE_ROWS, WORD, Depth, Left, end_rows, mark_nonz
 from ..products.strided import Strided, copy_matrix, from_cell
 from ..runs import fill
 from ..runtime.launch import range_kernel
-from .geometry import Gather, Tile, numbered_tile, tap_weights, taps_of, unravel, windows_in
+from ..windows import unravel
+from .geometry import Gather, Tile, numbered_tile, tap_weights, taps_of, windows_in
 from .tiles import and_source, and_target, exchange, list_windows, real_cells, stage_source, staged_line
 
 _PACKED_AT_ONCE, _INPUTS_AT_ONCE = 288, 32  # rows of a register

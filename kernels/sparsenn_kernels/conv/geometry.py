@@ -10,6 +10,7 @@ from ..lang.jit import helper, inlined
 from ..lang.values import Pointer
 from ..lang.vector import minimum, quotient
 from ..products.strided import Strided
+from ..windows import unravel
 
 
 class Track(NamedTuple):
@@ -105,13 +106,6 @@ def numbered_tile(gather: Gather, number: int) -> Tile:
 @inlined
 def windows_in(tile: Tile) -> int:
     return tile.images * tile.layers * tile.lines * tile.columns
-
-
-@inlined
-def unravel(index: int, middle: int, inner: int) -> tuple[int, int, int]:
-    row = quotient(index, inner)
-    outer = quotient(row, middle)
-    return outer, row - outer * middle, index - row * inner
 
 
 @inlined

@@ -14,9 +14,10 @@ from ..lang.values import Pointer
 from ..lang.vector import minimum, quotient
 from ..picked_rows import dot_rows, weighted_sum
 from ..products.ahead import MOST_AHEAD, Ahead, fetch, pace
-from ..products.strided import Strided, transposed
+from ..products.strided import Strided
 from ..runs import fill
 from ..runtime.launch import range_kernel
+from ..tiles import transposed
 from .geometry import Gather, Tile, numbered_tile, tap_offset, taps_of, windows_in
 from .tiles import and_source, and_target, exchange, list_windows, stage_source
 

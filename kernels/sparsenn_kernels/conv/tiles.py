@@ -6,6 +6,7 @@ from ..lang.vector import maximum, minimum, quotient
 from ..products.ahead import Ahead, and_matrix
 from ..products.strided import Strided, copy_matrix, from_cell
 from ..runs import fill
+from ..windows import unravel
 from .geometry import (
     Gather,
     Tile,
@@ -13,7 +14,6 @@ from .geometry import (
     lines_per_run,
     staged_cells,
     target_line,
-    unravel,
     window_pitch,
 )
 

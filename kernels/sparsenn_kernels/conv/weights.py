@@ -25,8 +25,9 @@ from ..products.panels import (
 from ..products.strided import Strided, copy_matrix, flipped, from_cell
 from ..runs import fill, store_upto
 from ..runtime.launch import range_kernel
+from ..windows import unravel
 from .forward import Panels
-from .geometry import Gather, numbered_tile, tap_weights, unravel, windows_in
+from .geometry import Gather, numbered_tile, tap_weights, windows_in
 from .tiles import and_source, and_target, exchange, list_windows, stage_source
 
 

@@ -11,7 +11,7 @@ from ..lang.jit import helper, inlined
 from ..lang.staging import primitive
 from ..lang.values import Pointer
 from ..lang.vector import maximum, minimum, quotient, select
-from ..windows import Slide
+from ..windows import Slide, unravel
 
 Box = tuple[int, int, int, int]  # a window's first site or cell, and how many it holds along each axis
 Steps = tuple[int, ...]  # between a window's neighbouring sites or cells, along each axis
@@ -49,13 +49,6 @@ def cells_along(slide: Slide, window: int) -> tuple[int, int]:
         room = slide.size - 1 - first
         count = (room if slide.dilation == 1 else quotient(room, slide.dilation)) + 1
     return first, count
-
-
-@inlined
-def unravel(index: int, middle: int, inner: int) -> tuple[int, int, int]:
-    line = quotient(index, inner)
-    outer = 0 if line < middle else quotient(line, middle)
-    return outer, line - outer * middle, index - line * inner
 
 
 @inlined

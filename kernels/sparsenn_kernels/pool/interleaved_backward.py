@@ -14,7 +14,7 @@ from ..lang.values import Pointer, Vector
 from ..lang.vector import first_lanes, minimum, quotient, select
 from ..runs import fill
 from ..runtime.launch import range_kernel
-from ..windows import Slide
+from ..windows import Slide, unravel
 from .divisors import Divisors, divisor_at
 from .geometry import (
     Box,
@@ -25,7 +25,6 @@ from .geometry import (
     place_of,
     site_steps,
     start_walk,
-    unravel,
     walk_on,
     windows_over,
 )

@@ -11,6 +11,7 @@ from ..lang.memory import lanes_of, load, load_first, prefetch, splat, store, st
 from ..lang.target import vector_bytes
 from ..lang.values import Pointer
 from ..lang.vector import maximum, minimum, quotient
+from ..windows import unravel
 from .contenders import (
     Buffers,
     Contenders,
@@ -24,7 +25,7 @@ from .contenders import (
     take_alternate,
     take_strided,
 )
-from .geometry import Geometry, cells_along, site_steps, unravel
+from .geometry import Geometry, cells_along, site_steps
 
 _BLOCK_CELLS = 2048
 _PREFETCH_CELLS = 512

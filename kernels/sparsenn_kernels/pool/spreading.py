@@ -13,9 +13,9 @@ from ..lang.values import Pointer, Vector
 from ..lang.vector import lane_count, maximum, minimum, quotient, shuffle
 from ..runs import copy, fill, load_upto, store_upto
 from ..runtime.launch import range_kernel
-from ..windows import Slide
+from ..windows import Slide, unravel
 from .divisors import Divisors, divisors_along
-from .geometry import Geometry, unravel, windows_over
+from .geometry import Geometry, windows_over
 
 BLOCK_CELLS = 2048
 _PREFETCH_CELLS = 512

@@ -3,7 +3,7 @@
 The result is cut into cells of whole rows by `step` columns. Cell c * m + r is row r of strip c.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..csr import Csr
 from ..lang.jit import inlined
@@ -21,13 +21,27 @@ _ROWS = 16  # finished together, so that a transposed result is written in whole
 _WIDEST_PANEL = 128
 
 
-class Operands(NamedTuple):
-    a: Csr
-    b: Strided
-    bias: Strided
-    out: Strided
+class Layout(NamedTuple):
+    """The strides of the dense matrices, along rows and then columns."""
+
+    b_rows: int
+    b_columns: int
+    bias_rows: int
+    bias_columns: int
+    out_rows: int
+    out_columns: int
     columns: int
     step: int
+
+
+@inlined
+def _matrices(arrays: tuple[Pointer, Pointer, Pointer], layout: Layout) -> tuple[Strided, Strided, Strided]:
+    """`b`, the bias and the result."""
+    return (
+        Strided(arrays[0], layout.b_rows, layout.b_columns),
+        Strided(arrays[1], layout.bias_rows, layout.bias_columns),
+        Strided(arrays[2], layout.out_rows, layout.out_columns),
+    )
 
 
 class _Patch(NamedTuple):
@@ -38,10 +52,10 @@ class _Patch(NamedTuple):
 
 
 @inlined
-def _patch(operands: Operands, strip: int, first: int, last: int) -> _Patch:
+def _patch(rows: int, layout: Layout, strip: int, first: int, last: int) -> _Patch:
     """The part of a strip that lies in cells [first, last)."""
-    rows, column = operands.a.rows, strip * operands.step
-    width = minimum(operands.columns - column, operands.step)
+    column = strip * layout.step
+    width = minimum(layout.columns - column, layout.step)
     return _Patch(maximum(first - strip * rows, 0), minimum(last - strip * rows, rows), column, width)
 
 
@@ -64,11 +78,11 @@ def sparse_dot(a: Csr, row: int, vector: Pointer, stride: int) -> float:
 
 
 @range_kernel
-def product_by_rows(operands: Operands, first: int, last: int) -> None:
+def product_by_rows(a: Csr, arrays: Any, layout: Layout, first: int, last: int) -> None:
     """Reads the rows of `b` where they lie. They, and those of `out`, are contiguous."""
-    a, b, bias, out, _, _ = operands
+    b, bias, out = _matrices(arrays, layout)
     for strip in range(quotient(first, a.rows), quotient(last - 1, a.rows) + 1):
-        first_row, last_row, column, width = _patch(operands, strip, first, last)
+        first_row, last_row, column, width = _patch(a.rows, layout, strip, first, last)
         for row in range(first_row, last_row):
             start, line = a.indptr[row], out.data + (row * out.row_stride + column)
             if bias.column_stride:
@@ -80,11 +94,11 @@ def product_by_rows(operands: Operands, first: int, last: int) -> None:
 
 
 @range_kernel
-def product_by_columns(operands: Operands, first: int, last: int) -> None:
+def product_by_columns(a: Csr, arrays: Any, layout: Layout, first: int, last: int) -> None:
     """Gathers from one column of `b` at a time: for few entries, or very few columns. The step is 1."""
-    a, b, bias, out, _, _ = operands
+    b, bias, out = _matrices(arrays, layout)
     for column in range(quotient(first, a.rows), quotient(last - 1, a.rows) + 1):
-        first_row, last_row, _, _ = _patch(operands, column, first, last)
+        first_row, last_row, _, _ = _patch(a.rows, layout, column, first, last)
         vector = b.data + column * b.column_stride
         for row in range(first_row, last_row):
             total = sparse_dot(a, row, vector, 1) if b.row_stride == 1 else sparse_dot(a, row, vector, b.row_stride)
@@ -111,12 +125,12 @@ def _prefetch_patch(corner: Pointer, out: Strided, rows: int, width: int) -> Non
 
 
 @range_kernel
-def product_by_panels(operands: Operands, bands: int, panel: Pointer, first: int, last: int) -> None:
+def product_by_panels(a: Csr, arrays: Any, layout: Layout, bands: int, panel: Pointer, first: int, last: int) -> None:
     """Copies a strip of `b`, 2, 4 or 8 registers wide, into a panel that stays in cache.
 
     Each item copies its panel anew, so items are not single cells: each strip is cut into `bands` of rows.
     """
-    a, b, bias, out, columns, size = operands
+    (b, bias, out), columns, size = _matrices(arrays, layout), layout.columns, layout.step
     tile, starts = scratch(panel, 2048), scratch(panel, _WIDEST_PANEL)
     for item in range(first, last):
         strip = quotient(item, bands)

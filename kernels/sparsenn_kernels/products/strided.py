@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 from ..lang.jit import helper, inlined
 from ..lang.memory import lanes_of, load, load_first, load_strided, splat, store, store_first
 from ..lang.staging import primitive
-from ..lang.values import Pointer, Vector
-from ..lang.vector import lane_count, minimum, shuffle
+from ..lang.values import Pointer
+from ..lang.vector import minimum
 from ..runs import copy
-
-Square = tuple[Vector, ...]  # a register for each of its lanes
+from ..tiles import load_transposed, transposed
 
 
 class Strided(NamedTuple):
@@ -29,22 +28,9 @@ def flipped(matrix: Strided) -> Strided:
     return Strided(matrix.data, matrix.column_stride, matrix.row_stride)
 
 
-def transposed(rows: list[Vector]) -> Square:
-    """Each stage swaps the off-diagonal blocks of one size."""
-    lanes = lane_count(rows[0])
-    for size in (1 << bit for bit in range(lanes.bit_length() - 1)):
-        upper = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
-        for top in (index for index in range(lanes) if not index & size):
-            first, second = rows[top], rows[top + size]
-            rows[top] = shuffle(first, second, upper)
-            rows[top + size] = shuffle(first, second, [lane + size for lane in upper])
-    return tuple(rows)
-
-
 @primitive
 def _transpose_square(target: Pointer, target_stride: int, source: Pointer, source_stride: int) -> None:
-    square = transposed([load(source + index * source_stride) for index in range(lanes_of(source))])
-    for index, values in enumerate(square):
+    for index, values in enumerate(load_transposed(source, source_stride)):
         store(target + index * target_stride, values)
 
 

@@ -13,12 +13,20 @@ from ..windows import Padding, Sizes
 from . import drafts
 
 _forward = {
-    axes: Planner(f"conv{axes}d", partial(drafts.forward, axes), "x", "weight", "bias?", sampled=["x", "weight"])
+    axes: Planner(
+        f"conv{axes}d", partial(drafts.forward, axes), "x", "weight", "bias?", sampled=["x", "weight"], is_eager=True
+    )
     for axes in (1, 2, 3)
 }
 _backward = {
     axes: Planner(
-        f"conv{axes}d_backward", partial(drafts.backward, axes), "dy", "x", "weight", sampled=["dy", "x", "weight"]
+        f"conv{axes}d_backward",
+        partial(drafts.backward, axes),
+        "dy",
+        "x",
+        "weight",
+        sampled=["dy", "x", "weight"],
+        is_eager=True,
     )
     for axes in (1, 2, 3)
 }

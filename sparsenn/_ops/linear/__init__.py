@@ -10,8 +10,10 @@ from ..._storage.result import OutFormat
 from ..._storage.sparse import Array
 from . import drafts
 
-_forward = Planner("linear", drafts.forward, "x", "weight", "bias?", sampled=["x", "weight"])
-_backward = Planner("linear_backward", drafts.backward, "dy", "x", "weight", sampled=["dy", "x", "weight"])
+_forward = Planner("linear", drafts.forward, "x", "weight", "bias?", sampled=["x", "weight"], is_eager=True)
+_backward = Planner(
+    "linear_backward", drafts.backward, "dy", "x", "weight", sampled=["dy", "x", "weight"], is_eager=True
+)
 
 
 @op

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from sparsenn_kernels.products import entries as kernels
-from sparsenn_kernels.products.strided import Strided
 
 from ..._arguments import flag
 from ..._planning.costs import Model
@@ -103,15 +102,15 @@ def _gradient_on_pattern(
 def _gradient_by_columns(request: Request, dy: Matrix, x: Matrix, dtype: DType, held_bytes: float) -> Choice:
     """Each column that `x` stores sums the rows of `dy` that its entries name."""
     compute, outputs, entries = compute_type(dtype), dy.columns, x.form.entries
+    layout = kernels.Layout(outputs, 1, 0, 0, outputs, 1, outputs, outputs)
 
     def prepare(seconds: float) -> Gradient:
         def run(operands: Sequence[Any]) -> tuple[Array, Array]:
             columns, narrowed = used_columns(x.csr(operands))
             values, upstream = np.empty((len(columns), outputs), compute), to_dense(operands[dy.form.position], compute)
-            factors = transposed(narrowed), Strided(upstream, outputs, 1), Strided(no_bias(compute), 0, 0)
             if values.size:
-                arguments = kernels.Operands(*factors, Strided(values, outputs, 1), outputs, outputs)
-                run_kernel(kernels.product_by_rows, (arguments,), len(columns), seconds)
+                arguments = transposed(narrowed), (upstream, no_bias(compute), values), layout
+                run_kernel(kernels.product_by_rows, arguments, len(columns), seconds)
             return columns, to_dense(values, dtype).T
 
         return run

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparsenn_kernels.products import few_rows, matmul
+from sparsenn_kernels.products.panels import WORD
 from sparsenn_kernels.products.strided import Strided
 from sparsenn_kernels.targets import tuning
 
@@ -18,7 +19,7 @@ from ..._storage.halves import for_kernel, is_half
 from ..._storage.operands import FLOAT32, native
 from ..._storage.sparse import Array
 from ..drivers.routes import scaled
-from .panels import SMALLEST_JOB, Paneling, ceil_divide, copy_work, evenly, in_parts, parts_for, round_up
+from .panels import SMALLEST_JOB, WANTED_JOBS, Paneling, ceil_divide, copy_work, evenly, in_parts, parts_for, round_up
 from .views import Product, Step, View
 from .workers import Workers, room_bytes, with_tables
 
@@ -33,46 +34,38 @@ _DEEPEST_BLOCK = 128  # two blocks of `a` are staged at a time
 _BLAS_HANDICAP, _FEWEST_BLAS_PRODUCTS = 1.05, 1 << 28
 
 
+def _one_more_cut(size: int, step: int, unit: int) -> int:
+    """The next smaller step, in whole units."""
+    return min(round_up(ceil_divide(size, ceil_divide(size, step) + 1), unit), step - unit)
+
+
 def _blocking(product: Product, paneling: Paneling, threads: int) -> matmul.Blocking:
     """Only the depth's cuts affect rounding, and they don't follow `threads`."""
-    rows, depth, columns = product.sizes
-    itemsize, width = product.dtype.itemsize, paneling.width
-    panel_depth, products = (
-        evenly(depth, paneling.depth, 64 if paneling.skips else 16),
-        rows * depth * paneling.columns / paneling.lanes,
-    )
-    sum_cells = tuning().block_bytes // itemsize
+    (rows, depth, columns), itemsize, width = product.sizes, product.dtype.itemsize, paneling.width
+    products = rows * depth * paneling.columns / paneling.lanes
+    panel_depth = evenly(depth, paneling.depth, WORD if paneling.skips else 16)
     job_rows = evenly(rows, _MOST_JOB_ROWS, _ROW_UNIT)
-    job_columns = evenly(columns, sum_cells // job_rows, width)
+    job_columns = evenly(columns, tuning().block_bytes // itemsize // job_rows, width)
 
-    def jobs() -> int:
-        return ceil_divide(rows, job_rows) * ceil_divide(columns, job_columns)
+    # A small result of a long depth is shared among threads along the depth.
+    is_small = job_rows >= rows and job_columns >= columns and depth > 4 * (rows + columns)
+    panels, result_bytes = ceil_divide(depth, panel_depth), rows * columns * itemsize
+    parts = parts_for(1 if is_small else WANTED_JOBS, panels, depth, products, result_bytes)
+    job_depth = round_up(ceil_divide(depth, parts), panel_depth)
 
-    is_small_result = jobs() == 1 and depth > 4 * (rows + columns)
-    parts = parts_for(
-        jobs() if is_small_result else 1 << 30,
-        ceil_divide(depth, panel_depth),
-        depth,
-        products,
-        rows * columns * itemsize,
-    )
-    wanted = min(threads, int(products / SMALLEST_JOB))
-    while wanted > 1 and (count := jobs() * parts) < 8 * wanted and count % wanted:
+    # Other results are cut until the threads get equal shares, or so many that it doesn't matter.
+    threads = max(min(threads, int(products / SMALLEST_JOB)), 1)
+    while (
+        jobs := ceil_divide(rows, job_rows) * ceil_divide(columns, job_columns) * parts
+    ) % threads and jobs < 8 * threads:
         if job_columns > width and (job_columns > job_rows or job_rows <= _FEWEST_JOB_ROWS):
-            job_columns = min(
-                evenly(columns, ceil_divide(columns, ceil_divide(columns, job_columns) + 1) + width - 1, width),
-                job_columns - width,
-            )
+            job_columns = _one_more_cut(columns, job_columns, width)
         elif job_rows > _ROW_UNIT:
-            job_rows = min(
-                round_up(ceil_divide(rows, ceil_divide(rows, job_rows) + 1), _ROW_UNIT), job_rows - _ROW_UNIT
-            )
+            job_rows = _one_more_cut(rows, job_rows, _ROW_UNIT)
         else:
             break
-    job_depth = round_up(ceil_divide(depth, parts), panel_depth)
-    return matmul.Blocking(
-        paneling.skips, rows, depth, columns, min(job_rows, rows), job_depth, job_columns, panel_depth, width
-    )
+    job = (min(job_rows, rows), job_depth, job_columns)
+    return matmul.Blocking(paneling.skips, rows, depth, columns, *job, panel_depth, width)
 
 
 def _cuts(blocking: matmul.Blocking) -> tuple[int, int, int]:
@@ -88,7 +81,7 @@ def blocked_route(product: Product, skips: bool) -> Route:
     rows, depth, columns = product.sizes
     paneling = Paneling.of(skips, columns, dtype)
     paneling = paneling._replace(depth=min(paneling.depth, _DEEPEST_BLOCK))
-    priced = _blocking(product, paneling, 2)
+    priced = _blocking(product, paneling, FITTED_THREADS)
     down, parts, across = _cuts(priced)
     panel_depth, width = min(priced.panel_depth, depth), min(paneling.width, columns)
     work = add_work(
@@ -106,7 +99,7 @@ def blocked_route(product: Product, skips: bool) -> Route:
     nbytes += a.view.nbytes + b.view.nbytes + (parts > 1) * parts * rows * columns * dtype.itemsize
 
     def prepare(seconds: float) -> Step:
-        blocking = _blocking(product, paneling, max(get_num_threads(), 2))
+        blocking = priced if get_num_threads() <= FITTED_THREADS else _blocking(product, paneling, get_num_threads())
         jobs, loops = math.prod(_cuts(blocking)), paneling.loops(dtype, columns)
         workers = Workers(matmul.multiply_matrices, jobs, seconds, *with_tables(matmul.workspace(blocking), dtype))
 

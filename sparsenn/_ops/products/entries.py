@@ -61,6 +61,18 @@ def _panel_width(depth: int, columns: int, lanes: int) -> int:
     return registers * lanes
 
 
+def _launcher(
+    model: Model, product: Product, layout: kernels.Layout, depth: int, seconds: float
+) -> Callable[[tuple[Any, ...]], None]:
+    rows, strips, threads = product.a.rows, ceil_divide(layout.columns, layout.step), get_num_threads()
+    if model is not _PANELS:
+        return Launch(kernels.product_by_rows if model is _ROWS else kernels.product_by_columns, strips * rows, seconds)
+    for_threads = threads if strips % threads and strips < 3 * threads else 1
+    bands = min(max(for_threads, int(seconds / strips / _LONGEST_BAND_SECONDS)), rows)
+    workers = Workers(kernels.product_by_panels, strips * bands, seconds, (max(depth, 1) * layout.step, product.dtype))
+    return lambda arguments: workers(*arguments, bands)
+
+
 def csr_dense_routes(product: Product) -> Iterator[Route]:
     (a, b, out_steps, bias_steps, held_bytes), dtype = product, product.dtype
     (rows, depth, columns), entries = product.sizes, a.form.entries
@@ -70,47 +82,21 @@ def csr_dense_routes(product: Product) -> Iterator[Route]:
     shared_bytes = held_bytes + a.csr_bytes + (16 * entries * (columns + 2) if picks else b.view.nbytes)
     width, cells = _panel_width(used, columns, vector_bytes() // dtype.itemsize), scaled(dtype, columns)
 
-    def route(
-        model: Model, work: Work, nbytes: float, step_size: int, bind: Callable[[float], Callable[..., None]]
-    ) -> Route:
+    def route(model: Model, work: Work, nbytes: float, step_size: int) -> Route:
         def prepare(seconds: float) -> Step:
-            run = bind(seconds)
+            layout = kernels.Layout(*b_steps, *bias_steps, *out_steps, columns, step_size)
+            run, read_a, read_b = _launcher(model, product, layout, used, seconds), a.csr_reader(), b.view.read
 
-            def step(out: Array, operands: Sequence[Any], bias: Array) -> None:
-                csr = a.csr(operands)
-                if picks:
-                    numbers, csr = used_columns(csr)
-                table = Strided(picked_rows(b, operands, numbers) if picks else b.view.read(operands), *b_steps)
-                run(
-                    kernels.Operands(
-                        csr, table, Strided(bias, *bias_steps), Strided(out, *out_steps), columns, step_size
-                    )
-                )
+            def picking_step(out: Array, operands: Sequence[Any], bias: Array) -> None:
+                numbers, narrowed = used_columns(read_a(operands))
+                run((narrowed, (picked_rows(b, operands, numbers), bias, out), layout))
 
-            return step
+            if picks:
+                return picking_step
+            return lambda out, operands, bias: run((read_a(operands), (read_b(operands), bias, out), layout))
 
-        return Route(
-            "sparse", model, add_work({"overhead": 1}, work, shared_work), shared_bytes + nbytes, prepare, a.form
-        )
-
-    def in_place(kernel: Any, step_size: int) -> Callable[[float], Callable[..., None]]:
-        def bind(seconds: float) -> Callable[..., None]:
-            launch = Launch(kernel, ceil_divide(columns, step_size) * rows, seconds)
-            return lambda operands: launch((operands,))
-
-        return bind
-
-    def in_panels(seconds: float) -> Callable[..., None]:
-        strips, threads = ceil_divide(columns, width), get_num_threads()
-        bands = min(
-            max(
-                threads if strips % threads and strips < 3 * threads else 1,
-                int(seconds / strips / _LONGEST_BAND_SECONDS),
-            ),
-            rows,
-        )
-        workers = Workers(kernels.product_by_panels, strips * bands, seconds, (max(used, 1) * width, dtype))
-        return lambda operands: workers(operands, bands)
+        total = add_work({"overhead": 1}, work, shared_work)
+        return Route("sparse", model, total, shared_bytes + nbytes, prepare, a.form)
 
     if b_steps[1] == 1 and out_steps[1] == 1:
         work = {
@@ -119,10 +105,10 @@ def csr_dense_routes(product: Product) -> Iterator[Route]:
             "b_cells": min(entries, depth) * cells,
             "result_cells": rows * cells,
         }
-        yield route(_ROWS, work, 0, _STRIP_COLUMNS, in_place(kernels.product_by_rows, _STRIP_COLUMNS))
+        yield route(_ROWS, work, 0, _STRIP_COLUMNS)
     lines = min(entries, depth / 16 if b_steps[0] == 1 else depth) * columns
     work = {"products": entries * columns, "sums": rows * columns, "b_lines": lines}
-    yield route(_COLUMNS, work, 0, 1, in_place(kernels.product_by_columns, 1))
+    yield route(_COLUMNS, work, 0, 1)
     if used * width * dtype.itemsize <= _LARGEST_PANEL_BYTES or entries > depth:
         strips = ceil_divide(columns, width)
         work = add_work(
@@ -136,7 +122,7 @@ def csr_dense_routes(product: Product) -> Iterator[Route]:
             ),
             copy_work(rows * columns, dtype, out_steps, (width, 1), (min(rows, 16), min(width, columns))),
         )
-        yield route(_PANELS, work, room_bytes(strips * rows, (used * width, dtype)), width, in_panels)
+        yield route(_PANELS, work, room_bytes(strips * rows, (used * width, dtype)), width)
 
 
 def scatter_route(product: Product) -> Route:

@@ -132,6 +132,12 @@ class Matrix(NamedTuple):
             stored = to_csr(x, dtype, (self.columns, self.rows) if self.is_flipped else (self.rows, self.columns))
         return transposed(stored) if self.is_stored_flipped else stored
 
+    def csr_reader(self) -> Callable[[Sequence[Any]], Csr]:
+        """`csr`, in fewer steps if the operand is that already."""
+        form, position = self.form, self.form.position
+        is_ready = form.is_sparse and form.ndim == 2 and form.dtype == self.view.dtype and not form.is_transposed
+        return (lambda operands: operands[position].csr) if is_ready and not self.is_flipped else self.csr
+
     @property
     def csr_bytes(self) -> float:
         form, dtype = self.form, self.view.dtype
