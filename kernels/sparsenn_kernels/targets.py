@@ -12,12 +12,13 @@ class Tuning(NamedTuple):
     skip_registers: int  # the sums that a zero-skipping product holds
     panel_bytes: int  # what stays in the first-level cache beside the data that streams past it
     block_bytes: int  # the same for the second level
+    is_depth_unrolled: bool = True  # on Arm, LLVM would pair two steps' loads and spill the tile's sums
 
 
 _BY_SHAPE = {  # by the bytes of a register, and their number
     (64, 32): Tuning(32, 6, 4, 12, 32 << 10, 512 << 10),  # AVX-512
     (32, 16): Tuning(16, 6, 2, 12, 24 << 10, 256 << 10),  # AVX2
-    (16, 32): Tuning(32, 6, 4, 12, 32 << 10, 512 << 10),  # Arm
+    (16, 32): Tuning(32, 6, 4, 12, 32 << 10, 512 << 10, is_depth_unrolled=False),  # Arm
     (16, 16): Tuning(16, 4, 2, 12, 24 << 10, 128 << 10),  # SSE
 }
 

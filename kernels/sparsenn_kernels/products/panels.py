@@ -126,6 +126,8 @@ def _add_tile(target: Pointer, starts: Pointer, tile: tuple[Sums, ...]) -> None:
 
 @cache
 def _by_tiles(registers: int, height: int) -> Routine:
+    is_unrolled = tuning().is_depth_unrolled
+
     def multiply_by_tiles(left: Left, depth: Depth, panel: Floats, sums: Floats, ahead: Ahead) -> None:
         width, tiles = registers * lanes_of(panel), quotient(left.rows + height - 1, height)
         rate = pace(ahead, tiles)
@@ -135,11 +137,12 @@ def _by_tiles(registers: int, height: int) -> Routine:
             for segment in range(depth.number):
                 lines = _lines(tile, left.values + depth.segments[2 * segment], left.starts + number * height)
                 length = depth.segments[2 * segment + 1]
-                for at in range(0, length - 1, 2):
+                paired = length & -2 if is_unrolled else 0
+                for at in range(0, paired, 2):
                     tile = _plus_outer_product(_plus_outer_product(tile, lines, at, row), lines, at + 1, row + width)
                     row = in_register(row + 2 * width)
-                if length & 1:
-                    tile, row = _plus_outer_product(tile, lines, length - 1, row), row + width
+                for at in range(paired, length):
+                    tile, row = _plus_outer_product(tile, lines, at, row), in_register(row + width)
             _add_tile(sums, left.sum_starts + number * height, tile)
 
     return routine(multiply_by_tiles)
