@@ -434,3 +434,77 @@ def test_profile(was_accelerated, monkeypatch):
     assert relu.endswith("PyTorch's is as fast")
     assert norm.endswith("no call that sparsenn has")
     assert total.startswith("whole model")
+
+
+def test_profile_restores_resized_buffers_and_clipped_weights(monkeypatch):
+    class Growing(nn.Embedding):
+        def forward(self, tokens):
+            self.seen.resize_(3).fill_(1)
+            return super().forward(tokens)
+
+    monkeypatch.setattr("sparsenn.torch._profile._BUDGET_SECONDS", 0)
+    model = Growing(4, 8, max_norm=1)
+    model.register_buffer("seen", torch.zeros(0))
+    before = copy.deepcopy(model.state_dict())
+    ours.profile(model, torch.arange(4))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_profile_leaves_a_cache_of_keys_alone(monkeypatch):
+    monkeypatch.setattr("sparsenn.torch._profile._BUDGET_SECONDS", 0)
+    model, tokens = hugging_face("gpt2").eval(), torch.randint(3, 50, (1, 4))
+    cache = model(tokens).past_key_values
+    ours.profile(model, tokens[:, :1], past_key_values=cache)
+    assert cache.get_seq_length() == 4
+
+
+@pytest.mark.usefixtures("eager")
+def test_a_tracer_sees_a_product():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    model, (x, other) = accelerate(nn.Linear(8, 4)), torch.randn(2, 8, 8).relu()
+    with torch.no_grad():
+        torch.testing.assert_close(make_fx(model)(x)(other), F.linear(other, model.weight, model.bias))
+
+
+@pytest.mark.usefixtures("eager")
+def test_the_layers_of_an_fx_graph():
+    assert "linear" in taken(check(torch.fx.symbolic_trace(mlp()), torch.randn(8, 8)))
+
+
+@pytest.mark.usefixtures("eager")
+def test_a_norm_with_a_weight_for_each_head_is_left():
+    cohere = pytest.importorskip("transformers.models.cohere.modeling_cohere")
+    assert "rms_norm" not in taken(check(cohere.CohereLayerNorm((2, 4)), torch.randn(3, 2, 4)))
+
+
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize("options", [{}, {"num_heads": 1}, {"bias": False}, {"add_zero_attn": True}])
+@pytest.mark.parametrize("is_self_attention", [True, False])
+def test_attention_that_might_be_fused_keeps_its_layout(options, is_self_attention):
+    model, x = nn.MultiheadAttention(8, **{"num_heads": 2} | options, batch_first=True).eval(), torch.randn(2, 6, 8)
+    with torch.no_grad():
+        decisions = check(model, x, *[x if is_self_attention else x + 1] * 2, need_weights=False)
+    assert "scaled_dot_product_attention" in taken(decisions)
+
+
+@pytest.mark.usefixtures("eager")
+def test_a_causal_hint_with_no_mask_stays_fused():
+    model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    with torch.no_grad():
+        assert not taken(check(model, torch.randn(2, 6, 8), is_causal=True))
+
+
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize(("inputs", "kernel"), [(4, 1), (1, 3), (4, 3)])
+def test_a_channels_last_weight_decides_the_layout(inputs, kernel):
+    model, x = nn.Conv2d(inputs, 6, kernel).to(memory_format=torch.channels_last), torch.randn(2, inputs, 5, 5)
+    assert "conv2d" in taken(check(model, x))
+    assert ours.conv2d(x, model.weight).stride() == model(x).stride()
+
+
+def test_a_product_that_is_left_can_still_be_resized():
+    x = torch.randn(256, 1024)
+    with torch.no_grad():
+        accelerate(nn.Linear(1024, 1024))(x)
+    assert x.resize_(512, 1024).shape == (512, 1024)

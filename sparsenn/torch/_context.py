@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch import config as compiler_config
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -22,6 +23,7 @@ function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+suggested_format: Callable[[Tensor], torch.memory_format] = suggest_memory_format
 _has_func_transform = torch._C._are_functorch_transforms_active
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._calls import Order
+from ._context import suggested_format
 
 _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 
@@ -38,7 +39,9 @@ def memory_order(tensor: Any) -> Order | None:
 
 
 def _looks_channels_last(tensor: Any, rank: int) -> bool:
-    return _is_dense(tensor) and tensor.dim() == rank and memory_order(tensor) == _CHANNELS_LAST[rank]
+    if not _is_dense(tensor) or tensor.dim() != rank or tensor.stride(1) > tensor.stride(-1):
+        return False
+    return suggested_format(tensor) is not torch.contiguous_format
 
 
 def channels_last_order(axes: int, input: Any, weight: Any = None) -> Order | None:

@@ -34,8 +34,10 @@ def _stand_in(module: nn.Module) -> Forward | None:
         return LayerForward(module)
     if previous is None and (formula := suspected_formula(module)):
         return FormulaForward(module, formula)
-    # The rest of PyTorch's modules make no call that we take. Nor do compiled ones, which must be left alone.
-    is_pytorchs = getattr(forward, "__module__", "torch.").startswith("torch.") and forward not in _LAYERS | _CALLING
+    # The rest of PyTorch's modules make no call that we take. Compiled ones and FX graphs, whose code is in no
+    # module, must be left alone.
+    is_pytorchs = (getattr(forward, "__module__", None) or "torch.").startswith("torch.")
+    is_pytorchs = is_pytorchs and forward not in _LAYERS | _CALLING
     return None if is_pytorchs else Forward(module, previous)
 
 

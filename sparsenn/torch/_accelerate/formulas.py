@@ -28,11 +28,13 @@ def _rms_norm(module: Any, x: Tensor) -> tuple[Any, tuple[Any, ...], dict[str, A
 
 def suspected_formula(module: nn.Module) -> Formula | None:
     kind, state = type(module), [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
-    if not getattr(kind.forward, "__module__", "").startswith("transformers.") or list(module.children()):
+    if not (getattr(kind.forward, "__module__", None) or "").startswith("transformers.") or list(module.children()):
         return None
     if not state and "GELU" in kind.__name__:
         return _gelu
-    return _rms_norm if state == ["weight"] and hasattr(module, "variance_epsilon") else None
+    weight = module.get_parameter("weight") if state == ["weight"] and list(module.parameters()) else None
+    is_scaled_by_a_row = weight is not None and weight.dim() == 1 and len(weight) > 1
+    return _rms_norm if is_scaled_by_a_row and hasattr(module, "variance_epsilon") else None
 
 
 def _test_input(width: int) -> Tensor:
@@ -70,7 +72,10 @@ class FormulaForward(Forward):
         if self._agrees is None:
             with torch.no_grad():
                 function, arguments, options = formula(self.module, x := _test_input(width))
-                expected, found = function(*arguments, **options), self._stock((x.clone(),), {})
+                try:
+                    expected, found = function(*arguments, **options), self._stock((x.clone(),), {})
+                except (RuntimeError, ValueError, IndexError):  # it wants another shape than the test input's
+                    expected = found = None
             self._agrees = type(found) is Tensor and found.shape == x.shape and found.dtype is x.dtype
             self._agrees = self._agrees and torch.allclose(found, expected, rtol=1e-5, atol=1e-6)
         return self._agrees

@@ -20,11 +20,24 @@ def _may_be_fused(module: nn.Module, tensors: list[Tensor]) -> bool:
     return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*tensors, *module.parameters())))
 
 
-def _why_stay_fused(tensors: list[Tensor]) -> str | None:
+def _is_fused_attention(module: nn.Module, tensors: list[Tensor]) -> bool:
+    """Of a call that `_may_be_fused`, whether it is `nn.MultiheadAttention`'s and would be."""
+    if not isinstance(module, nn.MultiheadAttention) or any(tensor is not tensors[0] for tensor in tensors):
+        return False
+    has_extras = module.bias_k is not None or module.add_zero_attn or module.in_proj_bias is None
+    return module.num_heads % 2 == 0 and not has_extras and torch.backends.mha.get_fastpath_enabled()
+
+
+def _is_causal(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    position = 7 if isinstance(module, nn.MultiheadAttention) else 3
+    return bool(args[position] if len(args) > position else kwargs.get("is_causal"))
+
+
+def _why_stay_fused(tensors: list[Tensor], is_causal: bool) -> str | None:
     if tensors[0].is_nested:
         return "it has a nested tensor"
-    if any(tensor.shape != tensors[0].shape for tensor in tensors):
-        is_cross_attention = all(tensor.dim() == 3 for tensor in tensors) and len(tensors) == 3
+    if is_causal or any(tensor.shape != tensors[0].shape for tensor in tensors):
+        is_cross_attention = all(tensor.dim() == 3 for tensor in tensors) and len(tensors) == 3 and not is_causal
         return None if is_cross_attention else "PyTorch fuses it, and then reads masks in its own way"
     return None if tensors[0].shape[1] >= _SHORTEST_UNFUSED else "PyTorch fuses it, which is faster at this length"
 
@@ -42,9 +55,13 @@ class FusedForward(Forward):
         module, tensors = self.module, [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if isinstance(module, nn.TransformerEncoder) or not tensors:  # it makes no call but to its layers
             return self._stock(args, kwargs)
-        reason = _why_stay_fused(tensors) if _may_be_fused(module, tensors) else None
-        if reason is None:
+        if not _may_be_fused(module, tensors):
             return super()._watched(args, kwargs, key, is_worth_it)
+        reason = _why_stay_fused(tensors, _is_causal(module, args, kwargs))
+        if reason is None:
+            result = super()._watched(args, kwargs, key, is_worth_it)
+            # Unfused, its output is a transposed view.
+            return (result[0].contiguous(), *result[1:]) if _is_fused_attention(module, tensors) else result
         if is_tracing():
             record(Decision(type(module).__name__, "torch", None, reason))
         return self._stock(args, kwargs)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,16 +46,21 @@ def _density(choice: Choice) -> float | None:
 
 def _looks_full(tensor: Tensor, densest: float) -> bool:
     """A glance, at a tenth of what asking the dispatcher costs. If it is wrong, only a gain is missed."""
-    values = tensor.numpy(force=True)
-    sample = values.flat[:: values.size // _GLANCE | 1]
-    return bool(np.count_nonzero(sample) > densest * sample.size)
+    if tensor.numel() == 0:
+        return True
+    span = 1 + sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
+    step = span // _GLANCE | 1
+    sample = tensor.detach().as_strided((span // step,), (step,))
+    return int(torch.count_nonzero(sample)) > densest * len(sample)
 
 
 def _wins(product: Product, op: str, handicap: float, factors: Sequence[Tensor], run: Callable[[Call], Any]) -> bool:
     call = product.call
     density, reason = None, "it has too few zeros to beat PyTorch's dense product"
     try:
-        if _CLEAR_WIN * handicap > 1 or not all(_looks_full(factor, product.densest) for factor in factors):
+        if _context.is_recorded():
+            reason = "a tracer or another dispatch mode must see it"
+        elif _CLEAR_WIN * handicap > 1 or not all(_looks_full(factor, product.densest) for factor in factors):
             ours = dense = _quote(run, call)
             if ours.path != "dense":
                 dense = _quote(run, call._replace(options=call.options | {"path": "dense"}))

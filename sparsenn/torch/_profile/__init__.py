@@ -20,13 +20,10 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _BUDGET_SECONDS = 3, 25, 2.0
 
 @contextmanager
 def _left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """A step changes running statistics and the generator, and may set gradients."""
+    """A step changes running statistics and the generator, and may set gradients or clip an embedding."""
     forwards = [(module, vars(module).get("forward")) for module in model.modules()]
-    buffers = [
-        (module, name, buffer, buffer.detach().clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
+    buffers = [(module, dict(module._buffers)) for module in model.modules()]
+    states = [(tensor, tensor.detach().clone()) for tensor in (*model.parameters(), *model.buffers())]
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     try:
         with torch.random.fork_rng(devices=[]):
@@ -35,10 +32,13 @@ def _left_as_it_was(model: nn.Module) -> Iterator[None]:
         for module, forward in forwards:
             vars(module).pop("forward", None)
             vars(module).update({} if forward is None else {"forward": forward})
-        for module, name, buffer, values in buffers:
-            module._buffers[name] = buffer
-            if buffer.layout == torch.strided and not torch.equal(buffer, values):
-                buffer.data.copy_(values)
+        for module, named in buffers:
+            module._buffers.update(named)
+        for tensor, values in states:
+            if tensor.shape != values.shape:  # as quantisation's observers resize theirs
+                tensor.data = values
+            elif tensor.layout == torch.strided and not torch.equal(tensor, values):
+                tensor.data.copy_(values)
         for parameter, gradient in gradients:
             parameter.grad = gradient
 

@@ -1,15 +1,17 @@
 """One forward and backward pass of a model, with its time and its calls charged to the layers."""
 
+import copy
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ..._planning.trace import Decision, listening
 from .._context import next_node_number
@@ -100,6 +102,17 @@ class Watchers:
         self._since = time.perf_counter()
 
 
+class _Copying(TorchFunctionMode):
+    """Lets `deepcopy` pass tensors that are part of a graph, which it refuses by itself."""
+
+    def __init__(self, copy_tensor: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._copy_tensor = copy_tensor
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._copy_tensor(args[0]) if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
+
+
 class Step:
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._model, self._arguments = model, (args, kwargs)
@@ -107,14 +120,23 @@ class Step:
     def run(self, watchers: Watchers | None = None) -> float:
         """Returns the seconds of the two passes. The model gets copies of the inputs, which it may overwrite."""
         leaves: list[Tensor] = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        tensor_copies: dict[int, Tensor] = {}  # attention tells self-attention by its arguments being one object
 
-        def copy(tensor: Tensor) -> Tensor:
-            leaf = tensor.detach().requires_grad_(tensor.requires_grad)
-            leaves.extend([leaf] * tensor.requires_grad)
-            return leaf.clone()
+        def copy_tensor(tensor: Tensor) -> Tensor:
+            if id(tensor) not in tensor_copies:
+                leaf = tensor.detach().requires_grad_(tensor.requires_grad)
+                leaves.extend([leaf] * tensor.requires_grad)
+                tensor_copies[id(tensor)] = leaf.clone()
+            return tensor_copies[id(tensor)]
+
+        def copy_input(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return copy_tensor(value)
+            with _Copying(copy_tensor):  # such as a cache of keys, which each step would lengthen
+                return value if callable(value) else copy.deepcopy(value)
 
         with torch.set_grad_enabled(self._model.training), watchers.attached() if watchers else nullcontext():
-            args, kwargs = tree_map_only(Tensor, copy, self._arguments)
+            args, kwargs = tree_map(copy_input, self._arguments)
             start = time.perf_counter()
             output = self._model(*args, **kwargs)
             seconds = time.perf_counter() - start
