@@ -94,6 +94,28 @@ def test_a_nan_in_x_reaches_only_the_taps_that_read_it(path):
     np.testing.assert_array_equal(dweight[0], [[np.nan, 2, 2]] * 64)
 
 
+@pytest.mark.parametrize(
+    ("image", "kernel", "options"),
+    [
+        ((1, 1, 700), (1, 700), {}),
+        ((1, 9, 9), (9, 9), {"stride": 3}),
+        ((3, 16, 24), (8, 8), {"stride": 8}),
+        ((2, 7, 31), (3, 5), {"stride": (2, 10), "dilation": (1, 2), "padding": (1, 0)}),
+    ],
+)
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("is_dy_sparse", [False, True])
+def test_the_gradient_of_wide_patches(image, kernel, options, channels_last, is_dy_sparse, path, rng):
+    x, weight = random_array(rng, (2, *image), 1, np.float32), random_array(rng, (4, image[0], *kernel), 1, np.float32)
+    x, options = np.moveaxis(x, 1, -1 if channels_last else 1), options | {"channels_last": channels_last}
+    dy = random_array(rng, conv2d(x, weight, **options).shape, 0.5, np.float32)
+    expected = reference.conv_backward(2, dy, x, weight, **options)[0]
+    if is_dy_sparse:
+        dy, x, options["input_shape"] = sparse(dy.reshape(2, -1)), x.reshape(2, -1), x.shape
+    dx = run(conv2d_backward, dy, x, weight, **options, need_dweight=False, path=path)[0]
+    assert_close(dx.reshape(expected.shape), expected)
+
+
 def test_the_weights_gradient_has_the_weights_order(path):
     weight = np.ones((4, 2, 2, 3), np.float32).transpose(0, 3, 1, 2)
     dx, dweight, _ = conv2d_backward(np.ones((4, 2, 2), int), np.ones((3, 3, 3), int), weight, need_dx=False, path=path)

@@ -67,8 +67,11 @@ def forward(axes: int, request: Request, x: Form, weight: Form, bias: Form | Non
 
 def _draft_dx(request: Request, convolution: Convolution, dy: View, x: Form, weight: View, dtype: DType) -> Choice:
     result, steps = Result.of(x.shape, dtype), c_steps(x.shape)
-    gathers = [] if convolution.is_empty else convolution.backward(steps, dy.steps, weight.steps)
-    allocate = np.empty if sum(map(windows_of, gathers)) * convolution.x.channels == x.size else np.zeros
+    is_by_patches = convolution.has_wide_patches and not weight.form.is_sparse
+    phases = convolution.backward_by_patches if is_by_patches else convolution.backward
+    gathers = [] if convolution.is_empty else phases(steps, dy.steps, weight.steps)
+    written = sum([windows_of(gather) * gather.channels.outputs for gather in gathers]) * convolution.groups
+    allocate = np.empty if written == x.size else np.zeros
 
     def filling(step: Step) -> Run:
         def run(operands: Sequence[Any]) -> Any:
@@ -79,7 +82,7 @@ def _draft_dx(request: Request, convolution: Convolution, dy: View, x: Form, wei
 
     routes = empty_sum_routes(result.buffered_nbytes)
     if gathers:
-        as_rows = phase_rows(convolution, steps, dy.steps)
+        as_rows = [] if is_by_patches else phase_rows(convolution, steps, dy.steps)
         routes = [*gather_routes(request, gathers, dy, weight, convolution, as_rows, x.size, 0, result.buffered_nbytes)]
     return request.choose(x.shape, *[_finished(route, filling) for route in routes])
 

@@ -155,6 +155,30 @@ class Convolution(NamedTuple):
             gathers.append(Gather(self._batch(y, x), depth, height, width, channels, sum(cells), sum(taps)))
         return gathers
 
+    @property
+    def has_wide_patches(self) -> bool:
+        """Whether windows along the width are whole and disjoint, with far more taps than there are channels."""
+        size, windows, kernel, stride, before, dilation = self.slides[-1]
+        extent = (kernel - 1) * dilation + 1
+        are_patches = before == 0 and (windows == 1 or stride >= extent) and (windows - 1) * stride + extent <= size
+        return are_patches and self.groups == 1 and kernel > 2 * self.x.channels
+
+    def backward_by_patches(self, x_steps: Shape, y_steps: Shape, weight_steps: Shape) -> list[Gather]:
+        """`backward`, in fewer gathers: the width's taps are the outputs, and each channel has gathers of its own."""
+        x, y, weight = self._steps(x_steps, y_steps, weight_steps)
+        slide, cell_step = self.slides[-1], x.spatial[-1]
+        window_step = cell_step * slide.stride * (slide.windows > 1)
+        width = Track(slide.windows, slide.windows, 1, 1, 0, 1, y.spatial[-1], window_step, 0)
+        steps = (y.channel, cell_step * slide.dilation, 0, weight.batch, weight.spatial[-1])
+        channels = Channels(1, self.weight.shape[0], slide.kernel, *steps)
+        by_axis = [_phases(*axis) for axis in zip(self.slides[:2], y.spatial, x.spatial, weight.spatial, strict=False)]
+        gathers = []
+        for channel, *phases in itertools.product(range(self.x.channels), *by_axis):
+            (depth, height), cells, taps = zip(*phases, strict=True)
+            starts = sum(cells, channel * x.channel), sum(taps, channel * weight.channel)
+            gathers.append(Gather(self._batch(y, x), depth, height, width, channels, *starts))
+        return gathers
+
 
 def tracks_of(gather: Gather) -> tuple[Track, ...]:
     return gather[:4]

@@ -80,7 +80,7 @@ def gather_routes(
     bias_step: int,
     held_bytes: float,
 ) -> Iterator[Route]:
-    """`as_rows` has a function for each gather, which makes its CSR weight from the convolution's."""
+    """`as_rows` has a function for each gather, which makes its CSR weight from the convolution's, or is empty."""
     dtype, readers, channels = source.dtype, [dense(source), dense(weight)], gathers[0].channels
     joined = [with_long_lines(gather) for gather in gathers]
     is_whole = len(gathers) == 1 and windows_of(gathers[0]) * channels.outputs == target_size
@@ -101,7 +101,7 @@ def gather_routes(
             gathering.by_source_entries(gather, dtype, source.form, convolution.x.channels_last) for gather in gathers
         ]
         yield route_of(methods, [_as_csr(source), dense(weight)], held_bytes, source.form)
-    if may_lead(request, weight.form):
+    if as_rows and may_lead(request, weight.form):
         methods = [
             gathering.by_weight_entries(gather, dtype, weight.form.density, rows)
             for gather, rows in zip(joined, as_rows, strict=True)
