@@ -66,7 +66,7 @@ def test_a_shared_dense_mask_is_listed_once(rng):
             backward_path=Method("attention_backward/listed"),
             attn_mask=np.broadcast_to(rng.random((70, 150)) < 0.05, (3, 70, 150)),
         )
-    assert {"compress", "attention_csr_forward", "attention_csr_backward"} <= names
+    assert {"store_marked", "attention_csr_forward", "attention_csr_backward"} <= names
 
 
 @every_kernel

@@ -105,9 +105,9 @@ def test_bounds_checks_cover_vectors_tails_and_single_elements(cache):
         from sparsenn_kernels import csr, relu
         x, room = np.ones(1000), np.ones(2000)
         for call in [
-            lambda: run_kernel(relu.relu_dense_forward, (x, room, False), 1000, 0),
-            lambda: run_kernel(relu.relu_dense_forward, (x, room, False), 1001, 0),
-            lambda: run_kernel(relu.relu_dense_forward, (room, x, False), 2000, 1e-3),
+            lambda: run_kernel(relu.relu_dense_forward, (room, (x,), False), 1000, 0),
+            lambda: run_kernel(relu.relu_dense_forward, (room, (x,), False), 1001, 0),
+            lambda: run_kernel(relu.relu_dense_forward, (x, (room,), False), 2000, 1e-3),
             lambda: csr.inspect_structure(np.zeros(3, int), np.zeros(0, int), 3, 1, 0),
         ]:
             try:

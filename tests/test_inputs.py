@@ -50,7 +50,7 @@ def messy(x):
     result = sp.csr_array(
         (np.repeat(csr.data[order], 2) / 2, np.repeat(csr.indices[order], 2), 2 * csr.indptr), shape=x.shape
     )
-    result.data, result.indices = np.append(result.data, result.data[:1]), np.append(result.indices, np.int32(-7))
+    result.data, result.indices = np.append(result.data, x.dtype.type(1)), np.append(result.indices, np.int32(-7))
     result.has_canonical_format = True
     return result
 

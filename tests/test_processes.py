@@ -138,11 +138,13 @@ def test_ctrl_c_stops_a_long_call_and_leaves_the_library_usable(op, path):
         import os, signal, threading, time
         from sparsenn import scaled_dot_product_attention as attention
         from sparsenn import scaled_dot_product_attention_backward as backward
+        from sparsenn_kernels.lang.numba_private import compiler_lock
         signal.signal(signal.SIGINT, signal.default_int_handler)
         def interrupt():
             global sent
-            sent = time.process_time()
-            os.kill(os.getpid(), signal.SIGINT)
+            with compiler_lock:  # so long a call may first compile a routine, and LLVM can't be interrupted
+                sent = time.process_time()
+                os.kill(os.getpid(), signal.SIGINT)
         q = np.ones((2, 600, 32), np.float32)
         {op}, path={path!r})
         q = np.ones((2, 300_000, 32), np.float32)

@@ -204,3 +204,16 @@ def test_the_bias_gradient_of_a_million_rows(shape):
     np.testing.assert_allclose(dbias, 1, rtol=1e-5)
     dbias = sparsenn.conv1d_backward(dy.T, dy.T[:1], dy[0, :, None, None], need_dx=False, need_dweight=False)[2]
     np.testing.assert_allclose(dbias, 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes"), [("linear", [(40, 300), (70, 300), 70]), ("conv1d", [(3, 20, 50), (24, 20, 3), 24])]
+)
+@pytest.mark.parametrize("converted", ["x", "weight"])
+def test_a_sample_that_misses_the_nonzeros_costs_only_time(name, shapes, converted, monkeypatch, rng):
+    monkeypatch.setattr("sparsenn._planning.plan.estimate_nonzeros", lambda x: 1)
+    arrays = dict(
+        zip(("x", "weight", "bias"), [random_array(rng, shape, 1, np.float32) for shape in shapes], strict=True)
+    )
+    stores = {converted: lambda x: x.astype(x.dtype.newbyteorder())}
+    assert {"product/entry_panels", "conv/pruned"} & check_layer(RECORDS[name], arrays, stores, {})

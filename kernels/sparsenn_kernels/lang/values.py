@@ -130,6 +130,8 @@ def unify(*values: Any) -> list[Vector]:
 class Pointer:
     """The address of an array element: `pointer[i]` reads or writes, and `pointer + i` moves."""
 
+    __iter__ = None  # or unpacking one by mistake would index it for ever
+
     def __init__(self, value: Any, dtype: np.dtype[Any]) -> None:
         self.ir, self.dtype = value, dtype
 

@@ -85,14 +85,17 @@ def csr_dense_routes(product: Product) -> Iterator[Route]:
     def route(model: Model, work: Work, nbytes: float, step_size: int) -> Route:
         def prepare(seconds: float) -> Step:
             layout = kernels.Layout(*b_steps, *bias_steps, *out_steps, columns, step_size)
-            run, read_a, read_b = _launcher(model, product, layout, used, seconds), a.csr_reader(), b.view.read
+            read_a, read_b = a.csr_reader(), b.view.read
 
             def picking_step(out: Array, operands: Sequence[Any], bias: Array) -> None:
                 numbers, narrowed = used_columns(read_a(operands))
-                run((narrowed, (picked_rows(b, operands, numbers), bias, out), layout))
+                # The panel is sized for each call, since a plan's count of entries may be an estimate.
+                launch = _launcher(model, product, layout, len(numbers), seconds)
+                launch((narrowed, (picked_rows(b, operands, numbers), bias, out), layout))
 
             if picks:
                 return picking_step
+            run = _launcher(model, product, layout, depth, seconds)
             return lambda out, operands, bias: run((read_a(operands), (read_b(operands), bias, out), layout))
 
         total = add_work({"overhead": 1}, work, shared_work)
