@@ -71,7 +71,7 @@ TABLES = {
         row("linear backward, dy is dense, 5% nonzero", 1, w.linear_backward, "dense dy", 0.05),
     ],
     "models": [
-        row("an epoch of the MNIST example", 1, models.mnist_epoch),
+        row("an epoch of a small MNIST network, from CSR digits", 1.1, models.mnist_epoch),
         row("transformer step, 2,048 tokens, attention dropout 0.1", 2, models.transformer_step, headline=True),
         row("transformer step, 2,048 tokens, no dropout", 1, transformer_without_dropout, headline=True),
         row("the transformer step, against our attention on one thread", 1, models.transformer_step, True),
