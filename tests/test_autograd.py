@@ -85,3 +85,9 @@ def test_what_has_no_derivative_raises(rng):
             autograd.elementwise_grad(loss)(x)
     with pytest.raises(ValueError, match="out"):
         autograd.elementwise_grad(lambda y: nn.relu(y, out=np.empty((3, 3))))(x)
+
+
+def test_a_bfloat16_input_gets_a_bfloat16_gradient():
+    x = np.arange(4.0).astype(pytest.importorskip("ml_dtypes").bfloat16)
+    backward, y = autograd.make_vjp(lambda x: nn.layer_norm(x, 4, np.ones(4, np.float32)))(x)
+    assert backward(y).dtype == x.dtype

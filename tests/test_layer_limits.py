@@ -112,7 +112,7 @@ def test_cross_entropy_of_one_sample_and_of_none_that_count():
     [
         ([0, 3], {}, "classes from 0 to 2.*got 3"),
         ([-1, 0], {}, "classes from 0 to 2.*got -1"),
-        (np.uint64([0, 2**64 - 100]), {}, "classes from 0 to 2"),
+        (np.uint64([0, 2**64 - 100]), {}, f"classes from 0 to 2.*got {2**64 - 100}"),
         ([0.0, 1.0], {}, "integer classes"),
         ([0], {}, r"classes of shape \(2,\)"),
         (np.ones((2, 3)), {"ignore_index": 1}, "can't go with probabilities"),

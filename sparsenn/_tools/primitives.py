@@ -10,6 +10,8 @@ from autograd.tracer import getval, isbox
 
 from .._planning.calls import as_tuple, bind, keeping
 from .._planning.spec import Arguments, Op, OpSpec
+from .._storage.halves import is_float
+from .._storage.operands import is_lazy
 
 
 class _NoDerivative(TypeError, NotImplementedError):
@@ -35,7 +37,7 @@ def _like(gradient: Any, x: Any) -> Any:
     """In the type and the shape of `x`, which may be a bias that was broadcast."""
     x = np.asarray(x)
     summed = gradient if gradient.shape == x.shape else gradient.sum().reshape(x.shape)
-    return summed.astype(x.dtype, copy=False) if x.dtype.kind == "f" else summed
+    return summed.astype(x.dtype, copy=False) if is_float(x.dtype) else summed
 
 
 class _Step:
@@ -46,6 +48,8 @@ class _Step:
         self._values = {name: getval(arguments[name]) for name in traced}
         results, self._kept = keeping(spec, arguments | self._values)
         self.y, *self.extras = as_tuple(results)
+        if is_lazy(self.y):
+            raise TypeError(f"{spec.name}: autograd can't follow a Dask array; call .compute() on it first")
         if not isinstance(self.y, np.ndarray):
             raise TypeError(f"{spec.name}: autograd can't follow a sparse result; pass out_format='dense'")
 

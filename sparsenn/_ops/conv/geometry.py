@@ -173,10 +173,11 @@ class Convolution(NamedTuple):
         channels = Channels(1, self.weight.shape[0], slide.kernel, *steps)
         by_axis = [_phases(*axis) for axis in zip(self.slides[:2], y.spatial, x.spatial, weight.spatial, strict=False)]
         gathers = []
-        for channel, *phases in itertools.product(range(self.x.channels), *by_axis):
-            (depth, height), cells, taps = zip(*phases, strict=True)
-            starts = sum(cells, channel * x.channel), sum(taps, channel * weight.channel)
-            gathers.append(Gather(self._batch(y, x), depth, height, width, channels, *starts))
+        for phases in itertools.product(*by_axis):
+            for channel in range(self.x.channels):
+                (depth, height), cells, taps = zip(*phases, strict=True)
+                starts = sum(cells, channel * x.channel), sum(taps, channel * weight.channel)
+                gathers.append(Gather(self._batch(y, x), depth, height, width, channels, *starts))
         return gathers
 
 

@@ -13,7 +13,7 @@ from ..._planning.costs import Model
 from ..._planning.dispatch import Choice, Request, Run
 from ..._storage.convert import copy_into, dense_or_full, to_dense
 from ..._storage.forms import Form
-from ..._storage.operands import DType, compute_type, float_type, require_shape
+from ..._storage.operands import DType, compute_type, float_type, native, require_shape
 from ..._storage.result import Result
 from ..._storage.sparse import INT64_MAX, Array, Operand, Shape
 from ..drivers.along import Axis, along_route
@@ -67,7 +67,7 @@ class _Loss(NamedTuple):
         if bad_row >= 0:
             raise ValueError(
                 f"target must hold classes from 0 to {self.axis.length - 1}, or ignore_index ({self.ignored}), "
-                f"got {classes.target.reshape(-1)[bad_row]}"
+                f"got {to_dense(target, native(target.dtype)).reshape(-1)[bad_row]}"
             )
         return (classes, weights, self.smoothing), total_weight if self.reduction == "mean" else 1
 
