@@ -103,6 +103,13 @@ def test_calibrating(profile, monkeypatch, capsys):
     assert fitted["shared"].keys() <= costs.rough_rates()["shared"].keys()
 
 
+@pytest.mark.parametrize("rates", [costs.rough_rates, costs.shipped_rates])
+def test_every_rate_can_start_a_fit(rates):
+    """The fit works on their logarithms."""
+    assert rates()
+    assert not [(model, kind) for model, kinds in rates().items() for kind, rate in kinds.items() if not rate > 0]
+
+
 def test_a_failed_save_leaves_the_old_profile(profile, monkeypatch):
     write_profile(profile, VERSION_1["rates"], 2)
     before = profile.read_bytes()
