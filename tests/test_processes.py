@@ -1,5 +1,6 @@
 """Threads, forks, workers, exit and Ctrl-C."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -214,4 +215,6 @@ def test_idle_helpers_keep_no_array_alive():
     sparsenn.set_num_threads(3)
     for x in (np.ones(10**6), np.ones(10**6)[::-1]):
         result = weakref.ref(sparsenn.relu(x))
+        if not getattr(sys, "_is_gil_enabled", lambda: True)():
+            gc.collect()  # until then, another thread's last reference may wait in a queue
         assert result() is None

@@ -29,6 +29,7 @@ from .schedule import BiasShape, Cuts
 
 Differentiate = Callable[[Posed, Softmaxed, Operand], tuple[Array, ...]]
 _LONGEST_ROUND_SECONDS = 0.02  # of one task
+_CLEARING_SECONDS_PER_BYTE = 1e-9  # of new memory, whose pages the system must first supply
 
 
 def _on_cache_line(shape: Shape, dtype: DType) -> Array:
@@ -128,7 +129,11 @@ class Backward:
         task_seconds = seconds / sweeps.count / cuts.tasks
         rounds = range(0, cuts.units, math.ceil(cuts.units / math.ceil(task_seconds / _LONGEST_ROUND_SECONDS + 1e-9)))
         kernel = attention_csr_backward if self._kernel == "rows" else attention_dense_backward
-        launch = Launch(kernel, cuts.tasks, seconds / sweeps.count / len(rounds))
+        round_seconds = seconds / sweeps.count / len(rounds)
+        # A long call's first round also clears each task's sums, and Ctrl-C mustn't wait for all of that.
+        cleared = cuts.slab_copies * cuts.slabs * layout.keys * call.widths * compute.itemsize * (len(rounds) > 1)
+        first_launch = Launch(kernel, cuts.tasks, round_seconds + cleared * _CLEARING_SECONDS_PER_BYTE)
+        launch = Launch(kernel, cuts.tasks, round_seconds)
 
         def differentiate(posed: Posed, results: Softmaxed, dy: Operand) -> tuple[Array, ...]:
             dq, key_sums = np.empty((1, layout.heads, layout.queries * layout.width), compute), self._key_sums(cuts)
@@ -140,7 +145,7 @@ class Backward:
             for part in sweeps.of(posed):
                 for first in rounds:
                     units = schedule._replace(first_unit=first, stop_unit=first + rounds.step)
-                    launch((part, results, gradients, units, work), threads)
+                    (launch if first else first_launch)((part, results, gradients, units, work), threads)
 
             held = [(dq, layout.batch), (key_sums.dk, cuts.slab_shape), (key_sums.dv, cuts.slab_shape)]
             found = [
