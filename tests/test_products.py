@@ -140,6 +140,21 @@ def test_every_linear_kernel_over_several_jobs(sizes, rng, tiny_pieces):
     assert methods >= everything
 
 
+@pytest.mark.parametrize("density", [0.1, 0.6])
+@pytest.mark.parametrize("outputs", [20, 64, 130, 192])
+@pytest.mark.parametrize("rows", [1, 2, 3, 271])
+def test_skipping_row_by_row_and_in_pairs(rows, outputs, density, rng, tiny_pieces):
+    """An odd row has no partner, wherever the threads' jobs start. A NaN stays in its own row."""
+    x, weight = random_array(rng, (rows, 200), density, np.float32), random_array(rng, (outputs, 200), 1, np.float32)
+    x[1:2, 5] = np.nan
+    results = []
+    for threads in (1, 5):
+        sparsenn.set_num_threads(threads)
+        results.append(sparsenn.linear(x, weight, path=Method("product/skipping")))
+    assert_close(results[0], x.astype(float) @ weight.T.astype(float))
+    np.testing.assert_array_equal(*results)
+
+
 @pytest.mark.parametrize("bias", [(), (700,)])
 def test_a_large_product_may_be_left_to_blas(bias, rng):
     shapes = {"x": (600, 640), "weight": (700, 640), "bias": bias}

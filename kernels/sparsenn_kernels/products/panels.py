@@ -28,6 +28,7 @@ from .ahead import Ahead, Integers, fetch, pace
 
 SPARE_ROWS = 8  # a register tile may run this far past the last row
 WORD = 64  # the longest segment whose zeros can be skipped
+_SPARSEST_PAIRS = 0.28  # below this density, two rows share too few nonzeros to repay a third mispredicted branch
 Floats = Annotated[Any, "element"]
 Sums = tuple[Vector, ...]  # one row's, a register each
 
@@ -163,8 +164,9 @@ def _plus_lowest_bit(sums: Sums, word: int, values: Pointer, rows: Pointer) -> S
 
 
 @primitive
-def _both(first: Sums, second: Sums) -> Sums:
-    return tuple(one + other for one, other in zip(first, second, strict=True))
+def _both_plus_lowest_bit(pair: tuple[Sums, Sums], word: int, lines: tuple[Pointer, Pointer], rows: Pointer) -> Any:
+    at = trailing_zeros(word)
+    return _plus_outer_product(pair, lines, at, in_register(rows + at * (len(pair[0]) * lanes_of(rows))))
 
 
 @primitive
@@ -174,41 +176,98 @@ def _prefetch_word(values: Pointer) -> None:
         prefetch(line + at)
 
 
+@inlined
+def _word_of(left: Left, depth: Depth, row: int, segment: int) -> tuple[int, Pointer]:
+    """A segment's bits, of which a spare row has none, and its values, on their way to the cache.
+
+    A word's end is a mispredicted branch. So the loops ask for each word one turn early, and restart sooner.
+    """
+    start = left.starts[row] + depth.segments[2 * segment]
+    _prefetch_word(left.values + start)
+    word = _bits_of(left.bits, start, depth.segments[2 * segment + 1])
+    return word & -np.int64(row < left.rows), left.values + start
+
+
 @cache
 def _by_bits(registers: int, is_one_word: bool) -> Routine:
-    is_narrow = registers <= 4  # too few sums to hide an addition's latency, so there are two sets
-
     def multiply_by_bits(left: Left, depth: Depth, panel: Floats, sums: Floats, ahead: Ahead) -> None:
+        if left.rows == 0:
+            return
         width, rate = registers * lanes_of(panel), pace(ahead, (left.rows + 1) >> 1)
-        first_offset, first_length = depth.segments[0], depth.segments[1]
+        segments, coming = 1 if is_one_word else depth.number, _word_of(left, depth, 0, 0)
         for row in range(left.rows):
             if row & 1 == 0:
                 fetch(ahead, rate, row >> 1)
-            total, other, rows, seen = _zeros(panel, registers), _zeros(panel, registers), panel, 0
-            for segment in range(1 if is_one_word else depth.number):
-                offset = first_offset if is_one_word else depth.segments[2 * segment]
-                length = first_length if is_one_word else depth.segments[2 * segment + 1]
-                start = left.starts[row] + offset
-                word, values = _bits_of(left.bits, start, length), left.values + start
-                _prefetch_word(left.values + (left.starts[row + 1] + offset))
+            total, rows, seen = _zeros(panel, registers), panel, 0
+            for segment in range(segments):
+                word, values = coming
+                next_row, next_segment = (row, segment + 1) if segment + 1 < segments else (row + 1, 0)
+                coming = _word_of(left, depth, next_row, next_segment)
                 seen |= word
                 while word:
                     total, word = _plus_lowest_bit(total, word, values, rows), without_lowest_bit(word)
-                    if is_narrow and word:
-                        other, word = _plus_lowest_bit(other, word, values, rows), without_lowest_bit(word)
-                rows += length * width
+                rows += depth.segments[2 * segment + 1] * width
             if seen:
-                _add_to(sums + left.sum_starts[row], _both(total, other) if is_narrow else total)
+                _add_to(sums + left.sum_starts[row], total)
 
     return routine(multiply_by_bits)
 
 
-def panel_loops(skips: bool, dtype: np.dtype[Any], widths: Iterable[int], is_one_word: bool) -> NDArray[np.int64]:
+@cache
+def _by_pairs_of_bits(registers: int, is_one_word: bool) -> Routine:
+    """Two rows at a time. Loads limit the loop, and where both rows are nonzero they share those of the panel."""
+    is_narrow = registers <= 4  # one row has too few sums to hide an addition's latency
+
+    def multiply_by_pairs_of_bits(left: Left, depth: Depth, panel: Floats, sums: Floats, ahead: Ahead) -> None:
+        if left.rows == 0:
+            return
+        width, rate = registers * lanes_of(panel), pace(ahead, (left.rows + 1) >> 1)
+        segments = 1 if is_one_word else depth.number
+        coming = _word_of(left, depth, 0, 0), _word_of(left, depth, 1, 0)
+        for row in range(0, left.rows, 2):
+            fetch(ahead, rate, row >> 1)
+            upper, lower, rows, seen = _zeros(panel, registers), _zeros(panel, registers), panel, 0
+            for segment in range(segments):
+                (first, above), (second, below) = coming
+                next_row, next_segment = (row, segment + 1) if segment + 1 < segments else (row + 2, 0)
+                coming = (
+                    _word_of(left, depth, next_row, next_segment),
+                    _word_of(left, depth, next_row + 1, next_segment),
+                )
+                seen |= first | second
+                shared = first & second
+                first, second = first ^ shared, second ^ shared
+                while shared:
+                    upper, lower = _both_plus_lowest_bit((upper, lower), shared, (above, below), rows)
+                    shared = without_lowest_bit(shared)
+                while is_narrow and first != 0 and second != 0:
+                    upper, first = _plus_lowest_bit(upper, first, above, rows), without_lowest_bit(first)
+                    lower, second = _plus_lowest_bit(lower, second, below, rows), without_lowest_bit(second)
+                while first:
+                    upper, first = _plus_lowest_bit(upper, first, above, rows), without_lowest_bit(first)
+                while second:
+                    lower, second = _plus_lowest_bit(lower, second, below, rows), without_lowest_bit(second)
+                rows += depth.segments[2 * segment + 1] * width
+            if seen:
+                _add_tile(sums, left.sum_starts + row, (upper, lower))
+
+    return routine(multiply_by_pairs_of_bits)
+
+
+def _skipping_loop(registers: int, is_one_word: bool, density: float) -> Routine:
+    has_room_for_pairs = 2 * registers + 3 <= tuning().registers
+    loop = _by_pairs_of_bits if has_room_for_pairs and density >= _SPARSEST_PAIRS else _by_bits
+    return loop(registers, is_one_word)
+
+
+def panel_loops(
+    skips: bool, dtype: np.dtype[Any], widths: Iterable[int], is_one_word: bool, density: float
+) -> NDArray[np.int64]:
     """The table that `multiply_panel` takes, for panels of these widths, whose depth may be one word."""
     table = np.zeros(max(widths) * dtype.itemsize // vector_bytes() + 1, np.int64)
     for registers in {width * dtype.itemsize // vector_bytes() for width in widths} - {0}:
         height = tuning().tile_rows if registers == tuning().tile_registers else SPARE_ROWS
-        loop = _by_bits(registers, is_one_word) if skips else _by_tiles(registers, height)
+        loop = _skipping_loop(registers, is_one_word, density) if skips else _by_tiles(registers, height)
         table[registers] = loop.address(element=dtype)
     return table
 

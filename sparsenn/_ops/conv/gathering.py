@@ -105,7 +105,7 @@ def _by_panels(gather: Gather, dtype: DType, density: float, paneling: Paneling,
     def prepare(seconds: float) -> Run:
         panels = panels_of(gather, spread, paneling.depth, WORD if skips else paneling.depth, not skips)
         loops = paneling._replace(is_one_word=len(panels.segments) == panels.number).loops(
-            dtype, spread * chunk, last_paneling.columns
+            dtype, density, spread * chunk, last_paneling.columns
         )
         workers = Workers(forward.gather_by_panels, jobs, seconds, *rooms)
         return lambda target, source, weight, bias: workers(

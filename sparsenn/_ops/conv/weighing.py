@@ -50,7 +50,7 @@ def _adding_parts(parts: int, run: Callable[[Array, Any, Any], None]) -> Run:
 def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None) -> Method:
     """Dense, or skipping the zeros of the target, whose form is then given. `size` is the whole gradient's."""
     channels, windows, block = gather.channels, windows_of(gather), gathering.block_cells(dtype)
-    columns = taps_of(gather) * channels.inputs
+    columns, density = taps_of(gather) * channels.inputs, 1.0 if skipped is None else skipped.density
     paneling, band = Paneling.of(skipped is not None, columns, dtype), evenly(channels.outputs, _WIDEST_BAND, 8)
     strips, bands = ceil_divide(columns, paneling.width), ceil_divide(channels.outputs, band)
     job_strips = evenly(strips, max(5 * block // 4 // (band * paneling.width), 1))
@@ -84,7 +84,7 @@ def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None) -> 
             "marked": scaled(dtype, windows * outputs * across * paneling.skips),
         },
         {"moved": scaled(dtype, picked), "moved_runs": picked / min(run_length(tiling.gather, 1), paneling.width)},
-        paneling.work(outputs * tiling.tiles, windows / tiling.tiles, 1.0 if skipped is None else skipped.density),
+        paneling.work(outputs * tiling.tiles, windows / tiling.tiles, density),
         tiling.source_work(channels.inputs, jobs, dtype),
         tiling.target_work(min(band, channels.outputs), windows * outputs * across, dtype, True),
         copy_work(
@@ -94,7 +94,8 @@ def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None) -> 
     )
 
     def prepare(seconds: float) -> Run:
-        picks, loops = panels_of(tiling.gather, 1, paneling.width, paneling.width, True), paneling.loops(dtype, columns)
+        picks = panels_of(tiling.gather, 1, paneling.width, paneling.width, True)
+        loops = paneling.loops(dtype, density, columns)
         workers = Workers(weights.weigh_by_panels, jobs * parts, seconds, *rooms)
         add_up = Launch(weights.add_up_weights, channels.groups * bands * strips, price_steps({"filled": totals}))
 

@@ -100,7 +100,7 @@ def blocked_route(product: Product, skips: bool) -> Route:
 
     def prepare(seconds: float) -> Step:
         blocking = priced if get_num_threads() <= FITTED_THREADS else _blocking(product, paneling, get_num_threads())
-        jobs, loops = math.prod(_cuts(blocking)), paneling.loops(dtype, columns)
+        jobs, loops = math.prod(_cuts(blocking)), paneling.loops(dtype, a.form.density, columns)
         workers = Workers(matmul.multiply_matrices, jobs, seconds, *with_tables(matmul.workspace(blocking), dtype))
 
         def step(out: Array, operands: Sequence[Any], bias: Array) -> None:

@@ -70,11 +70,11 @@ class Paneling(NamedTuple):
     def path(self) -> str:
         return "sparse" if self.skips else "dense"
 
-    def loops(self, dtype: DType, *all_columns: int) -> Array:
-        """The inner loops for products of so many columns."""
+    def loops(self, dtype: DType, density: float, *all_columns: int) -> Array:
+        """The inner loops for products of so many columns, whose left operand has this density."""
         padded = [round_up(columns, self.lanes << self.skips) for columns in all_columns]
         widths = [width for columns in padded for width in (min(columns, self.width), columns % self.width)]
-        return panel_loops(self.skips, dtype, widths, self.is_one_word)
+        return panel_loops(self.skips, dtype, widths, self.is_one_word, density)
 
     def work(self, rows: float, depth: float, density: float, run: float = math.inf) -> Work:
         """The left operand's depth is contiguous in runs of `run`."""
