@@ -28,13 +28,15 @@ def _seeded():
 @pytest.fixture
 def eager(monkeypatch):
     """Takes every call that can be taken, however small and full."""
-    from sparsenn.torch._accelerate import fused, products, rules
+    from sparsenn.torch._accelerate import fused, linear, products, rules
 
     for function, rule in rules.RULES.items():
         size = partial(lambda size, *args, **kwargs: 1 + size(*args, **kwargs), rule.size)
         monkeypatch.setitem(rules.RULES, function, rule._replace(size=size))
     monkeypatch.setattr(fused, "_SMALL", 0)
     monkeypatch.setattr(fused, "_SHORTEST_UNFUSED", 0)
+    monkeypatch.setattr(linear, "_LARGE", 0)
+    monkeypatch.setattr(products, "_has_zeros", lambda product, tensor: True)
     monkeypatch.setattr(products, "_CLEAR_WIN", 100)
     monkeypatch.setattr(products, "_TAKING_SECONDS", 0)
 
@@ -129,9 +131,16 @@ def test_at_its_own_sizes_it_takes_a_product_only_for_its_zeros():
     model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256))
     with torch.no_grad():
         model[0].bias -= 1.2  # which leaves about 2% of the activations
-    paths = [(decision.op, decision.path) for decision in check(model, torch.randn(512, 256))]
+    paths = [(decision.op, decision.path) for decision in check(model, torch.randn(1024, 256))]
     assert paths[:3] == [("linear", "torch"), ("relu", "torch"), ("linear", "sparse")]
     assert paths[-1] == ("linear_backward", "sparse")  # of the first layer, whose gradient is mostly zeros
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_middling_product_joins_the_graph_as_ours_only_if_its_input_has_zeros(is_full):
+    model, x = nn.Linear(1024, 256), (torch.randn(512, 1024) - 2).relu() + is_full
+    assert taken(check(model, x)) == (set() if is_full else {"linear", "linear_backward"})
+    assert (type(accelerate(copy.deepcopy(model))(x).grad_fn) is type(model(x).grad_fn)) == is_full
 
 
 def test_small_calls_stay_pytorchs_and_say_so():

@@ -82,4 +82,5 @@ def run(
     call = Call(
         f"conv{axes}d", ("x", "weight", "bias")[: len(tensors)], options | {"channels_last": bool(order)}, order
     )
-    return multiply(Product(call, forward, backward, _handicap(weight, groups, bool(order)), _DENSEST), tensors)
+    handicap = _handicap(weight, groups, bool(order))
+    return multiply(Product(call, forward, backward, handicap, _DENSEST, may_be_full=True), tensors)
