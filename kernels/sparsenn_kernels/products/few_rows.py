@@ -8,7 +8,7 @@ from ..lang.vector import minimum
 from ..picked_rows import add_weighted_rows, dot_rows
 from ..runtime.launch import range_kernel
 
-STRIP_COLUMNS, DOT_COLUMNS = 32, 16  # of the result, in an item of the range
+DOT_COLUMNS = 16
 _LISTED = 256
 
 
@@ -22,6 +22,7 @@ class FewRows(NamedTuple):
     b_stride: int  # along its axis that isn't contiguous
     bias_stride: int
     skips: bool
+    step: int  # the result's columns in an item of the range. For dots, `DOT_COLUMNS`
 
 
 @range_kernel
@@ -30,7 +31,7 @@ def few_rows_by_sums(
 ) -> None:
     """The rows of `b` are contiguous, and the result is a weighted sum of them."""
     picks, values = int_scratch(_LISTED), scratch(a, _LISTED)
-    column, stop = first * STRIP_COLUMNS, minimum(last * STRIP_COLUMNS, sizes.columns)
+    column, stop = first * sizes.step, minimum(last * sizes.step, sizes.columns)
     for row in range(sizes.rows):
         for at in range(column, stop):
             out[row * sizes.columns + at] = bias[at * sizes.bias_stride]

@@ -21,6 +21,14 @@ def _arguments(x: Any, shape: Shape | None, dtype: DType) -> Arguments:
 def _trials(spec: OpSpec, dice: Dice) -> Iterator[Trial]:
     for _ in range(4):
         yield from _layer_trials(spec, dice)
+    yield _inference_trial(spec, dice)
+
+
+def _inference_trial(spec: OpSpec, dice: Dice) -> Trial:
+    """A sample or a few, after a ReLU. These have kernels of their own, which the other trials seldom reach."""
+    rows, inputs, outputs = dice.pick(1, 1, 2, 4, 12), dice.size(100, 2000), dice.size(100, 2000)
+    x = random_csr(rows, inputs, dice.pick(0.05, 0.2, 0.5, 0.7), FLOAT32).toarray()
+    return spec.forward, {"x": x, "weight": normal((inputs, outputs), FLOAT32).T}
 
 
 def _layer_trials(spec: OpSpec, dice: Dice) -> Iterator[Trial]:

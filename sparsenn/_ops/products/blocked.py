@@ -28,7 +28,7 @@ _SKIPPED_SUMS = Model("product/few_row_skips", overhead=2e-6, products=4.5e-11, 
 _DOTS = Model("product/few_row_dots", overhead=2e-6, products=2.5e-11, b_cells=8e-11, dots=2e-9)
 _BLAS = Model("product/blas", overhead=2e-5, products=1.2e-11, operand_cells=3e-10, result_cells=5e-10)
 _MOST_JOB_ROWS, _ROW_UNIT, _FEWEST_JOB_ROWS = 264, 24, 96  # whole register tiles, of 4, 6 or 8 rows
-_MOST_FEW_ROWS = 32
+_MOST_FEW_ROWS, _WIDEST_STRIP = 32, 1024
 _DEEPEST_BLOCK = 128  # two blocks of `a` are staged at a time
 # BLAS's idle threads spin, and starve ours in the ops that follow. So it must be clearly faster, on a large product.
 _BLAS_HANDICAP, _FEWEST_BLAS_PRODUCTS = 1.05, 1 << 28
@@ -112,6 +112,13 @@ def blocked_route(product: Product, skips: bool) -> Route:
     return Route(paneling.path, paneling.model, work, held_bytes + nbytes, prepare, a.form if skips else None)
 
 
+def _strip_columns(columns: int) -> int:
+    """One strip for each thread if it can be, since each lists `a` anew, and a narrow one reads `b` in scraps."""
+    threads = get_num_threads()
+    strips = round_up(ceil_divide(columns, _WIDEST_STRIP), threads)
+    return round_up(ceil_divide(columns, strips), 32)
+
+
 def few_row_routes(product: Product, may_skip: bool) -> Iterator[Route]:
     (a, b, out_steps, bias_steps, held_bytes), dtype = product, product.dtype
     rows, depth, columns = product.sizes
@@ -131,10 +138,6 @@ def few_row_routes(product: Product, may_skip: bool) -> Iterator[Route]:
 
     def route(model: Model, by_dots: bool, skips: bool) -> Route:
         kernel = few_rows.few_rows_by_dots if by_dots else few_rows.few_rows_by_sums
-        items = ceil_divide(columns, few_rows.DOT_COLUMNS if by_dots else few_rows.STRIP_COLUMNS)
-        sizes = few_rows.FewRows(
-            rows, depth, columns, a.row_step, b.column_step if by_dots else b.row_step, bias_steps[1], skips
-        )
         density, cells = (
             a.form.density if skips else 1,
             scaled(dtype, round_up(depth, 16) * columns if by_dots else depth * round_up(columns, 16)),
@@ -143,7 +146,10 @@ def few_row_routes(product: Product, may_skip: bool) -> Iterator[Route]:
         own |= {"dots": rows * columns} if by_dots else {"listed": rows * depth}
 
         def prepare(seconds: float) -> Step:
-            launch, read_a = Launch(kernel, items, FITTED_THREADS * seconds), a.view.read
+            step = few_rows.DOT_COLUMNS if by_dots else _strip_columns(columns)
+            b_stride = b.column_step if by_dots else b.row_step
+            sizes = few_rows.FewRows(rows, depth, columns, a.row_step, b_stride, bias_steps[1], skips, step)
+            launch, read_a = Launch(kernel, ceil_divide(columns, step), FITTED_THREADS * seconds), a.view.read
             return lambda out, operands, bias: launch((read_a(operands), read_b(operands), bias, out, sizes))
 
         work, nbytes = add_work(own, a.view.work, b_view.work), held_bytes + a.view.nbytes + b_view.nbytes
