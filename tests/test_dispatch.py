@@ -163,3 +163,17 @@ def test_a_trace_sees_only_its_own_thread_or_task():
         return await asyncio.gather(traced(sparsenn.relu), traced(sparsenn.softmax))
 
     assert asyncio.run(both()) == [["relu"], ["softmax"]]
+
+
+def test_a_large_overhead_brings_no_threads_to_a_tiny_call(monkeypatch):
+    shared = []
+    monkeypatch.setattr("sparsenn._runtime.threads._sharing", lambda *arguments: shared.append(arguments) or ())
+    sparsenn.set_num_threads(2)
+    costs.use({"relu/dense": {"overhead": 1e-3}}, "a test")
+    try:
+        sparsenn.relu(np.ones(10_000, np.float32))
+        assert not shared
+        sparsenn.relu(np.ones(2_000_000, np.float32))
+        assert shared
+    finally:
+        costs.forget()

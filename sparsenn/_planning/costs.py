@@ -138,6 +138,11 @@ def price(work: OwnedWork) -> float:
     return seconds
 
 
+def shareable_seconds(work: OwnedWork) -> float:
+    """One thread's time for all but the call's overhead, which no other thread can help with."""
+    return FITTED_THREADS * price({key: amount for key, amount in work.items() if key[1] != "overhead"})
+
+
 def price_steps(work: Work) -> float:
     """Of shared steps alone."""
     return price({(SHARED, kind): amount for kind, amount in work.items()})

@@ -9,7 +9,7 @@ from .._storage.forms import Form
 from .._storage.operands import DType
 from .._storage.result import Result
 from .._storage.sparse import Shape
-from .costs import Model, OwnedWork, Work, add_work, price
+from .costs import Model, OwnedWork, Work, add_work, price, shareable_seconds
 
 Path = Literal["auto", "dense", "sparse"]
 Run = Callable[..., Any]  # (out, *operands, *values) -> what the op returns
@@ -29,7 +29,7 @@ class Route(NamedTuple):
     model: Model
     work: Work
     nbytes: float  # of the result and the workspace
-    prepare: Callable[[float], Run]  # is given its estimated seconds, by which it splits the work among threads
+    prepare: Callable[[float], Run]  # is given its `shareable_seconds`, by which it splits the work among threads
     lead: Form | float | None = None  # the operand whose entries it follows, or their density
     is_last_resort: bool = False  # "auto" takes it only if nothing else fits
     handicap: float = 1.0  # how many times faster than the others it must be
@@ -113,7 +113,8 @@ class Request(NamedTuple):
             reason = _explain(allowed, seconds) if known or best.path == "sparse" else _NOT_WORTH_LOOKING
         methods = {allowed[number].model.name: seconds[number] for number in reversed(fitting)}
         lead = known[0] if known else None
-        return Choice(best.path, lead, reason, estimate, works[fitting[0]], methods, lambda: best.prepare(estimate))
+        work = works[fitting[0]]
+        return Choice(best.path, lead, reason, estimate, work, methods, lambda: best.prepare(shareable_seconds(work)))
 
     def produce(self, result: Result, *routes: Route, advice: str = "") -> Choice:
         """`choose`, for routes that each return `result`. They are never prepared for an empty one."""

@@ -23,7 +23,7 @@ __all__ = ["Team", "borrow", "borrowed"]
 
 Returned = TypeVar("Returned")
 
-_HANDOFF_SECONDS = 40e-6  # a thread is worth this much work in Python tasks, which pass the GIL around
+_HANDOFF_SECONDS = 80e-6  # a thread is worth this much work in Python tasks, which pass the GIL around
 _SEAT_SECONDS = 12e-6  # and this much in one kernel
 _SMALLEST_CHUNK_SECONDS = 4e-6
 _LONGEST_LAUNCH_SECONDS = 0.1  # Python sees Ctrl-C only between launches, and between pieces

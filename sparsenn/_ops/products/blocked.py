@@ -149,7 +149,7 @@ def few_row_routes(product: Product, may_skip: bool) -> Iterator[Route]:
             step = few_rows.DOT_COLUMNS if by_dots else _strip_columns(columns)
             b_stride = b.column_step if by_dots else b.row_step
             sizes = few_rows.FewRows(rows, depth, columns, a.row_step, b_stride, bias_steps[1], skips, step)
-            launch, read_a = Launch(kernel, ceil_divide(columns, step), FITTED_THREADS * seconds), a.view.read
+            launch, read_a = Launch(kernel, ceil_divide(columns, step), seconds), a.view.read
             return lambda out, operands, bias: launch((read_a(operands), read_b(operands), bias, out, sizes))
 
         work, nbytes = add_work(own, a.view.work, b_view.work), held_bytes + a.view.nbytes + b_view.nbytes
