@@ -84,18 +84,10 @@ def aligned_middle(target: Pointer, first: int, last: int) -> tuple[int, int]:
 
 
 @inlined
-def store_aligned(target: Pointer, pair: Any, streams: bool) -> None:
-    """Stores a pair of registers within an `aligned_middle`."""
-    if streams:
-        stream(target, pair)
-    else:
-        store(target, pair)
-
-
-@inlined
 def stream_copy(target: Pointer, source: Pointer, count: int) -> None:
     start, stop = aligned_middle(target, 0, count)
     for at in range(start, stop, lanes_of(target, 2)):
         stream(target + at, load(source + at, 2))
     for at, size in ((0, start), (stop, count - stop)):
-        store_first(target + at, load_first(source + at, size, 0, 2), size)
+        for index in range(at, at + size):  # on AMD, masked stores that span streamed lines double the time
+            target[index] = source[index]
