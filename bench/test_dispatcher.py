@@ -40,9 +40,10 @@ SHAPES = {
 }
 
 
-def seconds_choosing(call):
-    """Of all that a call does before its kernels: checking, sampling the density and finding the plan."""
-    return min(seconds_each([partial(planned, call)]) for _ in range(7))
+def extra_choosing(call, other):
+    """The extra time that a call takes before its kernels: to check, sample the density and find the plan."""
+    turns = [[seconds_each([partial(planned, each)]) for each in (call, other)] for _ in range(9)]
+    return max(statistics.median(first - second for first, second in turns), 0)
 
 
 def slowdown(op, arguments, warmed):
@@ -53,7 +54,7 @@ def slowdown(op, arguments, warmed):
         return None
     # Timing one plan against itself would measure only noise. What auto adds to it is timed apart.
     same = next((path for path in PATHS if works[path] == works["auto"]), "auto")
-    choosing = 0 if same == "auto" else max(seconds_choosing(calls["auto"]) - seconds_choosing(calls[same]), 0)
+    choosing = 0 if same == "auto" else extra_choosing(calls["auto"], calls[same])
     runners = {path: Runner(calls[path]) for path in dict.fromkeys((*PATHS, same))}
     for path in runners:
         if (route := (op, *works[path])) not in warmed:
