@@ -19,7 +19,7 @@ from .work import BACKWARD, FORWARD, Method, work_of
 
 KERNELS: dict[Method, Kernel] = {"dense": "tiles", "few": "few", "sparse": "rows", "listed": "rows"}
 _MOST_FEW, _USUALLY_FEW, _NARROWEST_FOR_FEW = 16, 8, 32  # it sums along rows, which must fill its vectors
-_SMALLEST_SURVEYED = 1 << 21  # in multiply-adds
+_SMALLEST_SURVEYED, _SMALLEST_SURVEYED_PATTERN = 1 << 21, 1 << 24  # multiply-adds; a pattern's entries are known anyway
 
 
 class Way(NamedTuple):
@@ -102,12 +102,13 @@ def choose_route(
     if (found := request.findings) is not None:
         return choose(found) if mask is None or mask.is_sparse else choose(found, min(found.allowed / every, 1.0))
     pairs = unsurveyed(call)
-    if not call.is_restricted or every * (call.widths + 20) < _SMALLEST_SURVEYED:
+    smallest = _SMALLEST_SURVEYED_PATTERN if call.has_pattern and call.band.is_open else _SMALLEST_SURVEYED
+    if not call.is_restricted or every * (call.widths + 20) < smallest:
         return choose(pairs)
     if call.has_pattern and call.band.is_open:
         in_full_tiles = choose(pairs._replace(tiled=pairs.allowed, partial=0))
-        if in_full_tiles.path == "sparse":  # then no arrangement of the entries could favour tiles
-            return in_full_tiles
+        if in_full_tiles.path == "sparse" and (scattered := choose(pairs)).path == "sparse":
+            return scattered  # no arrangement of the entries could favour tiles, so they need no survey
     survey = surveyor(call)
     least = choose(Pairs(0, 0, 0, 0))  # refuses now what could never fit, before the mask is converted
     return least._replace(survey=lambda *operands: survey(Given(*operands[-len(Given._fields) :])))

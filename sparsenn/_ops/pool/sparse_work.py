@@ -39,7 +39,10 @@ def pairing_work(pooling: Pooling, entries: float) -> Work:
     geometry = pooling.geometry
     entries, windows = entries * _serial_factor(pooling), pooling.planes * geometry.windows * _serial_factor(pooling)
     pairs = entries * mean_overlap(pooling)
-    listing = {"table_reads": entries * geometry.overlap} if has_table(pooling) else {"divided": entries}
+    is_tiling = geometry.overlap == 1 and mean_overlap(pooling) >= 1  # then the entries are the pairs, with no copy
+    listing = (
+        {"table_reads": entries * geometry.overlap * (not is_tiling)} if has_table(pooling) else {"divided": entries}
+    )
     touched = windows * -math.expm1(-pairs / (windows or 1))
     return {"pairs": pairs, "touched": touched, "ranked_words": min(windows / 64, 8 * pairs), **listing}
 
