@@ -19,8 +19,8 @@ def _arguments(x: Any, shape: Shape | None, dtype: DType) -> Arguments:
 
 
 def _trials(spec: OpSpec, dice: Dice) -> Iterator[Trial]:
-    for _ in range(4):
-        yield from _layer_trials(spec, dice)
+    for most_products in (5e8, 5e8, 5e8, 5e8, 3e6, 3e6):  # in small layers, the routes' overheads decide
+        yield from _layer_trials(spec, dice, most_products)
     yield _inference_trial(spec, dice)
 
 
@@ -31,9 +31,10 @@ def _inference_trial(spec: OpSpec, dice: Dice) -> Trial:
     return spec.forward, {"x": x, "weight": normal((inputs, outputs), FLOAT32).T}
 
 
-def _layer_trials(spec: OpSpec, dice: Dice) -> Iterator[Trial]:
-    rows, inputs = dice.size(8, 2000) if dice.chance(0.85) else 1, dice.size(64, 8000)
-    outputs = max(min(dice.size(10, 2000), int(5e8 / rows / inputs), int(4e6 / inputs)), 1)
+def _layer_trials(spec: OpSpec, dice: Dice, most_products: float) -> Iterator[Trial]:
+    scale = (most_products / 5e8) ** 0.5
+    rows, inputs = dice.size(8, 2000 * scale) if dice.chance(0.85) else 1, dice.size(64, 8000 * scale)
+    outputs = max(min(dice.size(10, 2000), int(most_products / rows / inputs), int(4e6 / inputs)), 1)
     kinds = dice.pick(
         ("csr", "full"), ("csr", "full"), ("zeros", "full"), ("zeros", "full"), ("full", "csr"), ("csr", "csr")
     )
