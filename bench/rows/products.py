@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import models
 import sparsenn
+import sparsenn.torch
 from harness import Sides, assert_agree, row
 from peers import in_torch_layouts, onnx_op, torch_call, torch_step
 from workloads import linear, normal, step
@@ -77,6 +78,11 @@ def feed_forward(density):
     x, weight = normal(LAYER[:2], density=density), normal(LAYER[:0:-1], seed=1)
     sides.peers["ONNX Runtime"] = partial(onnx_op("MatMul", x, constants=[np.ascontiguousarray(weight.T)]), x)
     return sides
+
+
+def on_tensors():
+    x, weight = torch.from_numpy(normal(LAYER[:2])), torch.from_numpy(normal(LAYER[:0:-1], seed=1))
+    return Sides(lambda: sparsenn.torch.linear(x, weight), {"PyTorch": lambda: F.linear(x, weight)})
 
 
 def one_sample(width=420, depth=10):
@@ -230,7 +236,8 @@ TABLES = {
     "linear": [
         row(f"linear, (1024, 3072) to 768, weight in C order, x {share:.0%} nonzero", floor, feed_forward, share)
         for share, floor in [(1, 0.95), (0.5, 1.15), (0.25, 1.6), (0.1, 3), (0.03, 5)]
-    ],
+    ]
+    + [row("`sparsenn.torch.linear`, (1024, 3072) to 768, full, against PyTorch alone", None, on_tensors)],
     "cliffs": [
         row("float16 linear, one row, 4096²", 0.9, one_row, "float16"),
         row("one row by an unaligned (50257, 768) weight", 0.9, one_row, "unaligned", 50257, 768),
