@@ -155,6 +155,19 @@ def test_skipping_row_by_row_and_in_pairs(rows, outputs, density, rng, tiny_piec
     np.testing.assert_array_equal(*results)
 
 
+@pytest.mark.parametrize(
+    ("x", "weight", "options"),
+    [
+        ((5, 64, 1), (41, 64, 5), {"stride": 2, "padding": 2}),
+        ((32, 64, 15, 15), (32, 64, 3, 3), {}),
+    ],
+)
+def test_an_odd_row_of_spread_taps_writes_no_sums_for_its_missing_partner(x, weight, options, rng, tiny_pieces):
+    """They would lie past the workspace, in the next thread's. Only a run with bounds checks sees that every time."""
+    arrays = {"x": random_array(rng, x, 0.5, np.float32), "weight": random_array(rng, weight, 1, np.float32)}
+    assert "product/skipping" in check_layer(RECORDS[f"conv{len(x) - 2}d"], arrays, {}, options)
+
+
 @pytest.mark.parametrize("bias", [(), (700,)])
 def test_a_large_product_may_be_left_to_blas(bias, rng):
     shapes = {"x": (600, 640), "weight": (700, 640), "bias": bias}

@@ -249,7 +249,9 @@ def _by_pairs_of_bits(registers: int, is_one_word: bool) -> Routine:
                     lower, second = _plus_lowest_bit(lower, second, below, rows), without_lowest_bit(second)
                 rows += depth.segments[2 * segment + 1] * width
             if seen:
-                _add_tile(sums, left.sum_starts + row, (upper, lower))
+                _add_to(sums + left.sum_starts[row], upper)
+                if row + 1 < left.rows:  # with spread taps, the sums that spare rows add to are narrower than a panel
+                    _add_to(sums + left.sum_starts[row + 1], lower)
 
     return routine(multiply_by_pairs_of_bits)
 
