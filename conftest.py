@@ -4,6 +4,9 @@ import pytest
 
 import sparsenn
 
+# Looking for examples imports a module, and this one, which has none, needs the `autograd` extra.
+collect_ignore = ["sparsenn/_tools/primitives.py"]
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _no_user_profile(tmp_path_factory):
