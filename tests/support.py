@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,8 @@ import sparsenn
 from sparsenn._runtime.threads import Launch
 from sparsenn_kernels.runtime.kernel import Kernel
 
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
 PATHS = ("dense", "sparse")
 ONE_ROUTE = {
     *[name + suffix for name in ("layer_norm", "log_softmax", "cross_entropy") for suffix in ("", "_backward")],

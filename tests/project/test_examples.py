@@ -3,13 +3,14 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from support import ROOT
+
 
 def run_example(name, *arguments):
-    script = Path(__file__).parent.parent / "examples" / name
+    script = ROOT / "examples" / name
     output = subprocess.run([sys.executable, script, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
     return output, float(output.split()[-1])
 

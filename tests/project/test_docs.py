@@ -3,7 +3,6 @@
 import importlib.util
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 import scipy.sparse as sp
@@ -12,8 +11,8 @@ from sparsenn._cli import sweep
 from sparsenn._cli.main import main
 from sparsenn._planning import costs
 from sparsenn._tools import calibrate
+from support import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

@@ -1,7 +1,6 @@
 """What is released stays: programs and command lines keep working, and a stored profile still opens."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,9 +8,8 @@ import pytest
 import sparsenn
 import surface
 from sparsenn._planning.profile import this_machine
-from support import python
+from support import DATA, python
 
-DATA = Path(__file__).with_name("data")
 RELEASED = json.loads((DATA / "interface-0.1.0.json").read_text())
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,8 +14,9 @@ from sparsenn._planning import costs
 from sparsenn._planning.profile import this_machine, write_profile
 from sparsenn._tools import calibrate as calibration
 from sparsenn._tools.fitting import Timed, fit_rates
+from support import DATA
 
-VERSION_1 = json.loads(Path(__file__).with_name("data").joinpath("profile-v1.json").read_text())
+VERSION_1 = json.loads((DATA / "profile-v1.json").read_text())
 
 
 @pytest.fixture(autouse=True)
