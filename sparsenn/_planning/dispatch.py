@@ -13,13 +13,20 @@ from .costs import Model, OwnedWork, Work, add_work, price, shareable_seconds
 
 Path = Literal["auto", "dense", "sparse"]
 Run = Callable[..., Any]  # (out, *operands, *values) -> what the op returns
+_CLEAR_WIN = 0.9  # of a rival's time, since both times are estimates
 _NOT_WORTH_LOOKING = "no density would repay looking for the zeros"
 
 
 class Method(NamedTuple):
-    """A private `path`, by which tests and calibration force one route. Where there is none such, it is "auto"."""
+    """A private `path`, by which tests and calibration force one route. Some part of the call must have it."""
 
     model: str
+
+
+class Quote(NamedTuple):
+    """A private `path`, for which an op runs nothing, and returns the `Choice` that it makes for this one."""
+
+    path: Any
 
 
 class Route(NamedTuple):
@@ -55,8 +62,14 @@ def check_path(path: object) -> None:
         raise ValueError(f"path must be 'auto', 'dense' or 'sparse', got {path!r}")
 
 
+def check_forced(path: object, choice: Choice) -> None:
+    """Of a whole call's choice, since a backward op's products may each lack the route that the other has."""
+    if isinstance(path, Method) and path.model not in (*choice.methods, *[model for model, _ in choice.work]):
+        raise ValueError(f"this call has no route {path.model!r}; it has {', '.join(sorted(choice.methods))}")
+
+
 def _allowed(path: str | Method, routes: Sequence[Route]) -> Sequence[Route]:
-    """An op with only one path runs it for every `path`."""
+    """An op with only one path runs it for every `path`, and a product chooses freely if it lacks a forced route."""
     wanted = [route for route in routes if path in (route.path, (route.model.name,))]
     return wanted or routes
 
@@ -69,6 +82,14 @@ def _explain(routes: Sequence[Route], seconds: Sequence[float]) -> str:
         f"{path} {1e3 * estimate:.3g} ms" if estimate < math.inf else f"{path} over the memory limit"
         for path, estimate in by_path.items()
     )
+
+
+def contest(ours: Choice, rival: str, seconds: float, toll_seconds: float) -> Choice:
+    """Adds another library's route, of `seconds`. The caller runs that one, and pays the toll to run ours."""
+    if ours.seconds + toll_seconds < _CLEAR_WIN * seconds:
+        return ours
+    estimates = f"{ours.path} {1e3 * (ours.seconds + toll_seconds):.3g} ms, {rival} {1e3 * seconds:.3g} ms"
+    return ours._replace(path=rival, seconds=seconds, reason=f"no clear gain in estimated work: {estimates}")
 
 
 def _refusal(allowed: Sequence[Route], routes: Sequence[Route], shape: Shape, advice: str) -> MemoryError:

@@ -20,7 +20,7 @@ from .._storage.operands import operand
 from .._storage.out import check_out, plain_out
 from .._storage.sampling import estimate_nonzeros, is_quick_to_sample
 from .._storage.sparse import Sparse, coarse
-from .dispatch import Choice, Request, Run, check_path
+from .dispatch import Choice, Quote, Request, Run, check_forced, check_path
 from .trace import Decision, is_tracing, record
 
 MOST_PLANS = 2048
@@ -94,9 +94,13 @@ class Planner:
             if out is not None and type(out) is not _ARRAY:
                 operands = self._described_in_python(operands, None, ())[0]  # a Dask array decides before `out` can
                 results = self.run(operands, options, path, plain_out(out), out_format, *values)
+                if type(path) is Quote:
+                    return results
                 return (out, *results[1:]) if isinstance(results, tuple) else out
             operands, described = self._described_in_python(operands, out, options)
 
+        if is_quote := type(path) is Quote:
+            path = path.path
         try:
             run, measure, choice, sampled = cache.plans[whole_key := (self, path, out_format, described)]
         except (KeyError, TypeError):
@@ -111,6 +115,8 @@ class Planner:
                 )
         if out is not None:
             check_out(out, operands, self._in_place)
+        if is_quote:
+            return choice
         if is_tracing() and choice is not None:
             record(Decision(self._op, choice.path, _traced_density(choice.lead, operands), choice.reason), choice)
         assert run is not None
@@ -164,6 +170,8 @@ class Planner:
             is_eager = self._is_eager and _are_worth_sampling_at_once(candidates, operands)
             positions = [x.position for x in candidates]
             plan = _sampling(positions) if is_eager else _first_plan(draft, positions)
+        if plan.choice is not None:
+            check_forced(path, plan.choice)
         _keep(plans, key, plan)
         return plan
 
