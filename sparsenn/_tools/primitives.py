@@ -1,6 +1,8 @@
 """Makes an op's record into a primitive of the `autograd` package, which keeps the tape."""
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 from autograd.extend import defvjp_argnums, primitive
 from autograd.tracer import getval, isbox
 
-from .._planning.calls import as_tuple, bind, keeping
+from .._planning.calls import as_tuple, bind, keeping, parameters_of, signature_of
 from .._planning.spec import Arguments, Op, OpSpec
 from .._storage.halves import is_float
 from .._storage.operands import is_lazy
@@ -78,11 +80,32 @@ defvjp_argnums(_dead_end, _refusing)
 defvjp_argnums(_output, _backward)
 
 
+def _is_rerun() -> bool:
+    """Whether `autograd.checkpoint` is running its function a second time, for the gradient."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_qualname == "checkpoint.<locals>.wrapped_grad" for frame, _ in frames)
+
+
+def _require_repeatable(spec: OpSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Traced or not: a constant's mask shapes the gradient of whatever it multiplies."""
+    given = signature_of(spec.forward).bind(*args, **kwargs)
+    given.apply_defaults()
+    options = given.arguments
+    if options["seed"] is None and options.get("training", True) and 0 < options.get("p", options.get("dropout_p")) < 1:
+        raise ValueError(
+            f"{spec.name}: seed is None under autograd.checkpoint, whose second run would draw another mask; "
+            "draw a seed outside the checkpointed function, and pass it in"
+        )
+
+
 def differentiable(spec: OpSpec) -> Op:
     names = {gradient.of for gradient in spec.gradients}
+    is_random = "seed" in parameters_of(spec.forward)
 
     @functools.wraps(spec.forward)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if is_random and _is_rerun():
+            _require_repeatable(spec, args, kwargs)
         if not any(map(isbox, (*args, *kwargs.values()))):
             return spec.forward(*args, **kwargs)
         arguments = bind("sparsenn.autograd", spec.forward, args, kwargs)

@@ -91,3 +91,24 @@ def test_a_bfloat16_input_gets_a_bfloat16_gradient():
     x = np.arange(4.0).astype(pytest.importorskip("ml_dtypes").bfloat16)
     backward, y = autograd.make_vjp(lambda x: nn.layer_norm(x, 4, np.ones(4, np.float32)))(x)
     assert backward(y).dtype == x.dtype
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [
+        lambda x, p, seed: nn.dropout(x, p, seed=seed),
+        lambda x, p, seed: x * nn.dropout(np.ones(x.shape), p, seed=seed),
+        lambda x, p, seed: nn.scaled_dot_product_attention(np.ones(x.shape), np.ones(x.shape), x, None, p, seed=seed),
+    ],
+)
+def test_checkpointed_dropout_repeats_its_mask_or_raises(drop, rng):
+    x = rng.standard_normal((8, 4))
+
+    def value_and_gradient(p, seed):
+        return autograd.value_and_grad(autograd.checkpoint(lambda x: anp.sum(drop(x, p, seed))))(x)
+
+    for p, seed in [(0.5, 7), (0.0, None), (1.0, None)]:
+        value, gradient = value_and_gradient(p, seed)
+        assert np.sum(gradient * x) == pytest.approx(value)  # as it is linear in x
+    with pytest.raises(ValueError, match=r"seed is None under autograd\.checkpoint"):
+        value_and_gradient(0.5, None)
