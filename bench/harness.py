@@ -17,6 +17,7 @@ import threadpoolctl
 import torch
 
 import sparsenn
+from engines import ENGINES
 
 TURN_SECONDS, BATCH_SECONDS = 0.012, 2e-4
 ENOUGH = ((15, 0), (7, 0.6), (5, 2.5), (3, 6))  # a race ends once it has had so many rounds and so many seconds
@@ -77,10 +78,11 @@ class Row:
     build: Callable[[], Sides]
     threads: int = 2
     headline: bool = False
+    infers: bool = False  # a whole model's inference, which must race the engines
 
 
-def row(name, floor, build, *args, threads=2, headline=False, **kwargs):
-    return Row(name, floor, partial(build, *args, **kwargs), threads, headline)
+def row(name, floor, build, *args, threads=2, headline=False, infers=False, **kwargs):
+    return Row(name, floor, partial(build, *args, **kwargs), threads, headline, infers)
 
 
 @contextmanager
@@ -96,11 +98,12 @@ def on_threads(count):
 
 def wait_until_idle():
     """Peers' threads spin for a while after a call, and would slow the next side."""
-    for _ in range(200):
+    for _ in range(1000):
         before = time.process_time()
         time.sleep(0.005)  # longer than the tick at which the system counts a running thread's time
         if time.process_time() - before < 0.001:
             return
+    raise RuntimeError("a library's threads never stop spinning, so no race is fair; is OMP_WAIT_POLICY set?")
 
 
 def seconds_each(calls):
@@ -136,7 +139,8 @@ def _still_racing(turns, rounds):
     margin = min(times for least, times in HOPELESS if rounds >= least)
     peers = [name for name in sorted(best, key=best.get) if len(turns[name]) == rounds]
     peers = [name for name in peers if best[name] <= margin * best[peers[0]]]
-    return [peers[0], "ours", *peers[1:], *["limit"] * ("limit" in turns and rounds < LIMIT_ROUNDS)]
+    limit = ["limit"] if "limit" in turns and rounds < LIMIT_ROUNDS else []
+    return [peers[0], "ours", *peers[1:], *limit]
 
 
 def take_rounds(runners, choose=lambda turns, rounds: list(turns)):
@@ -164,11 +168,17 @@ def _foreign_seconds():
     return sum(map(int, counters.read_text().split()[1:4])) / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
+def checked_sides(row):
+    sides = row.build()
+    assert not row.infers or sides.peers.keys() >= ENGINES.keys(), "add the peers from engines.as_peers"
+    sides.verify()
+    return sides
+
+
 def measure(row, rotates=True):
     """Checks a row and races it. Returns the record that is stored."""
     with on_threads(row.threads):
-        copies = [sides := row.build()]
-        sides.verify()
+        copies = [sides := checked_sides(row)]
         if rotates and any(seconds_each([sides.ours]) < LONGEST_ROTATED_SECONDS for _ in range(2)):
             copies += [row.build() for _ in range(ROTATED_COPIES - 1)]
         runners = {name: Runner(*[copy.calls()[name] for copy in copies]) for name in sides.calls()}

@@ -4,19 +4,14 @@ from functools import lru_cache
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 
+import engines
 import sparsenn
 from sparsenn._runtime.threads import for_ranges
 
-
-@lru_cache(maxsize=2)
-def onnx_session(serialized_model, threads):
-    """Shared by the copies of a row, since each session has threads of its own that spin."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    return onnxruntime.InferenceSession(serialized_model, options, providers=["CPUExecutionProvider"])
+# Shared by the copies of a row, since each session has threads of its own that spin.
+onnx_session = lru_cache(maxsize=2)(engines.onnx_session)
 
 
 def onnx_op(op_type, *examples, constants=(), **attributes):

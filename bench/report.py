@@ -1,12 +1,15 @@
-"""Regenerates the tables and the plot of the README and the docs from bench/results. It times nothing."""
+"""Prints every stored result. With `--publish`, writes the README's and the docs' tables instead. It times nothing."""
 
+import argparse
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 import tables
+from harness import Row
 from rows import MODEL_TABLES, all_captions, all_tables
 from store import all_cpus
 
@@ -24,11 +27,7 @@ STUDIES = {
     "the dispatcher": (
         tables.dispatcher,
         "The time of `auto` over that of the better forced path: forward and backward, on CSR and dense input, at\n"
-        "up to three sizes and nine densities from 0.01% to 100%. Cases where both paths are one route are left\n"
-        "out. The paths alternate on one input, for one round if the other path is far slower, and up to 15 if it\n"
-        "is close or faster. The ratio is the median over all those rounds. Where `auto` runs the very plan of a\n"
-        "forced path, it isn't timed again: its time is that path's, plus the extra time that it takes to choose,\n"
-        "which is measured apart.",
+        "up to three sizes and nine densities from 0.01% to 100%. Cases where both paths are one route are left out.",
     ),
     "first calls": (tables.first_calls, "One run of a whole process, from its start to its exit, imports included."),
     "scaling": (tables.scaling, "A 2×2 pooling step on a 100,000 × 100,000 CSR matrix."),
@@ -59,10 +58,15 @@ def _machine(cpu):
     return _listed(run["hardware"] for run in runs), _listed(run["date"] for run in runs), versions
 
 
-def _results(cpus):
+def _hardware(cpus):
+    rows = [(*_machine(cpu), _listed(run["commit"] for run in cpu["runs"].values())) for cpu in cpus]
+    return tables.table(("hardware", "measured on", "libraries", "commits"), rows)
+
+
+def everything(cpus):
     captions = all_captions() | {name: caption for name, (_, caption) in STUDIES.items()}
     texts = [sections(cpu["tables"]) for cpu in cpus]
-    parts = [tables.table(("hardware", "measured on", "libraries"), map(_machine, cpus))]
+    parts = [_hardware(cpus)]
     for name in (*all_tables(), *STUDIES):
         measured = [(cpu, text[name]) for cpu, text in zip(cpus, texts, strict=True) if name in text]
         if measured:
@@ -73,22 +77,81 @@ def _results(cpus):
     return "\n\n".join(filter(None, parts))
 
 
-def _headline(cpu):
-    models, ops = [], []
-    for name, races in _races(cpu["tables"]).items():
-        (models if name in MODEL_TABLES else ops).extend(race for race in races if tables.has_real_peer(race[1]))
-    losses = sorted((race for race in models + ops if tables.is_loss(race[1])), key=lambda race: race[1]["speed-up"])
-    others = [record["speed-up"] for row, record in models if not row.headline]
-    groups = {
-        "whole model": [race for race in models if race[0].headline],
-        "op": [race for race in ops if race[0].headline],
-        "worst losses": losses[:WORST_LOSSES],
-    }
-    parts = [tables.in_brief(subject, races) for subject, races in groups.items() if races]
-    summary = f"Of the {len(models + ops)} rows that have a peer, sparsenn loses {len(losses)}."
-    if others:
-        summary += f" The other model rows range from {tables.times(min(others))} to {tables.times(max(others))}."
-    return "\n\n".join([*parts, f"{summary}\nHardware: {_machine(cpu)[0]}."])
+class Measured(NamedTuple):
+    """A row that has a peer other than sparsenn itself."""
+
+    row: Row
+    is_model: bool
+    records: dict  # by the CPU's name
+
+    @property
+    def latest(self):
+        return self.row, max(self.records.values(), key=lambda record: record["date"])
+
+
+def _measured(cpus):
+    for name, rows in all_tables().items():
+        for row in rows:
+            records = {}
+            for cpu in cpus:
+                record = cpu["tables"].get(name, {}).get(row.name)
+                if record and tables.has_real_peer(record):
+                    records[cpu["name"]] = record | {"cpu": cpu["name"], "date": cpu["runs"][record["run"]]["date"]}
+            if records:
+                yield Measured(row, name in MODEL_TABLES, records)
+
+
+def _with_study(cpus, name):
+    """The CPUs that have as much of this study as any has."""
+    most = max(len(cpu["tables"].get(name, {})) for cpu in cpus)
+    return [cpu for cpu in cpus if name in cpu["tables"] and len(cpu["tables"][name]) == most]
+
+
+def _page(cpus):
+    """What a user decides by, and every loss."""
+    measured, names = list(_measured(cpus)), [cpu["name"] for cpu in cpus]
+    inference = [(each.row, record) for each in measured if each.row.infers for record in each.records.values()]
+    raced = [(row, record) for row, record in inference if record["seconds"].keys() >= tables.ENGINES.keys()]
+    raced_names = {row.name for row, _ in raced}
+    shown = [race for race in inference if race in raced or race[0].name not in raced_names or tables.is_loss(race[1])]
+    training = [each for each in measured if each.is_model and not each.row.infers]
+    ops = [each for each in measured if not each.is_model]
+    losses = [each for each in ops if any(map(tables.is_loss, each.records.values()))]
+
+    def by_cpu(subject, chosen):
+        columns = [name for name in names if any(name in each.records for each in chosen)]
+        return tables.by_cpu(subject, columns, {each.row.name: each.records for each in chosen})
+
+    parts = [_hardware(cpus), "## Inference", tables.inference(shown)]
+    parts += ["## Training", by_cpu("model", training)]
+    parts += ["## Memory", tables.notes(each.latest for each in measured if each.is_model)]
+    parts += ["## Ops", by_cpu("op", [each for each in ops if each.row.headline])]
+    parts += ["## Losses", "Each op row that loses on any CPU. The models' losses are marked above."]
+    parts += [by_cpu("op", losses), "## Density", STUDIES["density"][1]]
+    for cpu in _with_study(cpus, "density"):
+        parts += [f"On {cpu['name']}:", tables.density(cpu["tables"]["density"])]
+    regrets = {cpu["name"]: cpu["tables"]["the dispatcher"] for cpu in cpus if "the dispatcher" in cpu["tables"]}
+    parts += ["## The dispatcher", STUDIES["the dispatcher"][1], tables.dispatcher_by_cpu(regrets)]
+    for cpu in _with_study(cpus, "first calls")[:1]:
+        parts += ["## First calls", f"{STUDIES['first calls'][1]} On {cpu['name']}:"]
+        parts += [tables.first_calls(cpu["tables"]["first calls"])]
+    return "\n\n".join(parts)
+
+
+def _headline(cpus):
+    """Each row as it was last measured, on whichever CPU."""
+    measured = list(_measured(cpus))
+    races = [each.latest for each in measured]
+    losses = sorted((race for race in races if tables.is_loss(race[1])), key=lambda race: race[1]["speed-up"])
+    chosen = [each for each in measured if each.row.headline]
+    parts = [
+        tables.inference([each.latest for each in chosen if each.row.infers]),
+        tables.in_brief("training", [each.latest for each in chosen if each.is_model and not each.row.infers]),
+        tables.in_brief("op", [each.latest for each in chosen if not each.is_model]),
+        tables.in_brief("worst losses", losses[:WORST_LOSSES]),
+        f"Of the {len(races)} rows that have a peer, sparsenn loses {len(losses)}. Each is shown as last measured.",
+    ]
+    return "\n\n".join(parts)
 
 
 def _draw_density(cpu, path):
@@ -123,15 +186,17 @@ def _fill(path, block, text):
 
 
 def publish():
-    """The README and the plot show the CPU that has the most rows."""
     cpus = all_cpus()
-    if not cpus:
-        raise SystemExit("bench/results is empty: run `pytest bench --publish` first")
-    _fill(ROOT / "docs" / "benchmarks.md", "results", _results(cpus))
-    _fill(ROOT / "README.md", "headline", _headline(cpus[0]))
-    if "density" in cpus[0]["tables"]:
-        _draw_density(cpus[0], ROOT / "docs" / "density.png")
+    _fill(ROOT / "docs" / "benchmarks.md", "results", _page(cpus))
+    _fill(ROOT / "README.md", "headline", _headline(cpus))
+    for cpu in _with_study(cpus, "density")[:1]:
+        _draw_density(cpu, ROOT / "docs" / "density.png")
 
 
 if __name__ == "__main__":
-    publish()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--publish", action="store_true")
+    if parser.parse_args().publish:
+        publish()
+    else:
+        print(everything(all_cpus()))

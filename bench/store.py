@@ -14,7 +14,7 @@ from sparsenn._runtime.machine import usable_cpus
 from sparsenn_kernels.lang.target import vector_bytes
 
 FOLDER = Path(__file__).parent / "results"
-LIBRARIES = ("NumPy", "SciPy", "Numba", "torch", "onnxruntime", "transformers")
+LIBRARIES = ("NumPy", "SciPy", "Numba", "torch", "onnxruntime", "openvino", "transformers")
 
 
 def _git(*arguments):
@@ -45,9 +45,11 @@ def _read(path):
 
 
 def all_cpus():
-    """The CPU with the most rows first."""
+    """The one that was measured last comes first. Each has a short `name`."""
     cpus = [_read(path) for path in sorted(FOLDER.glob("*.json"))]
-    return sorted(cpus, key=lambda cpu: -sum(map(len, cpu["tables"].values())))
+    for cpu in cpus:
+        cpu["name"] = cpu["cpu"].rpartition("(")[2].removesuffix(")")  # LLVM's name for the design
+    return sorted(cpus, key=lambda cpu: max(run["date"] for run in cpu["runs"].values()), reverse=True)
 
 
 class Results:

@@ -1,5 +1,7 @@
 """Markdown tables from stored records. A race is a declared row with its record."""
 
+from engines import ENGINES
+
 DISPATCH_TARGET = 1.15
 
 
@@ -27,28 +29,67 @@ def is_loss(record):
 
 
 def _verdict(record):
-    return times(record["speed-up"]) + " (loss)" * is_loss(record) + " (busy machine)" * ("busy" in record)
+    remarks = {" (loss)": is_loss(record), " (busy machine)": "busy" in record}
+    return times(record["speed-up"]) + "".join(remark for remark, applies in remarks.items() if applies)
+
+
+def _beside_target(target, is_missed):
+    return f"{target} **missed**" if is_missed else target
 
 
 def _floor(row, record):
-    return "" if row.floor is None else f"{row.floor:g}×" + " **missed**" * (round(record["speed-up"], 2) < row.floor)
+    return "" if row.floor is None else _beside_target(f"{row.floor:g}×", round(record["speed-up"], 2) < row.floor)
+
+
+def _peer(record):
+    """It is called the fastest only if others were raced."""
+    name = record["peer"].replace("PyTorch", "eager PyTorch") if has_real_peer(record) else record["peer"]
+    count = len(record["seconds"].keys() - {"ours", "limit"})
+    return f"{name}, fastest of {count}" if count > 1 else name
 
 
 def in_brief(subject, races):
-    rows = [(row.name, duration(record["seconds"]["ours"]), record["peer"], _verdict(record)) for row, record in races]
-    return table((subject, "time", "fastest peer", "speed-up"), rows)
+    """The races' records must name their `cpu`."""
+    rows = [
+        (row.name, duration(record["seconds"]["ours"]), _peer(record), _verdict(record), record["cpu"])
+        for row, record in races
+    ]
+    return table((subject, "time", "against", "speed-up", "CPU"), rows)
+
+
+def inference(races):
+    """Each peer's time. The races' records must name their `cpu`."""
+
+    def cells(row, record):
+        seconds = [duration(record["seconds"].get(side)) or "not raced" for side in ("ours", "PyTorch", *ENGINES)]
+        return row.name, *seconds, f"{_verdict(record)} over {record['peer']}", record["cpu"]
+
+    header = ("inference", "sparsenn", "eager PyTorch", *ENGINES, "speed-up", "CPU")
+    return table(header, [cells(*race) for race in races])
+
+
+def by_cpu(subject, cpus, records_by_row):
+    """A column for each CPU. A row's records are by the CPU's name."""
+
+    def cell(record):
+        return f"{_verdict(record)} over {record['peer']}" if record else ""
+
+    rows = [(name, *[cell(records.get(cpu)) for cpu in cpus]) for name, records in records_by_row.items()]
+    return table((subject, *cpus), rows)
+
+
+def notes(races):
+    return "\n".join(f"- {record['note']}" for _, record in races if "note" in record)
 
 
 def in_full(races):
-    has_limits = any("limit" in record["seconds"] for _, record in races)
-
     def cells(row, record):
-        ours, theirs, limit = (duration(record["seconds"].get(side)) for side in ("ours", record["peer"], "limit"))
-        return row.name, ours, record["peer"], theirs, *[limit] * has_limits, _verdict(record), _floor(row, record)
+        seconds = record["seconds"]
+        others = ", ".join(f"{side} {duration(each)}" for side, each in seconds.items() if side != "ours")
+        return row.name, duration(seconds["ours"]), others, record["peer"], _verdict(record), _floor(row, record)
 
-    header = ("case", "ours", "fastest peer", "its time", *["limit"] * has_limits, "speed-up", "floor")
-    notes = "\n".join(f"- {record['note']}" for _, record in races if "note" in record)
-    return f"{table(header, [cells(*race) for race in races])}\n\n{notes}".strip()
+    header = ("case", "ours", "the others", "against", "speed-up", "floor")
+    return f"{table(header, [cells(*race) for race in races])}\n\n{notes(races)}".strip()
 
 
 def curves_of(records):
@@ -69,31 +110,29 @@ def density(records):
     return table(("op", "`x` is held as", *[f"{each:.0%}" for each in densities]), rows)
 
 
-def dispatcher(records):
-    def cells(name, cases, misses, median, worst):
-        return name, cases, f"{1 - misses / cases:.1%}", median, worst
+def _regret(name, records):
+    """One row for all these ops' records."""
+    cases = sum(each["cases"] for each in records.values())
+    misses = sum(len(each["misses"]) for each in records.values())
+    op, worst = max(records.items(), key=lambda item: item[1]["worst"])
+    return name, cases, f"{1 - misses / cases:.1%}", f"{times(worst['worst'])} ({op}, {worst['worst case']})"
 
-    rows = [
-        cells(
-            op,
-            each["cases"],
-            len(each["misses"]),
-            times(each["median"]),
-            f"{times(each['worst'])} ({each['worst case']})",
-        )
-        for op, each in records.items()
-    ]
-    cases, misses = (
-        sum(each["cases"] for each in records.values()),
-        sum(len(each["misses"]) for each in records.values()),
-    )
-    rows.append(cells("**all**", cases, misses, "", times(max(each["worst"] for each in records.values()))))
-    return table(("op", "cases", f"within {DISPATCH_TARGET}×", "median", "worst"), rows)
+
+_REGRET_COLUMNS = ("cases", f"within {DISPATCH_TARGET}×", "worst")
+
+
+def dispatcher(records):
+    rows = [(*_regret(op, {op: each}), times(each["median"])) for op, each in records.items()]
+    return table(("op", *_REGRET_COLUMNS, "median"), [*rows, (*_regret("**all**", records), "")])
+
+
+def dispatcher_by_cpu(records_by_cpu):
+    return table(("CPU", *_REGRET_COLUMNS), [_regret(cpu, records) for cpu, records in records_by_cpu.items()])
 
 
 def first_calls(records):
     def target(cold, most):
-        return "" if most is None else duration(most) + " **missed**" * (cold > most)
+        return "" if most is None else _beside_target(duration(most), cold > most)
 
     rows = [
         (name, duration(each["cold"]), target(each["cold"], each["target"]), duration(each["cached"]))

@@ -1,4 +1,8 @@
-"""`auto` against the better forced path, across ops, sizes, storages and densities."""
+"""`auto` against the better forced path, across ops, sizes, storages and densities.
+
+The paths alternate on one input, for one round if the other path is far slower, and up to 15 if it is close or faster.
+The ratio is the median over those rounds.
+"""
 
 import statistics
 from functools import partial

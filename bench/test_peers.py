@@ -2,12 +2,21 @@
 
 import pytest
 
-from harness import measure
+from harness import checked_sides, measure, on_threads
 from rows import MODEL_TABLES, all_tables
 
-CASES = [pytest.param(table, row, id=f"{table}: {row.name}") for table, rows in all_tables().items() for row in rows]
+
+def _case(table, row):
+    kinds = {"headline": row.headline, "inference": row.infers}
+    marks = [getattr(pytest.mark, kind) for kind, applies in kinds.items() if applies]
+    return pytest.param(table, row, id=f"{table}: {row.name}", marks=marks)
 
 
-@pytest.mark.parametrize(("table", "row"), CASES)
-def test_row(benchmark, results, table, row):
-    results.add(table, row.name, benchmark.pedantic(measure, (row, table not in MODEL_TABLES)))
+@pytest.mark.parametrize(("table", "row"), [_case(table, row) for table, rows in all_tables().items() for row in rows])
+def test_row(request, results, table, row):
+    if request.config.getoption("--check-only"):
+        with on_threads(row.threads):
+            checked_sides(row)
+    else:
+        record = request.getfixturevalue("benchmark").pedantic(measure, (row, table not in MODEL_TABLES))
+        results.add(table, row.name, record)

@@ -1,16 +1,18 @@
-"""Whole models under `sparsenn.torch.accelerate`, against the same model without it.
+"""Whole models under `sparsenn.torch.accelerate`. Training races only the same model in eager PyTorch.
 
-They have pretrained weights and read real text or photographs, since random weights don't have real zeros. They need
-`transformers` and `scikit-image`, and download their weights on first use.
+They have pretrained weights and read real text or photographs, since random weights don't have real zeros. Unless
+a row says otherwise, the text is 2 × 512 tokens.
 """
 
 import copy
 import ctypes
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -20,10 +22,24 @@ from torch import nn
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parent.parent)
 
+import engines
 import sparsenn.torch
 from harness import Sides, row
 
 T5, MINILM, GPT2 = "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
+
+
+class Workload(NamedTuple):
+    model: nn.Module
+    run: Callable  # is given the model, or a faster copy of it
+    engine_peers: Callable | None = None  # makes them, for a model that is in eval mode
+
+
+def inference(model, *args, **kwargs):
+    def run(model):
+        return engines.tensors_of(model(*args, **kwargs))
+
+    return Workload(model, run, partial(engines.as_peers, model, *args, **kwargs))
 
 
 def _load(kind, name):
@@ -32,34 +48,49 @@ def _load(kind, name):
 
 def _tokens(name, length, batch=2):
     """Passages of Python's language reference."""
-    texts = [" ".join(topics[topic].split()) for topic in ("execmodel", "types")[:batch]]
+    chosen = ("execmodel", "types", "assignment", "calls", "comparisons", "exceptions", "function", "import")
+    texts = [" ".join(topics[topic].split()) for topic in chosen[:batch]]
     return dict(_load("AutoTokenizer", name)(texts, max_length=length, truncation=True, return_tensors="pt"))
 
 
-def _encoder(kind, name, length=512):
-    inputs, model = _tokens(name, length), _load(kind, name)
-    weights = torch.randn(2, length, model.config.hidden_size)  # a loss to which every output matters
-    return model, lambda model: model(**inputs).last_hidden_state * weights
+def _encoder(kind, name, batch, length):
+    return inference(_load(kind, name), **_tokens(name, length, batch))
+
+
+def _encoder_loss(kind, name):
+    inputs, model = _tokens(name, 512), _load(kind, name)
+    weights = torch.randn(2, 512, model.config.hidden_size)  # a loss to which every output matters
+    return Workload(model, lambda model: model(**inputs).last_hidden_state * weights)
 
 
 def _language_model(name):
     inputs = _tokens(name, 512)
-    return _load("AutoModelForCausalLM", name), lambda model: model(**inputs, labels=inputs["input_ids"]).loss
+    return Workload(_load("AutoModelForCausalLM", name), lambda model: model(**inputs, labels=inputs["input_ids"]).loss)
 
 
-def _generator(kind, name):
-    inputs = _tokens(name, 16, batch=1)
-    return _load(kind, name), lambda model: model.generate(**inputs, min_new_tokens=16, max_new_tokens=16).float()
+def _generator(kind, name, batch):
+    import generation
+
+    inputs, model = _tokens(name, 16, batch), _load(kind, name)
+    return Workload(
+        model,
+        lambda model: [model.generate(**inputs, min_new_tokens=16, max_new_tokens=16)],
+        partial(generation.as_peers, model, inputs["input_ids"], 16),
+    )
+
+
+def photographs(batch):
+    """Up to eight, as (batch, 3, 224, 224)."""
+    data = pytest.importorskip("skimage.data")
+    originals = [
+        torch.tensor(load()).movedim(2, 0) / 255 for load in (data.astronaut, data.coffee, data.chelsea, data.rocket)
+    ]
+    images = torch.cat([F.interpolate(image[None], (224, 224), mode="area") for image in originals])
+    return ((torch.cat([images, images.flip(3)])[:batch] - 0.45) / 0.225).contiguous()
 
 
 def _resnet(batch):
-    data = pytest.importorskip("skimage.data")
-    photographs = [
-        torch.tensor(load()).movedim(2, 0) / 255 for load in (data.astronaut, data.coffee, data.chelsea, data.rocket)
-    ]
-    images = torch.cat([F.interpolate(image[None], (224, 224), mode="area") for image in photographs])
-    images = ((torch.cat([images, images.flip(3)])[:batch] - 0.45) / 0.225).contiguous()
-    return _load("AutoModelForImageClassification", "microsoft/resnet-50"), lambda model: model(images).logits
+    return inference(_load("AutoModelForImageClassification", "microsoft/resnet-50"), photographs(batch))
 
 
 def _lenet():
@@ -79,29 +110,42 @@ def _lenet():
         F.cross_entropy(model(images[batch]), digits[batch]).backward()
         optimiser.step()
     x, labels = images[batches[0]], digits[batches[0]]
-    return model, lambda model: F.cross_entropy(model(x), labels)
+    return Workload(model, lambda model: F.cross_entropy(model(x), labels))
 
 
-def _small_network():
-    model, x = nn.Sequential(*[layer for _ in range(5) for layer in (nn.Linear(16, 16), nn.ReLU())]), torch.randn(1, 16)
-    return model, lambda model: model(x)
+def _small_network(batch):
+    layers = [layer for _ in range(5) for layer in (nn.Linear(16, 16), nn.ReLU())]
+    return inference(nn.Sequential(*layers), torch.randn(batch, 16))
 
 
-# name: (floor, whether it trains, a builder of the model and of a function that runs it)
-MODELS = {
-    "T5-small encoder, inference": (1.2, False, partial(_encoder, "T5EncoderModel", T5)),
-    "T5-small encoder, training": (1.7, True, partial(_encoder, "T5EncoderModel", T5)),
-    "MiniLM, training": (1.9, True, partial(_encoder, "AutoModel", MINILM)),
-    "DistilGPT-2, training": (1.4, True, partial(_language_model, GPT2)),
-    "LeNet, training, batch 64": (1.8, True, _lenet),
-    "ResNet-50, inference, batch 8": (1.15, False, partial(_resnet, 8)),
-    "ResNet-50, inference, one image": (0.95, False, partial(_resnet, 1)),
-    "MiniLM, inference": (0.95, False, partial(_encoder, "AutoModel", MINILM)),
-    "MiniLM, inference, 2 × 12 tokens": (0.95, False, partial(_encoder, "AutoModel", MINILM, 12)),
-    "DistilGPT-2, generating 16 tokens": (0.95, False, partial(_generator, "AutoModelForCausalLM", GPT2)),
-    "T5-small, generating 16 tokens": (0.95, False, partial(_generator, "AutoModelForSeq2SeqLM", T5)),
-    "five layers of width 16, one sample": (0.95, False, _small_network),
+_t5, _minilm = partial(_encoder, "T5EncoderModel", T5), partial(_encoder, "AutoModel", MINILM)
+_gpt2_text, _t5_text = (
+    partial(_generator, "AutoModelForCausalLM", GPT2),
+    partial(_generator, "AutoModelForSeq2SeqLM", T5),
+)
+# name: (floor, a builder of its Workload).
+TRAINING = {
+    "T5-small encoder, training": (1.7, partial(_encoder_loss, "T5EncoderModel", T5)),
+    "MiniLM, training": (1.9, partial(_encoder_loss, "AutoModel", MINILM)),
+    "DistilGPT-2, training": (1.4, partial(_language_model, GPT2)),
+    "LeNet, training, batch 64": (1.8, _lenet),
 }
+INFERENCE = {
+    "ResNet-50, inference, one image": (0.95, partial(_resnet, 1)),
+    "ResNet-50, inference, batch 8": (1.15, partial(_resnet, 8)),
+    "T5-small encoder, inference, 1 × 128 tokens": (0.95, partial(_t5, 1, 128)),
+    "T5-small encoder, inference": (1.2, partial(_t5, 2, 512)),
+    "MiniLM, inference, 1 × 12 tokens": (0.95, partial(_minilm, 1, 12)),
+    "MiniLM, inference, 2 × 12 tokens": (0.95, partial(_minilm, 2, 12)),
+    "MiniLM, inference": (0.95, partial(_minilm, 2, 512)),
+    "DistilGPT-2, generating 16 tokens": (0.95, partial(_gpt2_text, 1)),
+    "DistilGPT-2, generating 16 tokens, batch 8": (0.95, partial(_gpt2_text, 8)),
+    "T5-small, generating 16 tokens": (0.95, partial(_t5_text, 1)),
+    "T5-small, generating 16 tokens, batch 8": (0.95, partial(_t5_text, 8)),
+    "five layers of width 16, one sample": (0.95, partial(_small_network, 1)),
+    "five layers of width 16, batch 256": (0.95, partial(_small_network, 256)),
+}
+MODELS = TRAINING | INFERENCE
 
 
 def _step(model, run, trains):
@@ -116,9 +160,9 @@ def _step(model, run, trains):
 
 def _build(name):
     torch.manual_seed(0)
-    _, trains, build = MODELS[name]
-    model, run = build()
-    return model.train(trains), partial(_step, run=run, trains=trains)
+    workload, trains = MODELS[name][1](), name in TRAINING
+    workload.model.train(trains)
+    return workload, partial(_step, run=workload.run, trains=trains)
 
 
 def _peak(name, side):
@@ -127,25 +171,30 @@ def _peak(name, side):
 
 
 def whole_model(name):
-    stock, step = _build(name)
+    (stock, _, engine_peers), step = _build(name)
     fast, trains = sparsenn.torch.accelerate(copy.deepcopy(stock)), stock.training
+    peers = {"PyTorch": lambda: step(stock)} | ({} if trains else engine_peers())
 
     def check():
-        """With dropout off. Over the whole model, since a pool's tie or a ReLU at 0 may fall either way."""
-        found, expected = (step(model.eval()) for model in (fast, stock))
-        found, expected = (torch.cat([part.flatten() for part in parts]) for parts in (found, expected))
-        assert (found - expected).norm() <= 1e-3 * expected.norm()
+        """With dropout off."""
+        stock.eval(), fast.eval()
+        found = step(fast)
+        for peer in peers.values():
+            engines.assert_close_overall(found, peer())
         stock.train(trains), fast.train(trains)
 
     step(fast)  # so that the measured process loads the kernels and doesn't compile them
     note = ""
     if MODELS[name][0] > 1 and sys.platform == "linux":
         note = f"{name}: a step grows the process by {_peak(name, 'sparsenn')}, and by {_peak(name, 'torch')} without."
-    return Sides(lambda: step(fast), {"PyTorch": lambda: step(stock)}, check=check, note=note)
+    return Sides(lambda: step(fast), peers, check=check, note=note)
 
 
 TABLES = {
-    "pretrained": [row(name, floor, whole_model, name, headline=floor > 1) for name, (floor, _, _) in MODELS.items()]
+    "pretrained": [
+        row(name, floor, whole_model, name, headline=floor > 1, infers=name in INFERENCE)
+        for name, (floor, _) in MODELS.items()
+    ]
 }
 
 
@@ -154,7 +203,7 @@ def _resident_mib(field):
 
 
 if __name__ == "__main__":
-    network, take_step = _build(sys.argv[1])
+    (network, _, _), take_step = _build(sys.argv[1])
     sparsenn.torch.accelerate(network, sys.argv[2] == "sparsenn")
     for weight in network.parameters():  # which may still be only mapped
         weight.detach().sum()

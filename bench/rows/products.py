@@ -7,6 +7,7 @@ import scipy.sparse as sp
 import torch
 import torch.nn.functional as F
 
+import engines
 import models
 import sparsenn
 import sparsenn.torch
@@ -85,18 +86,23 @@ def on_tensors():
     return Sides(lambda: sparsenn.torch.linear(x, weight), {"PyTorch": lambda: F.linear(x, weight)})
 
 
-def one_sample(width=420, depth=10):
+def relu_layers(batch, width=420, depth=10):
     weights = [
         np.asfortranarray(normal((width, width), seed=seed) * np.float32((2 / width) ** 0.5)) for seed in range(depth)
     ]
-    sample, tensors = normal((1, width)), list(map(torch.from_numpy, weights))
+    sample, tensors = normal((batch, width)), list(map(torch.from_numpy, weights))
 
     def through(layer, x, weights):
         for weight in weights:
             x = layer(x, weight)
         return x
 
+    network = torch.nn.Sequential()
+    for tensor in tensors:
+        network.extend([torch.nn.Linear(width, width, bias=False), torch.nn.ReLU()])
+        network[-2].weight.data = tensor
     peers = {
+        **engines.as_peers(network.eval(), torch.from_numpy(sample)),
         "NumPy": partial(through, lambda x, weight: np.maximum(x @ weight.T, 0), sample, weights),
         "PyTorch": partial(through, lambda x, weight: F.relu(F.linear(x, weight)), torch.from_numpy(sample), tensors),
     }
@@ -168,7 +174,8 @@ CAPTIONS = {
 TABLES = {
     "models": [
         row("LeNet training step in NumPy, batch 64", 2, models.lenet_step, headline=True),
-        row("one sample through ten ReLU layers of width 420", 1.1, one_sample),
+        row("one sample through ten ReLU layers of width 420", 1.1, relu_layers, 1, infers=True),
+        row("64 samples through ten ReLU layers of width 420", 1, relu_layers, 64, infers=True),
         *[
             row(f"`EmbeddingBag` step, 256 CSR rows of 200,000 columns, 200 {kind} each", 1.5, embedding_step, is_text)
             for kind, is_text in [("uniform draws", False), ("words by Zipf's law", True)]
