@@ -1,26 +1,17 @@
 """What the dispatcher would do with a call, without running it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from .._planning.dispatch import Choice
-from .._planning.trace import listening, untraced
+from .._planning.dispatch import Choice, Quote
 
 
-class _Planned(Exception):
-    """Stops a call that has been checked and planned, before anything is allocated."""
+def quote(op: Callable[..., Any], /, *args: Any, path: Any = "auto", **kwargs: Any) -> Choice:
+    """Raises what the call would for its arguments, or for its size. Nothing is allocated, run or traced."""
+    choice: Choice = op(*args, **kwargs, path=Quote(path))
+    return choice
 
 
-def _stop(decision: Any, choice: Choice | None) -> None:
-    raise _Planned(choice)
-
-
-def planned(call: Callable[[], object]) -> Choice | None:
-    """Raises what the call would for its arguments, or for its size. None if there was nothing to choose."""
-    try:
-        with untraced(), listening(_stop):
-            call()
-    except _Planned as stop:
-        choice: Choice | None = stop.args[0]
-        return choice
-    return None
+def planned(call: partial[Any]) -> Choice:
+    return quote(call.func, *call.args, **call.keywords)

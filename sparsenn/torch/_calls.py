@@ -93,12 +93,17 @@ def _to_argument(name: str, tensor: Tensor, spec: OpSpec) -> Any:
     return to_array(tensor) if name in spec.arrays or tensor.dim() else tensor.item()
 
 
-def forward(call: Call, tensors: Sequence[Tensor], for_backward: bool) -> list[Tensor]:
-    """The output, and then the op's extra result if the caller or the backward op wants it."""
+def forward_arguments(call: Call, tensors: Sequence[Tensor]) -> dict[str, Any]:
     spec, order = call.spec, call.order
     arguments = call.options | {name: _to_argument(name, t, spec) for name, t in zip(call.names, tensors, strict=True)}
     if order is not None:
         arguments[call.names[0]] = arguments[call.names[0]].transpose(order)
+    return arguments
+
+
+def forward(call: Call, tensors: Sequence[Tensor], for_backward: bool) -> list[Tensor]:
+    """The output, and then the op's extra result if the caller or the backward op wants it."""
+    spec, order, arguments = call.spec, call.order, forward_arguments(call, tensors)
     if spec.extra and call.returns_extra(for_backward):
         arguments[spec.extra.flag] = True
     results = run_op(spec.forward, arguments)
@@ -146,10 +151,9 @@ def to_save(
     return saved
 
 
-def backward(
+def backward_arguments(
     call: Call, dy: Tensor, saved: Mapping[str, Tensor], likes: Sequence[Like], wanted: Sequence[bool]
-) -> list[Tensor]:
-    """The gradients of the `wanted` tensors."""
+) -> dict[str, Any]:
     spec, names, order = call.spec, call.names, call.order
     accepted, recipe = defaults_of(spec.backward), _recipe(spec, names, tuple(wanted))
     arguments = {name: value for name, value in call.options.items() if name in accepted}
@@ -163,8 +167,15 @@ def backward(
     if order is not None:
         for name in {"dy", names[0], spec.output_as or "dy"} & arguments.keys():
             arguments[name] = arguments[name].transpose(order)
+    return arguments
 
-    results = run_op(spec.backward, arguments)
+
+def backward(
+    call: Call, dy: Tensor, saved: Mapping[str, Tensor], likes: Sequence[Like], wanted: Sequence[bool]
+) -> list[Tensor]:
+    """The gradients of the `wanted` tensors."""
+    spec, order, recipe = call.spec, call.order, _recipe(call.spec, call.names, tuple(wanted))
+    results = run_op(spec.backward, backward_arguments(call, dy, saved, likes, wanted))
     arrays = list(results) if isinstance(results, tuple) else [results]
     if wanted[0]:
         arrays[0] = _restored(arrays[0], order)

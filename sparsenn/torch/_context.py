@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch._functorch import config as compiler_config
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
@@ -14,11 +16,14 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 PLAIN = (Tensor, torch.nn.Parameter)
 SYMBOLIC = (FakeTensor, FunctionalTensor)  # what tracers hold in place of data
 
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+frame_compiler: Callable[[], Any] = get_eval_frame_callback  # set within compiled code, even between its graphs
 function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
@@ -29,6 +34,41 @@ _has_func_transform = torch._C._are_functorch_transforms_active
 
 def top_function_mode() -> Any:
     return torch._C._get_function_stack_at(function_modes() - 1)
+
+
+def never_compiled_alone(function: Function) -> Function:
+    """The compiler still follows calls into it. Every module shares its code, and would use up one budget of graphs."""
+    skip_code(function.__code__)
+    return function
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return isinstance(module, OptimizedModule) or vars(module).get("_compiled_call_impl") is not None
+
+
+def is_scripted(module: torch.nn.Module) -> bool:
+    return isinstance(module, getattr(getattr(torch, "jit", None), "ScriptModule", ()))
+
+
+def is_unchanged(kind: type[torch.nn.Module]) -> bool:
+    """Whether a class's `forward` is as it was written. `functools.wraps` can't copy what is checked here."""
+    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
+    code, names = getattr(owner.forward, "__code__", None), getattr(owner.forward, "__globals__", {})
+    is_named_alike = code is not None and code.co_qualname == f"{owner.__qualname__}.forward"
+    return is_named_alike and names.get("__name__") == owner.__module__
+
+
+def is_plain(value: Any) -> TypeGuard[Tensor]:
+    return type(value) in PLAIN and not value.is_nested
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_attention_chosen() -> bool:
+    """Whether `sdpa_kernel` has turned off either of the CPU's backends."""
+    return not (torch._C._get_flash_sdp_enabled() and torch._C._get_math_sdp_enabled())
 
 
 def is_unusual() -> bool:
@@ -82,7 +122,7 @@ def obstacle(values: list[Any]) -> str | None:
         return "under forward-mode differentiation"
     if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
         return "in an ONNX export"
-    return "under torch.jit.trace" if torch.jit.is_tracing() else None  # type: ignore[attr-defined,no-untyped-call]
+    return "under torch.jit.trace" if not is_compiling() and is_jit_tracing() else None
 
 
 def result_class(tensors: list[Tensor]) -> type[Tensor] | None:

@@ -28,7 +28,7 @@ def _seeded():
 @pytest.fixture
 def eager(monkeypatch):
     """Takes every call that can be taken, however small and full."""
-    from sparsenn.torch._accelerate import fused, linear, products, rules
+    from sparsenn.torch._accelerate import formulas, fused, linear, products, rules
 
     for function, rule in rules.RULES.items():
         size = partial(lambda size, *args, **kwargs: 1 + size(*args, **kwargs), rule.size)
@@ -36,9 +36,10 @@ def eager(monkeypatch):
     monkeypatch.setattr(fused, "_SMALL", 0)
     monkeypatch.setattr(fused, "_SHORTEST_UNFUSED", 0)
     monkeypatch.setattr(linear, "_LARGE", 0)
-    monkeypatch.setattr(products, "_has_zeros", lambda product, tensor: True)
-    monkeypatch.setattr(products, "_CLEAR_WIN", 100)
-    monkeypatch.setattr(products, "_TAKING_SECONDS", 0)
+    monkeypatch.setattr(products, "_has_zeros", lambda tensor: True)
+    monkeypatch.setattr(products, "_CALL_SECONDS", 100)
+    monkeypatch.setattr(formulas, "GELU", rules.RULES[F.gelu])
+    monkeypatch.setattr(formulas, "RMS_NORM", rules.RULES[F.rms_norm])
 
 
 def taken(decisions):
@@ -309,11 +310,15 @@ def test_pruned_and_parametrised_layers():
     ],
     ids=["compile", "export", "jit.trace", "jit.script", "fx"],
 )
-def test_compilers_see_the_plain_model(convert):
+@pytest.mark.filterwarnings("ignore:torch.compile runs")
+def test_compilers_see_the_plain_model(convert, request):
+    if "jit." in request.node.name and not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
     torch.compiler.reset()
     model, x = Calling(mlp()), torch.randn(4, 8)
-    converted = convert(accelerate(copy.deepcopy(model)), -x)
+    converted = convert(fast := accelerate(copy.deepcopy(model)), -x)
     torch.testing.assert_close(step(converted, x), step(model, x))
+    assert all("forward" in vars(layer) for layer in fast.function)
 
 
 @pytest.mark.usefixtures("eager")
@@ -437,11 +442,14 @@ def test_profile(was_accelerated, monkeypatch):
     torch.testing.assert_close(state()[1], before[1], rtol=0, atol=0)
     assert set(result.seconds) == {"torch", "sparsenn"}
     assert min(result.seconds.values()) > 0
-    _, relu, linear, norm, dropout, total = repr(result).splitlines()
-    assert linear.split()[:4] == ["1", "Linear", "25%", "0%"]
+    verdict, where, _, _, _, relu, linear, norm, dropout, total = repr(result).splitlines()
+    assert verdict.startswith("Verdict: ")
+    assert "Forward and backward" in verdict
+    assert "Linear" in where
+    assert linear.split()[:5] == ["1", "Linear", "25%", "100%", "0%"]
     assert dropout.split()[3:5] == ["100%", "dense"]
-    assert relu.endswith("PyTorch's is as fast")
-    assert norm.endswith("no call that sparsenn has")
+    assert relu.endswith("none  it is bound by memory, and PyTorch's is as fast")
+    assert norm.endswith("no call that accelerate takes")
     assert total.startswith("whole model")
 
 

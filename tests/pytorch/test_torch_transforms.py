@@ -66,6 +66,12 @@ def gradient(function):
     return differentiate
 
 
+def jit_trace(f, x):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no TorchScript")
+    return torch.jit.trace(f, -x)(x)
+
+
 # Each tracer sees another input than it is then run on.
 TRANSFORMS = {
     "dual": dual,
@@ -74,7 +80,7 @@ TRANSFORMS = {
     "hessian": lambda f, x: torch.func.hessian(lambda x: f(x).square().sum())(x),
     "vmap": lambda f, x: torch.vmap(f)(torch.stack([x, -x])),
     "functionalize": lambda f, x: torch.func.functionalize(lambda x: f(x.clone().mul_(2)))(x),
-    "jit.trace": lambda f, x: torch.jit.trace(f, -x)(x),
+    "jit.trace": jit_trace,
     "symbolic_trace": lambda f, x: torch.fx.symbolic_trace(f)(x),
     "make_fx": make_fx,
     "make_fx symbolic": lambda f, x: make_fx(f, x, tracing_mode="symbolic"),

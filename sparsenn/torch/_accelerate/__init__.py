@@ -1,20 +1,26 @@
 """Makes an existing model use our kernels wherever they win.
 
 module.forward -> a stand-in (forwards.py) -> a mode that sees its calls (watch.py) -> a verdict (rules.py)
+
+The module's own code runs, and only a call that is fully understood is replaced. Saved models name the stand-ins'
+classes, `_gelu`, `_rms_norm` and `_for_scripting`, so those keep their modules and their arguments.
 """
 
+import copy
+from functools import partial
 from typing import TypeVar
 
-import torch
 from torch import nn
 
 from ..._arguments import flag
-from .formulas import FormulaForward, suspected_formula
-from .forwards import Forward, LayerForward
+from .._context import is_compiled, is_scripted
+from .formulas import FormulaForward, known_formula
+from .forwards import IN_CHARGE, Forward, LayerForward
 from .fused import FUSED, FusedForward
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_SCRIPTING_HOOK = "__prepare_scriptable__"
 _LAYERS = {
     kind.forward
     for kind in (
@@ -32,13 +38,33 @@ def _stand_in(module: nn.Module) -> Forward | None:
         return FusedForward(module, previous)
     if forward in _LAYERS and previous is None:
         return LayerForward(module)
-    if previous is None and (formula := suspected_formula(module)):
+    if previous is None and (formula := known_formula(type(module))):
         return FormulaForward(module, formula)
     # The rest of PyTorch's modules make no call that we take. Compiled ones and FX graphs, whose code is in no
     # module, must be left alone.
     is_pytorchs = (getattr(forward, "__module__", None) or "torch.").startswith("torch.")
     is_pytorchs = is_pytorchs and forward not in _LAYERS | _CALLING
     return None if is_pytorchs else Forward(module, previous)
+
+
+def _undo(module: nn.Module) -> None:
+    """A stand-in that someone has since wrapped can't be removed. Once it isn't in charge, it only passes calls on."""
+    own = vars(module)
+    own.pop(IN_CHARGE, None)
+    if getattr(own.get(_SCRIPTING_HOOK), "func", None) is _for_scripting:
+        del own[_SCRIPTING_HOOK]
+    while isinstance(old := own.get("forward"), Forward):
+        del own["forward"]
+        if old.previous is not None:
+            own["forward"] = old.previous
+
+
+def _for_scripting(module: nn.Module) -> nn.Module:
+    """`torch.jit.script` reads only real methods, so it gets a plain twin, whose children it replaces likewise."""
+    twin = copy.copy(module)
+    vars(twin)["_modules"] = dict(module._modules)
+    _undo(twin)
+    return twin.__prepare_scriptable__() if hasattr(twin, _SCRIPTING_HOOK) else twin  # type: ignore[operator]
 
 
 def accelerate(model: Model, enabled: bool = True) -> Model:
@@ -50,13 +76,13 @@ def accelerate(model: Model, enabled: bool = True) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate: model must be a torch.nn.Module, got {type(model).__name__}")
     enabled = flag("accelerate: enabled", enabled)
-    for module in model.modules():
-        if isinstance(module, torch.jit.ScriptModule):
-            continue
-        own = vars(module)
-        if isinstance(old := own.get("forward"), Forward):
-            del own["forward"]
-            own.update({"forward": old.previous} if old.previous else {})
-        if enabled and (stand_in := _stand_in(module)) is not None:
-            own["forward"] = stand_in
+    modules = [module for module in model.modules() if not is_scripted(module)]
+    compiled = {inner for module in modules[1:] if is_compiled(module) for inner in module.modules()}
+    for module in modules:
+        _undo(module)
+        if enabled and module not in compiled:
+            if (stand_in := _stand_in(module)) is not None:
+                vars(module)["forward"] = stand_in
+            if type(module).__reduce__ is object.__reduce__:  # else pickling it might not survive the cycle
+                vars(module).setdefault(_SCRIPTING_HOOK, partial(_for_scripting, module))
     return model

@@ -6,27 +6,35 @@ whatever calls it, so checkpointing's second run takes the same calls as the fir
 """
 
 import sys
+import warnings
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from ..._planning.trace import is_tracing
-from .._context import (
-    function_modes,
-    is_compiling,
-    is_jit_tracing,
-    pop_function_mode,
-    push_function_mode,
-    top_function_mode,
-)
-from .shortcuts import SHORTCUTS
-from .watch import Watch
+from ..._planning.trace import Decision, is_tracing, record
+from .. import _context
+from .._context import frame_compiler, function_modes, is_jit_tracing, never_compiled_alone
+from .watch import Surroundings, Watch
 
+IN_CHARGE = "_sparsenn_forward"  # the module's attribute that names the one stand-in that may take its calls
 _ELSEWHERE = 0  # the size class of inputs on other devices
 # A module's calls are remembered by the power of two below its input's size, and attention grows with its square.
 NEARLY_LARGE_ENOUGH = 1 / 4
+_due_warnings: set[str] = set()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@never_compiled_alone
+def _warn_once() -> None:
+    """The compiler runs this as it traces, and keeps nothing of it."""
+    if not torch.compiler.is_exporting():
+        while _due_warnings:
+            warnings.warn(_due_warnings.pop(), stacklevel=3)
 
 
 def _size_class(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
@@ -43,62 +51,83 @@ def _size_class(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
 class Forward:
     """Held in the module's own `__dict__`, so that its class, hooks and state are untouched."""
 
-    __slots__ = ("__weakref__", "_is_worth_watching", "module", "previous")
+    __slots__ = ("__weakref__", "_is_worth_watching", "_last_surroundings", "module", "previous")
 
     def __init__(self, module: nn.Module, previous: Callable[..., Any] | None = None) -> None:
+        """An unpickled `module` has no attributes yet."""
         self.module, self.previous = module, previous  # which is another library's stand-in, if there was one
-        self._is_worth_watching: dict[int, bool] = {_ELSEWHERE: False}
+        self._is_worth_watching: dict[int | None, bool] = {_ELSEWHERE: False}
+        self._last_surroundings: Surroundings | None = None
+        vars(module)[IN_CHARGE] = self
+        _due_warnings.add(
+            "torch.compile runs PyTorch's own functions, so the gain of sparsenn.torch.accelerate is dropped; "
+            "use one or the other, or call sparsenn.torch's functions in the compiled code"
+        )
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """By which `inspect` finds the signature, as `generate` and the exporters need."""
-        return self.previous or MethodType(type(self.module).forward, self.module)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """`torch.jit.script` reads the source only of what `inspect` takes for a method."""
-        return type(self) if self.previous else MethodType
+        return MethodType(type(self.module).forward, self.module) if self.previous is None else self.previous
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__code__", "__globals__", "__annotations__", "__self__", "__func__"):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.module, self.previous)
+    def _arguments(self) -> tuple[Any, ...]:
+        return self.module, self.previous
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if vars(self.module).get(IN_CHARGE) is self:
+            return type(self), self._arguments()
+        return partial, (type(self.module).forward, self.module) if self.previous is None else (self.previous,)
+
+    @never_compiled_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module
-        if is_compiling() or is_jit_tracing():
-            return self._stock(args, kwargs)
-        if function_modes() and type(top_function_mode()) is Watch:
-            return self._unwatched(args, kwargs)
-        key = _size_class(args, kwargs)
-        if key is not None and module.training:
-            key = -key
-        is_worth_it = self._is_worth_watching.get(key)  # type: ignore[arg-type]
-        if is_worth_it is False and not is_tracing():
-            return self.previous(*args, **kwargs) if self.previous else type(module).forward(module, *args, **kwargs)
-        return self._watched(args, kwargs, key, is_worth_it)
-
-    def _stock(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.previous is not None:
-            return self.previous(*args, **kwargs)
-        return type(self.module).forward(self.module, *args, **kwargs)
+        if is_dynamo_compiling() or frame_compiler():
+            _warn_once()
+        elif module.__dict__.get(IN_CHARGE) is self and not (_context.is_compiling() or is_jit_tracing()):
+            if function_modes() and type(_context.top_function_mode()) is Watch:
+                return self._unwatched(args, kwargs)
+            key = _size_class(args, kwargs)
+            if key is not None and module.training:
+                key = -key
+            if self._is_worth_watching.get(key, True) or is_tracing():
+                return self._watched(args, kwargs, key)
+        if self.previous is None:
+            return type(module).forward(module, *args, **kwargs)
+        return self.previous(*args, **kwargs)
 
     def _unwatched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Sets aside the calling module's mode."""
-        callers = pop_function_mode()
+        callers = _context.pop_function_mode()
         try:
             return self(*args, **kwargs)
         finally:
-            push_function_mode(callers)
+            _context.push_function_mode(callers)
 
-    def _watched(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: int | None, is_worth_it: bool | None) -> Any:
-        watch = Watch(sys._getframe(), may_take=is_worth_it is not False)
-        with watch:
-            result = self._stock(args, kwargs)
-        if is_worth_it is None and key is not None:
+    def _surroundings(self) -> Surroundings:
+        """Checkpointing's second run is outside the caller's `with` blocks, and must still do as the first did."""
+        if self._last_surroundings is None or not _context.is_in_backward():
+            self._last_surroundings = Surroundings.now()
+        return self._last_surroundings
+
+    def _left(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
+        if is_tracing():
+            record(Decision(type(self.module).__name__, "torch", None, reason))
+        return self.__wrapped__(*args, **kwargs)
+
+    def _watched(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: int | None) -> Any:
+        surroundings, is_worth_it = self._surroundings(), self._is_worth_watching.get(key)
+        if surroundings.obstacle and not is_tracing():
+            return self.__wrapped__(*args, **kwargs)
+        if not is_worth_it and any(map(_context.is_compiled, self.module.modules())):
+            self._is_worth_watching[key] = False
+            return self._left(args, kwargs, "it holds a compiled module, which must not see our mode")
+        with (watch := Watch(sys._getframe(), surroundings, may_take=is_worth_it is not False)):
+            result = self.__wrapped__(*args, **kwargs)
+        if is_worth_it is None and key is not None and not surroundings.obstacle:
             self._is_worth_watching[key] = watch.largest_call >= NEARLY_LARGE_ENOUGH
         return result
 
@@ -106,24 +135,27 @@ class Forward:
 class LayerForward(Forward):
     """For one of PyTorch's layers, whose work grows with its one input. Small inputs must cost next to nothing."""
 
-    __slots__ = ("_largest_left", "_shortcut")
+    __slots__ = ("_largest_left",)
 
     def __init__(self, module: nn.Module, previous: None = None) -> None:
         super().__init__(module)
-        forward = type(module).forward
-        self._shortcut: Callable[[Any, Tensor], Any] = SHORTCUTS.get(forward, forward)
-        self._largest_left = {False: 0, True: 0}  # elements of an input that was too small, by `module.training`
+        self._largest_left = {False: -1, True: -1}  # elements of an input that was too small, by `module.training`
 
-    def __call__(self, input: Any = None, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.module
-        if args or kwargs or type(input) is not Tensor or is_compiling() or is_jit_tracing():
-            return super().__call__(*(() if input is None else (input, *args)), **kwargs)
-        if function_modes() and type(top_function_mode()) is Watch:
-            return self._unwatched((input,), {})
-        if (input.numel() <= self._largest_left[module.training] or not input.is_cpu) and not is_tracing():
-            return self._shortcut(module, input)
-        with (watch := Watch(sys._getframe(), may_take=True)):
-            result = self._stock((input,), {})
-        if watch.largest_call < 1 and not input.is_nested:
-            self._largest_left[module.training] = input.numel()
+    @never_compiled_alone
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not (is_dynamo_compiling() or kwargs or function_modes() or is_jit_tracing() or is_tracing()):
+            module, input = self.module, args[0] if len(args) == 1 else None
+            if type(input) is Tensor and input.numel() <= self._largest_left[module.training]:
+                return type(module).forward(module, input)
+        return Forward.__call__(self, *args, **kwargs)
+
+    def _watched(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: int | None) -> Any:
+        surroundings = self._surroundings()
+        if surroundings.obstacle and not is_tracing():
+            return self.__wrapped__(*args, **kwargs)
+        with (watch := Watch(sys._getframe(), surroundings, may_take=True)):
+            result = self.__wrapped__(*args, **kwargs)
+        if watch.largest_call < 1 and not surroundings.obstacle and args and _context.is_plain(args[0]):
+            left, training = self._largest_left, self.module.training
+            left[training] = max(left[training], args[0].numel())
         return result

@@ -1,28 +1,39 @@
-"""A model's `.view` calls depend on its tensors' strides, so a call is taken only if PyTorch's would be plain to us."""
+"""A model's `.view` calls depend on its tensors' strides, so a call is taken only if PyTorch's would be plain to us.
+
+That includes the stride of an axis of one element, by which PyTorch's next call may choose its layout.
+"""
 
 from torch import Tensor
 
+from .._calls import Order
 from .._memory_format import channels_last_order, memory_order
 from .verdicts import Declined
 
 
+def is_laid_out(tensor: Tensor, order: Order | None = None) -> bool:
+    """Whether it has just the strides of a new tensor whose axes lie in this order."""
+    shape, strides, step = tensor.shape, tensor.stride(), 1
+    for axis in reversed(order or range(len(shape))):
+        if strides[axis] != step:
+            return False
+        step *= shape[axis]
+    return True
+
+
 def require_compact(input: Tensor) -> None:
-    order = memory_order(input)
-    if not (input if order is None else input.permute(order)).is_contiguous():
-        raise Declined("its input has gaps or repeats in memory")
+    if not is_laid_out(input, memory_order(input)):
+        raise Declined("its input has gaps, repeats or unusual strides")
 
 
 def require_contiguous(input: Tensor) -> None:
-    if not input.is_contiguous():
-        raise Declined("its input isn't contiguous")
+    if not is_laid_out(input):
+        raise Declined("its input isn't contiguous, or has unusual strides")
 
 
 def require_images(axes: int, input: Tensor) -> None:
     """In one of the two layouts, and plainly so. An axis of one element leaves PyTorch's reading of it open."""
     order = channels_last_order(axes, input)
-    if order is None:
-        require_contiguous(input)
-        if input.dim() == axes + 2 and axes > 1 and input.stride(1) == 1:
-            raise Declined("its input could be in either layout")
-    else:
-        require_compact(input)
+    if not is_laid_out(input, order):
+        raise Declined("its input is neither contiguous nor channels-last")
+    if order is None and input.dim() == axes + 2 and input.stride(1) == 1:
+        raise Declined("its input could be in either layout")

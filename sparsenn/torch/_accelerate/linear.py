@@ -1,11 +1,12 @@
 """The rules for `linear`, and for `addmm`, by which GPT-2's layers spell it."""
 
+import math
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import linear
 
 from sparsenn_kernels.lang import target
 
@@ -13,22 +14,16 @@ from .._calls import Call
 from .products import Gradients, Product, multiply
 from .verdicts import Declined
 
-_LARGE = 2  # times the least that is worth a look
-
-
-class _Rival(NamedTuple):
-    """How PyTorch's dense product compares with ours."""
-
-    fewest_products: float  # multiplications, whose time dwarfs that of a look for zeros
-    handicap: float  # these two as in `Product`
-    densest: float
+_FEWEST_PRODUCTS = 24e6  # multiplications, whose time dwarfs that of a glance for zeros
+_LARGE = 10  # times that
+_FEWEST_ROWS = 8
 
 
 @cache
-def _rival() -> _Rival:
-    """MKL uses only half of a Zen 5's vector width, so fewer zeros are enough there."""
+def _slowness() -> float:
+    """Of PyTorch's multiplies. MKL uses only half of a Zen 5's vector width."""
     is_at_half_width = target.cpu()[1] == "znver5" and target.vector_bytes() == 64 and torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
-    return _Rival(96e6, 1.7, 0.8) if is_at_half_width else _Rival(128e6, 0.9, 0.35)
+    return 1.7 if is_at_half_width else 0.9
 
 
 def _gradients(dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Gradients:
@@ -42,7 +37,10 @@ def _gradients(dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Gra
 
 
 def size(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> float:
-    return input.numel() * weight.shape[0] / _rival().fewest_products if input.numel() >= 8 * input.shape[-1] else 0
+    multiple = input.numel() * weight.shape[0] / _FEWEST_PRODUCTS
+    if multiple >= 1 and input.numel() < _FEWEST_ROWS * input.shape[-1]:
+        raise Declined("it has too few rows to repay reading the weight for its zeros")
+    return multiple
 
 
 def run(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -50,12 +48,15 @@ def run(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise Declined("its weight isn't a matrix, or its bias isn't a row")
     tensors = (input, weight) if bias is None else (input, weight, bias)
     call = Call("linear", ("x", "weight", "bias")[: len(tensors)], {})
-    product = Product(call, functional.linear, _gradients, _rival().handicap, _rival().densest)
+    rows = math.prod(input.shape[:-1])
+    multiplies = _slowness() * rows * weight.numel() * input.element_size() / 4
+    moved_bytes = (input.numel() + weight.numel() + rows * len(weight)) * input.element_size()
+    product = Product(call, linear, _gradients, multiplies, moved_bytes)
     return multiply(product, tensors, is_large=size(input, weight) >= _LARGE)
 
 
 def addmm_size(input: Tensor, mat1: Tensor, mat2: Tensor, **others: Any) -> float:
-    return mat1.numel() * mat2.shape[1] / _rival().fewest_products if len(mat1) >= 8 else 0
+    return size(mat1, mat2.t()) if mat2.dim() == 2 else 0
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1, out: Any = None) -> Tensor:

@@ -1,23 +1,29 @@
 """Linear layers and convolutions. Each of a step's three products goes to whoever should be faster on its data."""
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from ..._planning.dispatch import Choice
+from ..._ops.linear import linear
+from ..._ops.relu import relu
+from ..._planning.dispatch import Choice, contest
 from ..._planning.trace import Decision, is_tracing, record
+from ..._runtime import settings
 from ..._storage.forms import Form
-from ..._tools.estimates import planned
+from ..._tools.estimates import quote
 from .. import _calls, _context
 from .._calls import Call, Like
 from .._tensors import Storage
 
-_CLEAR_WIN = 0.9  # of PyTorch's expected time, since both times are estimates
-_TAKING_SECONDS = 150e-6
-_BACKWARD_HANDICAP = 0.9  # beside the forward one, since our gradients also pack or transpose `dy`
-_GLANCE = 127  # entries
+NO_ZEROS = "a sample showed almost no zeros to skip, and PyTorch's dense product is as fast"
+_CALL_SECONDS = 20e-6  # PyTorch's own overhead
+_TAKING_SECONDS = 80e-6  # ours, from tensors to arrays and back
+_GLANCE, _NEARLY_FULL = 127, 0.85  # entries, and their share of nonzeros
 
 Gradients = list[Tensor | None]
 
@@ -28,24 +34,35 @@ class Product(NamedTuple):
     call: Call
     forward: Callable[..., Tensor]  # (x, weight, bias)
     backward: Callable[[Tensor, Tensor, Tensor, list[bool]], Sequence[Tensor | None]]  # (dy, x, weight, wanted)
-    handicap: float  # PyTorch's time over that of our dense path
-    densest: float  # the share of nonzeros above which skipping the zeros can't win
-    may_be_full: bool = False  # whether it is taken even so, if the handicap alone wins
+    # PyTorch's work in any one of the three products:
+    multiplies: float  # in float32, at the CPU's full speed
+    moved_bytes: float
+    may_be_full: bool = False  # whether the dispatcher is asked even if there are no zeros
 
 
-def _quote(run: Callable[[Call], Any], call: Call) -> Choice:
-    choice = planned(lambda: run(call))
-    if choice is None:
-        raise ValueError("there is nothing to compute")
+def _quote(op: Callable[..., Any], **arguments: Any) -> Choice:
+    choice: Choice = _calls.run_op(partial(quote, op), arguments)
     return choice
 
 
-def _density(choice: Choice) -> float | None:
-    lead = choice.lead
-    return lead.density if isinstance(lead, Form) else lead
+@cache
+def _rates() -> tuple[float, float]:
+    """The seconds of a multiply and of a byte moved. They are read off two of our own prices, each bound by one of
+    them, so that both sides of a contest follow one calibration."""
+    square = np.zeros((1024, 1024), np.float32)
+    product, copy = _quote(linear, x=square, weight=square, path="dense"), _quote(relu, x=square, path="dense")
+    return product.seconds / 1024**3, copy.seconds / (2 * square.nbytes)
 
 
-def _has_zeros(product: Product, tensor: Tensor) -> bool:
+settings.listeners.append(_rates.cache_clear)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """To read a tensor that may stay PyTorch's: `numpy()` forbids resizing a storage for ever."""
+    return from_dlpack(to_dlpack(tensor.detach()))
+
+
+def _has_zeros(tensor: Tensor) -> bool:
     """A glance, at a tenth of what asking the dispatcher costs. If it is wrong, only a gain is missed."""
     span = tensor.numel()
     if span == 0 or _context.is_recorded():
@@ -55,35 +72,34 @@ def _has_zeros(product: Product, tensor: Tensor) -> bool:
     step = span // _GLANCE | 1
     count = span // step
     sample = (tensor.detach() if tensor.requires_grad else tensor).as_strided((count,), (step,))
-    return int(torch.count_nonzero(sample)) <= product.densest * count
+    return int(torch.count_nonzero(sample)) <= _NEARLY_FULL * count
 
 
-def _wins(product: Product, op: str, handicap: float, has_zeros: bool, run: Callable[[Call], Any]) -> bool:
-    call = product.call
-    density, reason = None, "it has too few zeros to beat PyTorch's dense product"
+def _wins(product: Product, op: Callable[..., Any], has_zeros: bool, arguments: Callable[[], dict[str, Any]]) -> bool:
+    """Asks the dispatcher, with PyTorch as one more route."""
+    density, reason = None, NO_ZEROS
     try:
         if _context.is_recorded():
             reason = "a tracer or another dispatch mode must see it"
-        elif has_zeros or (product.may_be_full and _CLEAR_WIN * handicap > 1):
-            ours = dense = _quote(run, call)
-            if ours.path != "dense":
-                dense = _quote(run, call._replace(options=call.options | {"path": "dense"}))
-            if ours.seconds + _TAKING_SECONDS < _CLEAR_WIN * handicap * dense.seconds:
+        elif has_zeros or product.may_be_full:
+            multiply, byte = _rates()
+            seconds = _CALL_SECONDS + product.multiplies * multiply + product.moved_bytes * byte
+            choice = contest(_quote(op, **arguments()), "torch", seconds, _TAKING_SECONDS)
+            if choice.path != "torch":
                 return True
-            density = _density(ours)
+            density, reason = choice.lead.density if isinstance(choice.lead, Form) else choice.lead, choice.reason
     except (ValueError, TypeError, MemoryError) as error:
         reason = str(error)
     if is_tracing():
-        record(Decision(op, "torch", density, reason))
+        record(Decision(op.__name__, "torch", density, reason))
     return False
 
 
 def _forward(product: Product, tensors: Sequence[Tensor], has_zeros: bool) -> Tensor:
-    def ours(call: Call) -> Tensor:
-        return _calls.forward(call, tensors, for_backward=False)[0]
-
     call = product.call
-    return ours(call) if _wins(product, call.op, product.handicap, has_zeros, ours) else product.forward(*tensors)
+    if _wins(product, call.spec.forward, has_zeros, lambda: _calls.forward_arguments(call, [*map(_alias, tensors)])):
+        return _calls.forward(call, tensors, for_backward=False)[0]
+    return product.forward(*tensors)
 
 
 def _backward(ctx: Any, dy: Tensor) -> Gradients:
@@ -91,18 +107,18 @@ def _backward(ctx: Any, dy: Tensor) -> Gradients:
     kept = dict(zip(("x", "weight"), ctx.saved_tensors, strict=True))
     saved = {name: tensor for name, tensor in kept.items() if tensor is not None}
 
-    def ours(call: Call, asked: Sequence[bool]) -> list[Tensor]:
-        return _calls.backward(call, dy, saved, ctx.likes, asked)
+    def arguments(at: int) -> dict[str, Any]:
+        only, aliases = [index == at for index in range(len(wanted))], {name: _alias(t) for name, t in saved.items()}
+        return _calls.backward_arguments(product.call, _alias(dy), aliases, ctx.likes, only)
 
     # PyTorch's gradients can be differentiated again, traced and batched.
     is_plain = type(dy) is Tensor and dy.layout == torch.strided and not _context.is_batched(dy)
     is_plain = is_plain and not (torch.is_grad_enabled() or _context.is_unusual() or _context.is_compiling())
-    dy_has_zeros = is_plain and _has_zeros(product, dy)
+    dy_has_zeros = is_plain and _has_zeros(dy)
 
     def wins(at: int) -> bool:
-        only = [index == at for index in range(len(wanted))]
-        op, has_zeros = product.call.spec.backward.__name__, dy_has_zeros or ctx.have_zeros[1 - at]
-        return _wins(product, op, _BACKWARD_HANDICAP * product.handicap, has_zeros, lambda call: ours(call, only))
+        has_zeros = dy_has_zeros or ctx.have_zeros[1 - at]
+        return _wins(product, product.call.spec.backward, has_zeros, partial(arguments, at))
 
     is_ours = [is_plain and wanted[at] and wins(at) for at in (0, 1)]
     is_ours += [any(is_ours) and is_wanted for is_wanted in wanted[2:]]  # the bias's comes with either
@@ -116,7 +132,7 @@ def _backward(ctx: Any, dy: Tensor) -> Gradients:
             for tensor, like in zip(kept.values(), ctx.likes, strict=False)
         )
         gradients = list(product.backward(dy.to_dense(), x, weight, [*is_theirs, False][:3]))[: len(wanted)]
-    found = iter(ours(product.call, is_ours) if any(is_ours) else ())
+    found = iter(_calls.backward(product.call, dy, saved, ctx.likes, is_ours) if any(is_ours) else ())
     return [next(found) if taken else gradient for taken, gradient in zip(is_ours, gradients, strict=True)]
 
 
@@ -142,8 +158,8 @@ class _Shared(torch.autograd.Function):
 
 
 def multiply(product: Product, tensors: Sequence[Tensor], is_large: bool = True) -> Tensor:
-    """Unless the call `is_large`, only zeros in `x` make it worth more than a glance."""
-    have_zeros = _has_zeros(product, tensors[0]), is_large and _has_zeros(product, tensors[1])
+    """Unless the call `is_large`, the hope of zeros in its gradient alone isn't worth a place in the graph."""
+    have_zeros = _has_zeros(tensors[0]), _has_zeros(tensors[1])
     has_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if has_graph and (is_large or any(have_zeros)):
         return _Shared.apply(product, have_zeros, *tensors)  # type: ignore[no-untyped-call,no-any-return]

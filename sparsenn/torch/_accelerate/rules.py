@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from .. import _context, _layers, _pools, _products
 from . import convolution, linear
-from .layouts import require_compact, require_contiguous, require_images
+from .layouts import is_laid_out, require_compact, require_contiguous, require_images
 from .verdicts import Declined, Rule
 
 RULES: dict[Any, Rule] = {}
@@ -60,6 +60,14 @@ def _contiguous(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
+def _cross_entropy(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if target.dtype is not torch.int64 and not target.is_floating_point():
+        raise Declined("its classes aren't int64")
+    require_contiguous(input)
+    require_contiguous(target)
+    return _layers.cross_entropy(input, target, *args, **kwargs)
+
+
 def _dropout_size(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> float:
     if not training:
         raise Declined("it drops nothing")
@@ -69,6 +77,8 @@ def _dropout_size(input: Tensor, p: float = 0.5, training: bool = True, inplace:
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     if p == 0:
         raise Declined("it drops nothing")
+    if 1 in input.shape:
+        require_compact(input)
     return _layers.dropout(input, p, training, inplace, memory_format=torch.preserve_format)
 
 
@@ -84,11 +94,14 @@ def _along(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _pool(axes: int, function: Callable[..., Any]) -> Callable[..., Any]:
-    def run(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def run(input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, *args: Any, **kwargs: Any) -> Any:
         if input.dim() - axes not in (1, 2):
             raise Declined("its input has the wrong number of axes")
+        sides = zip(convolution.each(padding, axes), convolution.each(kernel_size, axes), strict=True)
+        if any(type(side) is not int or 2 * side > kernel for side, kernel in sides):
+            raise Declined("its padding isn't one that PyTorch takes")
         require_images(axes, input)
-        return function(input, *args, **kwargs)
+        return function(input, kernel_size, stride, padding, *args, **kwargs)
 
     return run
 
@@ -109,7 +122,7 @@ def _attention(
     if attn_mask is not None and (args[0] if args else kwargs.get("is_causal")):
         raise Declined("it has both a mask and is_causal")
     y = _products.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, *args, **kwargs)
-    if dropout_p or query.is_contiguous() or not _context.fuses_attention(query, key, value, attn_mask, kwargs):
+    if dropout_p or is_laid_out(query) or not _context.fuses_attention(query, key, value, attn_mask, kwargs):
         return y
     return torch.empty_like(query).copy_(y)  # as PyTorch's fused kernel lays it out
 
@@ -123,9 +136,10 @@ _add("gelu", _gelu_size, _gelu)
 _add("silu", _by_elements(1e6), _silu)
 _add("softmax", _by_elements(1e6), _along(_layers.softmax), torch.softmax, Tensor.softmax)
 _add("log_softmax", _by_elements(1e6), _along(_layers.log_softmax), torch.log_softmax, Tensor.log_softmax)
-_add("cross_entropy", _by_elements(700e3), _contiguous(_layers.cross_entropy))
+_add("cross_entropy", _by_elements(700e3), _cross_entropy)
 _add("layer_norm", _by_elements(3e6), _contiguous(_layers.layer_norm))
 _add("rms_norm", _by_elements(130e3), _contiguous(_layers.rms_norm))
+GELU, RMS_NORM = RULES[functional.gelu], RULES[functional.rms_norm]
 for _axes in (1, 2, 3):
     _max_pool = partial(getattr(_pools, f"max_pool{_axes}d"), memory_format=torch.preserve_format)
     _fewest = 250e3 if _axes == 1 else 64e3

@@ -9,8 +9,8 @@ TOO_SMALL = "it is too small to repay taking it"
 class Declined(Exception):
     """Raised before anything is changed. The call stays PyTorch's."""
 
-    def __init__(self, reason: str, density: float | None = None) -> None:
-        self.reason, self.density = reason, density
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
 
 
 class Rule(NamedTuple):

@@ -1,15 +1,15 @@
 """The `TorchFunctionMode` that sees the calls of one module's forward pass, and takes those that we win."""
 
+import math
 import sys
-from collections.abc import Callable
-from functools import cache
 from types import FrameType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import multi_head_attention_forward
+from torch.overrides import TorchFunctionMode, redispatch_function
 
 from ..._planning.trace import Decision, is_tracing, record
 from .. import _context
@@ -18,14 +18,21 @@ from .verdicts import TOO_SMALL, Declined, Rule
 
 _FLOATS = (torch.float32, torch.float64)
 _RERUNNING_MODULES = ("torch.utils.checkpoint", "torch.autograd.function")
+_DISPATCH_MODE = "a tracer or another dispatch mode must see it"
 
 
-@cache
-def _open_attention() -> Callable[..., Any]:
-    """`nn.MultiheadAttention`'s function, which a mode would otherwise see only whole, and not the calls within."""
-    whole = functional.multi_head_attention_forward
-    names = vars(functional) | {"has_torch_function": lambda tensors: False}
-    return FunctionType(whole.__code__, names, whole.__name__, whole.__defaults__)
+class Surroundings(NamedTuple):
+    """What the caller's `with` blocks ask of PyTorch."""
+
+    obstacle: str | None  # to taking any call
+    is_attention_chosen: bool
+
+    @staticmethod
+    def now() -> "Surroundings":
+        obstacle = _DISPATCH_MODE if _context.is_recorded() else None
+        if _context.function_modes():
+            obstacle = f"another mode, a {type(_context.top_function_mode()).__name__}, must see it"
+        return Surroundings(obstacle, _context.is_attention_chosen())
 
 
 def why_not(tensors: list[Tensor]) -> str | None:
@@ -45,44 +52,76 @@ def why_not(tensors: list[Tensor]) -> str | None:
     return "a torch.func transform or forward-mode differentiation is on" if _context.is_transformed() else None
 
 
+def _whole(func: FunctionType, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Some of PyTorch's functions forget an argument as they call a mode. Their own frame still has it."""
+    code = func.__code__
+    names = code.co_varnames[len(args) : code.co_argcount + code.co_kwonlyargcount]
+    if len(kwargs) >= len(names):
+        return kwargs
+    frame = sys._getframe(2).f_back  # above the mode's, and `handle_torch_function`'s
+    if frame is None or frame.f_code is not code:
+        return kwargs
+    return {name: frame.f_locals[name] for name in names} | kwargs
+
+
 class Watch(TorchFunctionMode):
     """Lasts for one forward pass, whose frame is `origin`. Unless it `may_take` calls, it only traces them."""
 
-    def __init__(self, origin: FrameType, may_take: bool) -> None:
+    def __init__(self, origin: FrameType, surroundings: Surroundings, may_take: bool) -> None:
         super().__init__()
-        self._origin, self._may_take = id(origin), may_take
+        self._origin, self._surroundings, self._may_take = id(origin), surroundings, may_take
+        self._was_recorded = _context.is_recorded()
         self.largest_call = 0.0  # as its rule measures it
 
+    @_context.never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        rule = RULES.get(func)
-        if rule is None:
-            if func is functional.multi_head_attention_forward and all(kind in _context.PLAIN for kind in types):
-                with self:
-                    return _open_attention()(*args, **kwargs)
-            return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
+        if is_dynamo_compiling() or _context.frame_compiler():
+            self.largest_call = math.inf  # so that the module stays watched, or its function would be compiled twice
+            return func(*args, **kwargs)
+        if (rule := RULES.get(func)) is not None:
+            result = self.attempt(rule, args, kwargs)
+            return func(*args, **kwargs) if result is None else result
+        if type(func) is not FunctionType or self._surroundings.obstacle:
+            return func(*args, **kwargs)
+        if func is multi_head_attention_forward and all(kind in _context.PLAIN for kind in types):
+            with self:  # to see the calls within
+                return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        return func(*args, **_whole(func, args, kwargs))
+
+    def attempt(self, rule: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Our result, or None if the call is left to PyTorch."""
         try:
             return self._take(rule, args, kwargs)
         except Declined as verdict:
-            reason, density = verdict.reason, verdict.density
+            reason = verdict.reason
         except (ValueError, TypeError, IndexError, AttributeError, MemoryError) as error:
-            reason, density = str(error), None  # PyTorch may take the call, or has its own words for the fault
+            reason = str(error)  # PyTorch may take the call, or has its own words for the fault
         if is_tracing():
-            record(Decision(rule.op, "torch", density, reason))
-        return func(*args, **kwargs)
+            record(Decision(rule.op, "torch", None, reason))
+        return None
 
     def _take(self, rule: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._surroundings.obstacle:
+            raise Declined(self._surroundings.obstacle)
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        if not tensors or tensors[0].is_nested:
-            raise Declined("it has a nested tensor" if tensors else "it has no tensor")
+        if not tensors:
+            raise Declined("it has no tensor")
+        reason = _DISPATCH_MODE if _context.is_recorded() and not self._was_recorded else why_not(tensors)
+        if reason and not all(map(_context.is_plain, tensors)):  # even reading a size may run a subclass's code
+            self.largest_call = math.inf
+            raise Declined(reason)
         size = rule.size(*args, **kwargs)
         self.largest_call = max(self.largest_call, size)
-        if reason := why_not(tensors):
+        if reason:
             raise Declined(reason)
         if size < 1:
             raise Declined(TOO_SMALL)
         if not self._may_take:
             raise Declined("its module made no large call when it first had an input of this size")
+        is_attention = rule.op == "scaled_dot_product_attention"
+        if is_attention and (self._surroundings.is_attention_chosen or _context.is_attention_chosen()):
+            raise Declined("sdpa_kernel has chosen one of PyTorch's backends")
         if self._is_rerun_alone():
             raise Declined("it is in a checkpointed function or an autograd.Function, outside any module")
         return rule.run(*args, **kwargs)

@@ -1,30 +1,59 @@
 """One forward and backward pass of a model, with its time and its calls charged to the layers."""
 
 import copy
+import dataclasses
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ..._planning.trace import Decision, listening
-from .._context import next_node_number
+from .._context import frame_compiler, is_compiled, is_scripted, never_compiled_alone, next_node_number
 
 
 def _floats(values: Any) -> list[Tensor]:
-    tensors = [value for value in tree_leaves(values) if isinstance(value, Tensor)]
-    return [tensor for tensor in tensors if tensor.is_floating_point() and not tensor.is_nested]
+    found = []
+    for value in tree_leaves(values):
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            found += _floats([getattr(value, field.name, None) for field in dataclasses.fields(value)])
+        elif isinstance(value, Tensor) and value.is_floating_point() and not value.is_nested:
+            found.append(value)
+    return found
 
 
-def _density(tensor: Tensor) -> float:
-    values = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
-    return int(torch.count_nonzero(values)) / max(tensor.numel(), 1)
+def _density(tensor: Tensor) -> float | None:
+    """None if its values can't be read, as on the meta device or under `vmap`."""
+    with suppress(RuntimeError, TypeError):
+        tensor = tensor.detach()
+        values = tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
+        return int(torch.count_nonzero(values)) / max(tensor.numel(), 1)
+    return None
+
+
+def _weight(module: nn.Module) -> Tensor | None:
+    """As it is used, so after pruning or a parametrisation; or else the module's first matrix."""
+    with torch.no_grad():
+        candidates = [getattr(module, "weight", None), *module.parameters(recurse=False)]
+    return next((each for each in candidates if isinstance(each, Tensor) and each.dim() > 1), None)
+
+
+@dataclasses.dataclass
+class Seen:
+    """Of one layer: the shapes of its first input and its weight, and the densities of each call."""
+
+    shapes: tuple[Any, ...] = ()
+    weight: float | None = None
+    inputs: list[float | None] = dataclasses.field(default_factory=list)
+    gradients: list[float | None] = dataclasses.field(default_factory=list)
 
 
 def _nodes_behind(tensors: list[Tensor]) -> set[Any]:
@@ -37,7 +66,7 @@ def _nodes_behind(tensors: list[Tensor]) -> set[Any]:
 
 
 class Watchers:
-    """Hooks that follow which layer is running. A layer is charged only for its own code, not for its children's.
+    """Follows which layer is running. A layer is charged only for its own code, not for its children's.
 
     If it `observes`, it also collects densities and decisions, which spoils the times.
     """
@@ -46,8 +75,8 @@ class Watchers:
         self._model, self._observes = model, observes
         self.seconds: dict[str, float] = defaultdict(float)
         self.decisions: dict[str, list[Decision]] = defaultdict(list)
-        self.inputs: dict[str, list[float]] = {}  # densities, in the order in which the layers first ran
-        self.gradients: dict[str, list[float]] = defaultdict(list)
+        self.layers: dict[str, Seen] = {}  # in the order in which they first ran
+        self._thread = threading.get_ident()
         self._running, self._since = [""], 0.0
         self._owners: dict[int, str] = {}  # of autograd's nodes, which it numbers in the order it makes them
         self._next_node = 0
@@ -66,33 +95,53 @@ class Watchers:
         self._settle()
         self._running.pop()
 
-    def _see_input(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self.inputs.setdefault(name, []).extend(map(_density, _floats((args, kwargs))[:1]))
-
-    def _see_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        def see_gradient(gradient: Tensor | None) -> None:
-            self.gradients[name] += [] if gradient is None else [_density(gradient)]
-
+    def _observed(self, name: str, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        seen, inputs = self.layers.setdefault(name, Seen()), _floats((args, kwargs))[:1]
+        seen.inputs += map(_density, inputs)
+        output = call(*args, **kwargs)
+        if not seen.shapes:
+            weight = _weight(module)
+            seen.weight = None if weight is None else _density(weight)
+            seen.shapes = tuple(tensor if tensor is None else tensor.shape for tensor in (*inputs, weight))
         for tensor in _floats(output)[:1]:
             if tensor.grad_fn is not None:
-                tensor.register_hook(see_gradient)  # type: ignore[no-untyped-call]
+                tensor.register_hook(lambda dy: seen.gradients.append(None if dy is None else _density(dy)))  # type: ignore[no-untyped-call]
+        return output
+
+    @never_compiled_alone
+    def _call(self, name: str, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or frame_compiler() or threading.get_ident() != self._thread:
+            return call(*args, **kwargs)
+        self._enter(name)
+        try:
+            return self._observed(name, module, call, args, kwargs) if self._observes else call(*args, **kwargs)
+        finally:
+            self._leave()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for name, module in self._model.named_modules():
-                if isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-                    continue
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
-                hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
-                if self._observes:
-                    see_input = partial(self._see_input, name)
-                    hooks.enter_context(module.register_forward_pre_hook(see_input, with_kwargs=True))
-                    hooks.enter_context(module.register_forward_hook(partial(self._see_output, name)))
-            if self._observes:
-                hooks.enter_context(listening(lambda decision, _: self.decisions[self._running[-1]].append(decision)))
-            self._since, self._next_node = time.perf_counter(), next_node_number()
-            yield
+        """It wraps each module's call, since a hook would stop PyTorch fusing layers, and so change what is seen."""
+        modules = dict(self._model.named_modules())
+        opaque = [module for module in modules.values() if is_compiled(module) or is_scripted(module)]
+        hidden = {inner for module in opaque for inner in module.modules() if inner is not module}
+        wrapped = []
+        for name, module in modules.items():
+            if module not in hidden:
+                slot = "_call_impl" if vars(module).get("_compiled_call_impl") is None else "_compiled_call_impl"
+                wrapped.append((vars(module), slot, vars(module).get(slot)))
+                vars(module)[slot] = partial(self._call, name, module, getattr(module, slot))
+        try:
+            with listening(self._note) if self._observes else nullcontext():
+                self._since, self._next_node = time.perf_counter(), next_node_number()
+                yield
+        finally:
+            for own, slot, before in wrapped:
+                del own[slot]
+                own.update({} if before is None else {slot: before})
+
+    def _note(self, decision: Decision, choice: Any) -> None:
+        self.layers.setdefault(self._running[-1], Seen())
+        self.decisions[self._running[-1]].append(decision)
 
     def follow(self, nodes: set[Any]) -> None:
         for node in nodes:
@@ -113,13 +162,17 @@ class _Copying(TorchFunctionMode):
         return self._copy_tensor(args[0]) if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
 
 
+@dataclasses.dataclass
 class Step:
-    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._model, self._arguments = model, (args, kwargs)
+    model: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    has_graph: bool
+    has_backward: bool
 
     def run(self, watchers: Watchers | None = None) -> float:
         """Returns the seconds of the two passes. The model gets copies of the inputs, which it may overwrite."""
-        leaves: list[Tensor] = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        leaves: list[Tensor] = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         tensor_copies: dict[int, Tensor] = {}  # attention tells self-attention by its arguments being one object
 
         def copy_tensor(tensor: Tensor) -> Tensor:
@@ -132,15 +185,16 @@ class Step:
         def copy_input(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return copy_tensor(value)
-            with _Copying(copy_tensor):  # such as a cache of keys, which each step would lengthen
-                return value if callable(value) else copy.deepcopy(value)
+            with _Copying(copy_tensor), suppress(TypeError, RuntimeError, copy.Error):  # not all can be copied
+                return value if callable(value) else copy.deepcopy(value)  # such as a cache that each step lengthens
+            return value
 
-        with torch.set_grad_enabled(self._model.training), watchers.attached() if watchers else nullcontext():
-            args, kwargs = tree_map(copy_input, self._arguments)
+        with torch.set_grad_enabled(self.has_graph), watchers.attached() if watchers else nullcontext():
+            args, kwargs = tree_map(copy_input, (self.args, self.kwargs))
             start = time.perf_counter()
-            output = self._model(*args, **kwargs)
+            output = self.model(*args, **kwargs)
             seconds = time.perf_counter() - start
-            return seconds + (_backward(output, leaves, watchers) if self._model.training else 0)
+            return seconds + (_backward(output, leaves, watchers) if self.has_backward else 0)
 
 
 def _backward(output: Any, leaves: list[Tensor], watchers: Watchers | None) -> float:
