@@ -138,7 +138,18 @@ def on_copied_pattern(pattern: Csr, values: Array) -> Csr:
 
 
 def entry_rows(csr: Csr) -> Array:
-    return np.repeat(np.arange(csr.rows), np.diff(csr.indptr))
+    rows: Array
+    if csr.rows > 16 * len(csr.data):  # then nothing as long as the rows is made
+        rows = csr.indptr.searchsorted(np.arange(len(csr.data), dtype=csr.indptr.dtype), "right") - 1
+    else:
+        rows = np.repeat(np.arange(csr.rows), np.diff(csr.indptr))
+    return rows
+
+
+def csr_of_sorted(rows: Array, columns: Array, values: Array, layout: tuple[int, int]) -> Csr:
+    """From each entry's row and column, in row-major order."""
+    indptr = np.bincount(rows + 1, minlength=layout[0] + 1).astype(np.int64, copy=False)
+    return Csr(indptr.cumsum(out=indptr), columns.astype(index_type(layout[1])), values, *layout)
 
 
 def positions_of(csr: Csr) -> Array:
@@ -152,8 +163,7 @@ def refold(csr: Csr, rows: int, columns: int) -> Csr:
     if (csr.rows, csr.columns) == (rows, columns):
         return csr
     row, column = np.divmod(positions_of(csr), max(columns, 1))
-    indptr = np.searchsorted(row, np.arange(rows + 1)).astype(np.int64, copy=False)
-    return Csr(indptr, column.astype(index_type(columns)), csr.data, rows, columns)
+    return csr_of_sorted(row, column, csr.data, (rows, columns))
 
 
 @lru_cache(maxsize=256)

@@ -10,24 +10,20 @@ from sparsenn_kernels.csr import Csr
 
 from ..._arguments import flag
 from ..._planning.costs import add_work
-from ..._planning.dispatch import Choice, Request, Route, Run
+from ..._planning.dispatch import Choice, Request, Run
 from ..._storage.convert import csr_bytes, to_csr, to_dense, values_at
 from ..._storage.forms import Form
 from ..._storage.operands import DType, compute_type, float_type, require_shape
 from ..._storage.result import Result
 from ..._storage.sparse import Array, on_copied_pattern
-from ..drivers.routes import scan_work
+from ..drivers.routes import finished, scan_work
 from ..products.bias import bias_route
 from ..products.routes import empty_sum_routes, no_bias
 from ..products.sampled import sparse_gradient
 from ..products.views import Step, View, c_steps, in_order, memory_order, steps_in_order
+from . import unfolded
 from .geometry import Convolution, Options, windows_of
 from .routes import gather_routes, pattern_route, phase_rows, same_rows, weight_routes
-from .sparse_result import unfolding_route
-
-
-def _finished(route: Route, finish: Callable[[Step], Run]) -> Route:
-    return route._replace(prepare=lambda seconds: finish(route.prepare(seconds)))
 
 
 def forward(axes: int, request: Request, x: Form, weight: Form, bias: Form | None, *options: Any) -> Choice:
@@ -57,11 +53,11 @@ def forward(axes: int, request: Request, x: Form, weight: Form, bias: Form | Non
             *gather_routes(request, [gather], source, filters, convolution, [same_rows], result.size, bias_step, held)
         ]
     compressing = scan_work(dtype, result.size, result.size * min(x.density * 8, 1)) if result.is_sparse else {}
-    routes = [_finished(route._replace(work=add_work(route.work, compressing)), filling) for route in routes]
-    advice = ""
-    if x.is_sparse and bias is None and not convolution.is_empty:
-        routes += [unfolding_route(convolution, x, weight, result)] if result.is_sparse else []
-        advice = "" if result.is_sparse else "pass out_format='csr', which follows the entries of x"
+    routes = [finished(route._replace(work=add_work(route.work, compressing)), filling) for route in routes]
+    if x.is_sparse and not convolution.is_empty and (bias is None or not result.is_sparse):
+        routes.append(unfolded.forward_route(convolution, x, weight, result))
+    could_be_sparse = x.is_sparse and bias is None and not result.is_sparse
+    advice = "pass out_format='csr', which follows the entries of x" if could_be_sparse else ""
     return request.produce(result, *routes, advice=advice)
 
 
@@ -84,7 +80,10 @@ def _draft_dx(request: Request, convolution: Convolution, dy: View, x: Form, wei
     if gathers:
         as_rows = [] if is_by_patches else phase_rows(convolution, steps, dy.steps)
         routes = [*gather_routes(request, gathers, dy, weight, convolution, as_rows, x.size, 0, result.buffered_nbytes)]
-    return request.choose(x.shape, *[_finished(route, filling) for route in routes])
+    routes = [finished(route, filling) for route in routes]
+    if gathers and dy.form.is_sparse and weight.form.is_sparse:
+        routes.append(unfolded.dx_route(convolution, dy.form, weight.form, result))
+    return request.choose(x.shape, *routes)
 
 
 def _draft_dweight(
@@ -118,13 +117,19 @@ def _draft_dweight(
 
     held = held_bytes + flat.buffered_nbytes
     if convolution.is_empty:
-        return request.choose(weight.shape, *[_finished(route, in_full) for route in empty_sum_routes(held)])
+        return request.choose(weight.shape, *[finished(route, in_full) for route in empty_sum_routes(held)])
     routes = [
-        _finished(route, in_full)
+        finished(route, in_full)
         for route in weight_routes(request, convolution, x, dy, steps_in_order(weight.shape, order), held)
     ]
     if weight.is_sparse:
-        routes.append(_finished(pattern_route(convolution, x, dy, weight, held_bytes), at_entries))
+        routes.append(finished(pattern_route(convolution, x, dy, weight, held_bytes), at_entries))
+    if x.form.is_sparse or dy.form.is_sparse:
+        route = unfolded.dweight_route(convolution, dy.form, x.form, weight, x.dtype)
+        if weight.is_sparse:
+            routes.append(finished(route._replace(nbytes=route.nbytes + held_bytes), at_entries))
+        else:
+            routes.append(finished(route._replace(nbytes=route.nbytes + held), in_full))
     return request.choose(weight.shape, *routes)
 
 

@@ -23,7 +23,7 @@ from ..products.panels import SMALLEST_JOB, WANTED_JOBS, Paneling, ceil_divide, 
 from ..products.workers import Workers, room_bytes, with_tables
 from .geometry import windows_of
 from .method import Method, Run
-from .tiling import Tiling, panels_of, run_length, tiling_for
+from .tiling import Tiling, panels_of, run_length, table_bytes, tiling_for
 
 DEPTHWISE = Model("conv/depthwise", overhead=1e-5, jobs=1e-6, products=3e-10)
 IN_PLACE = Model("conv/depthwise_in_place", overhead=8e-6, products=2e-10, cells=1.5e-10)
@@ -112,7 +112,8 @@ def _by_panels(gather: Gather, dtype: DType, density: float, paneling: Paneling,
             gather, source, pack(weight), _bias(bias), target, packing, panels, room, loops
         )
 
-    return Method(paneling.model, work, packed_bytes + room_bytes(jobs, *rooms), prepare)
+    tables = table_bytes(gather, spread, WORD if skips else paneling.depth)
+    return Method(paneling.model, work, packed_bytes + room_bytes(jobs, *rooms), prepare, tables)
 
 
 def by_panels(gather: Gather, dtype: DType, skipped: Form | None) -> Iterator[Method]:

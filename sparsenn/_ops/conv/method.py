@@ -17,6 +17,7 @@ class Method(NamedTuple):
     work: Work
     nbytes: float
     prepare: Callable[[float], Run]
+    table_bytes: float = 0  # unlike `nbytes`, these are still held while the other phases run
 
     @property
     def seconds(self) -> float:
@@ -52,4 +53,5 @@ def route_of(
 
     work = add_work(*[part.work for part in methods], *[part.work for part in readers])
     nbytes = held_bytes + max([method.nbytes for method in methods]) + sum([reader.nbytes for reader in readers])
+    nbytes += sum([method.table_bytes for method in methods])
     return Route("dense" if lead is None else "sparse", methods[0].model, work, nbytes, prepare, lead)

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from sparsenn_kernels.conv.geometry import Gather, taps_of
 from sparsenn_kernels.csr import Csr
@@ -14,6 +13,7 @@ from sparsenn_kernels.csr import Csr
 from ..._planning.dispatch import Request, Route
 from ..._storage.convert import csr_bytes, to_csr
 from ..._storage.forms import Form
+from ..._storage.listed import Listed
 from ..._storage.sparse import Array, Shape, entry_rows
 from ..drivers.routes import scan_work, transposing_work
 from ..products.routes import dense_storage_routes, may_lead
@@ -109,7 +109,8 @@ def gather_routes(
         entries = _as_csr(weight, (convolution.weight.shape[0], math.prod(convolution.weight.shape[1:])))
         if as_rows[0] is not same_rows:
             reordering = {"assemblies": 8 * len(gathers), "transposed": 8 * weight.form.entries * len(gathers)}
-            entries = Reader(entries.read, entries.work | reordering, entries.nbytes + 80 * weight.form.entries)
+            nbytes = 80 * weight.form.entries + 24 * math.prod(convolution.weight.shape[2:])  # with each tap's place
+            entries = Reader(entries.read, entries.work | reordering, entries.nbytes + nbytes)
         yield route_of(methods, [dense(source), entries], held_bytes, weight.form)
 
 
@@ -127,8 +128,7 @@ def _phase_rows(numbering: Gather, weight: Csr) -> Csr:
     kept = places[tap] >= 0
     coordinates = (group * channels.outputs + target)[kept], (source * taps + places[tap])[kept]
     shape = (channels.groups * channels.outputs, channels.inputs * taps)
-    rows = scipy.sparse.csr_array((weight.data[kept], coordinates), shape=shape)
-    return Csr(rows.indptr.astype(np.int64), rows.indices, rows.data, *shape)
+    return Listed(*coordinates, weight.data[kept]).to_csr(*shape)
 
 
 def phase_rows(convolution: Convolution, x_steps: Shape, y_steps: Shape) -> list[Callable[[Csr], Csr]]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparsenn_kernels.conv.forward import Panels
-from sparsenn_kernels.conv.geometry import Gather, Track, staged_cells, tap_pitch, tiles_along
+from sparsenn_kernels.conv.geometry import Gather, Track, staged_cells, tap_pitch, taps_of, tiles_along
 from sparsenn_kernels.products.panels import WORD
 
 from ..._planning.costs import Work, add_work
@@ -16,6 +16,7 @@ from ..products.panels import ceil_divide, copy_work, evenly, round_up
 from .geometry import tracks_of, windows_of
 
 _SHORTEST_CUT_LINE = 64
+_BYTES_PER_SEGMENT = 200  # as Python's objects, and then in an array
 
 
 def _is_plain(track: Track) -> bool:
@@ -104,6 +105,13 @@ def _run_offsets(gather: Gather, spread: int) -> Iterator[int]:
     across = width.taps * gather.channels.inputs // run_length(gather, spread) // spread
     for layer, line, column in np.ndindex(depth.taps, height.taps, across):
         yield layer * tap_pitch(depth) + line * tap_pitch(height) + column * tap_pitch(width)
+
+
+def table_bytes(gather: Gather, spread: int, longest: int) -> int:
+    """The most that `panels_of` holds, if a panel has room for `longest`."""
+    depth = taps_of(gather) // spread * gather.channels.inputs
+    segments = depth // run_length(gather, spread) + 2 * ceil_divide(depth, longest)
+    return _BYTES_PER_SEGMENT * segments
 
 
 def panels_of(gather: Gather, spread: int, panel_size: int, longest: int, is_filled: bool) -> Panels:

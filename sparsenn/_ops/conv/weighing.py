@@ -25,7 +25,7 @@ from ..products.workers import Workers, room_bytes, with_tables
 from . import gathering
 from .geometry import windows_of
 from .method import Method, Run
-from .tiling import panels_of, run_length, tiling_for
+from .tiling import panels_of, run_length, table_bytes, tiling_for
 
 _DEPTHWISE = Model("conv_backward/depthwise", overhead=2e-5, jobs=1e-6, products=4e-10)
 _PRUNED = Model("conv_backward/pruned", overhead=4e-5, products=8e-10, unfolded=1.2e-9, sums=4e-9)
@@ -105,7 +105,8 @@ def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None) -> 
 
         return run
 
-    return Method(paneling.model, work, room_bytes(jobs * parts, *rooms) + totals * dtype.itemsize, prepare)
+    nbytes = room_bytes(jobs * parts, *rooms) + totals * dtype.itemsize
+    return Method(paneling.model, work, nbytes, prepare, table_bytes(tiling.gather, 1, paneling.width))
 
 
 def across_groups(gather: Gather, dtype: DType, size: int) -> Method:

@@ -14,6 +14,11 @@ from .blocks import block_bytes, is_staged
 Prepare = Callable[[float], Run]
 
 
+def finished(route: Route, finish: Callable[[Run], Run]) -> Route:
+    """The same route, prepared as what `finish` makes of its run."""
+    return route._replace(prepare=lambda seconds: finish(route.prepare(seconds)))
+
+
 def scaled(dtype: DType, cells: float) -> float:
     """Dense work counts 4-byte cells, so that one rate serves every type."""
     return cells * dtype.itemsize / 4

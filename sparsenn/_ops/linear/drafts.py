@@ -11,17 +11,19 @@ from ..._arguments import flag
 from ..._planning.costs import Model
 from ..._planning.dispatch import Choice, Request, Route, Run
 from ..._runtime.threads import run_kernel
-from ..._storage.convert import csr_bytes, to_csr, to_dense, transposed
+from ..._storage.convert import csr_bytes, to_dense, transposed
 from ..._storage.forms import Form
+from ..._storage.listed import Listed
 from ..._storage.operands import Described, DType, compute_type, float_type, require_shape
 from ..._storage.result import Result
 from ..._storage.sparse import Array, Shape, on_copied_pattern
-from ..drivers.routes import scaled
+from ..drivers.routes import densifying_work, finished, scaled
+from ..products import listed
 from ..products.bias import bias_route
-from ..products.entries import used_columns
+from ..products.entries import renumbered, used_columns
 from ..products.routes import no_bias, product_routes
-from ..products.sampled import sampled_routes, sparse_gradient
-from ..products.views import Matrix, Product, memory_order
+from ..products.sampled import Sample, sampled_routes, sparse_gradient
+from ..products.views import Matrix, Product, Step, memory_order
 
 Gradient = Callable[[Sequence[Any]], Any]  # from the call's operands
 _COLUMNS = Model("linear_backward/columns", overhead=5e-5, entries=4e-8, products=2e-10)
@@ -45,10 +47,9 @@ def forward(request: Request, x: Form, weight: Form, bias: Form | None, may_use_
     product = Product(
         Matrix.of(x, dtype), Matrix.of(weight, dtype).T, (weight.shape[0], 1), bias_steps, result.buffered_nbytes
     )
-    choice = request.choose(result.shape, *product_routes(request, product, may_use_blas))
 
-    def prepare() -> Run:
-        step, shape, is_direct = choice.prepare(), result.shape, result.is_direct
+    def filling(step: Step) -> Run:
+        shape, is_direct = result.shape, result.is_direct
 
         def run(out: Array | None, *operands: Any) -> Any:
             y = out if is_direct and out is not None else np.empty(shape, dtype)
@@ -57,19 +58,24 @@ def forward(request: Request, x: Form, weight: Form, bias: Form | None, may_use_
 
         return run
 
-    return choice._replace(prepare=prepare)
+    def from_entries(y: Listed, operands: Sequence[Any], out: Array | None) -> Any:
+        return listed.as_result(y, result, out, None if bias is None else to_dense(operands[2], dtype))
+
+    routes = [finished(route, filling) for route in product_routes(request, product, may_use_blas)]
+    stays_sparse = bias is None and (x.is_sparse or weight.is_sparse)
+    if stays_sparse if result.is_sparse else x.is_sparse and weight.is_sparse:
+        route = listed.product_route(product.a, product.b, result, from_entries)
+        routes.append(finished(route, lambda run: lambda out, *operands: run(operands, out)))
+    return request.choose(result.shape, *routes)
 
 
 def _full_gradient(
     request: Request, a: Matrix, b: Matrix, result: Result, held_bytes: float, may_use_blas: bool, flips: bool
 ) -> Choice:
     """`a @ b`. If it `flips`, that is the transpose of the gradient."""
-    product = Product(a, b, (b.columns, 1), (0, 0), held_bytes + result.buffered_nbytes)
-    choice = request.choose(result.shape, *product_routes(request, product, may_use_blas))
+    product, zero = Product(a, b, (b.columns, 1), (0, 0), held_bytes + result.buffered_nbytes), no_bias(result.compute)
 
-    def prepare() -> Gradient:
-        step, zero = choice.prepare(), no_bias(result.compute)
-
+    def filling(step: Step) -> Gradient:
         def run(operands: Sequence[Any]) -> Any:
             step(buffer := result.buffer(None), operands, zero)
             gradient = result.from_buffer(buffer, None)
@@ -77,26 +83,28 @@ def _full_gradient(
 
         return run
 
-    return choice._replace(prepare=prepare)
+    def from_entries(entries: Listed, operands: Sequence[Any]) -> Any:
+        gradient = listed.as_result(entries, result, None)
+        return gradient.T if flips else gradient
+
+    routes = [finished(route, filling) for route in product_routes(request, product, may_use_blas)]
+    if a.form.is_sparse and b.form.is_sparse:
+        routes.append(listed.product_route(a, b, result, from_entries, held_bytes))
+    return request.choose(result.shape, *routes)
 
 
 def _gradient_on_pattern(
     request: Request, left: Matrix, right: Matrix, of: Form, result: Result, held_bytes: float
 ) -> Choice:
-    choice, dtype = request.choose(of.shape, *sampled_routes(left, right, of, held_bytes)), left.view.dtype
-
-    def prepare() -> Gradient:
-        sample = choice.prepare()
-
+    def filling(sample: Sample) -> Gradient:
         def run(operands: Sequence[Any]) -> Any:
             stored = operands[of.position]
-            pattern = to_csr(stored, stored.dtype, (left.rows, right.rows))
-            sample(gradient := on_copied_pattern(pattern, np.empty(stored.entries, dtype)), operands)
+            sample(gradient := on_copied_pattern(stored.csr, np.empty(stored.entries, left.view.dtype)), operands)
             return result.from_csr(gradient, None)
 
         return run
 
-    return choice._replace(prepare=prepare)
+    return request.choose(of.shape, *[finished(each, filling) for each in sampled_routes(left, right, of, held_bytes)])
 
 
 def _gradient_by_columns(request: Request, dy: Matrix, x: Matrix, dtype: DType, held_bytes: float) -> Choice:
@@ -115,10 +123,18 @@ def _gradient_by_columns(request: Request, dy: Matrix, x: Matrix, dtype: DType, 
 
         return run
 
-    nbytes = held_bytes + 4 * csr_bytes(x.rows, entries, compute) + dy.form.dense_copy_bytes(compute)
-    nbytes += min(entries, x.columns) * outputs * (compute.itemsize + dtype.itemsize * (dtype != compute))
+    def from_entries(product: Listed, operands: Sequence[Any]) -> tuple[Array, Array]:
+        columns = renumbered(Listed.of(operands[x.form.position], compute).columns)[0]
+        narrowed = product._replace(rows=columns.searchsorted(product.rows))
+        return columns, listed.as_result(narrowed, Result.of((len(columns), outputs), dtype), None).T
+
+    largest = Result.of((min(entries, x.columns), outputs), dtype)
+    nbytes = held_bytes + largest.buffered_nbytes + 4 * csr_bytes(x.rows, entries, compute)
     work = {"overhead": 1, "entries": entries, "products": scaled(compute, entries * outputs)}
-    return request.choose((outputs, x.columns), Route("sparse", _COLUMNS, work, nbytes, prepare, x.form))
+    work |= densifying_work(dy.form, compute)
+    routes = [Route("sparse", _COLUMNS, work, nbytes + dy.form.dense_copy_bytes(compute), prepare, x.form)]
+    routes.append(listed.product_route(x.T, dy, largest, from_entries, held_bytes))
+    return request.choose((outputs, x.columns), *routes)
 
 
 def _check_keywords(x: Form, weight: Form, dx_on_pattern: bool, dweight_columns: bool) -> None:

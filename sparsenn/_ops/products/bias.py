@@ -13,8 +13,9 @@ from ..._planning.dispatch import Route
 from ..._runtime.threads import Launch
 from ..._storage.convert import to_dense
 from ..._storage.forms import Form
+from ..._storage.listed import Listed
 from ..._storage.operands import DType, compute_type
-from ..._storage.sparse import Array, Shape, positions_of
+from ..._storage.sparse import Array, Shape
 from ..drivers.routes import densifying_work, scaled
 from .panels import WANTED_JOBS
 
@@ -34,11 +35,11 @@ def bias_route(dy: Form, shape: Shape, axis: int, dtype: DType) -> Route:
             stored = operands[dy.position]
             totals: Array
             if dy.is_sparse:
-                is_by_column = inner == 1 and stored.csr.columns == channels
-                owners = (
-                    stored.csr.indices if is_by_column else positions_of(stored.csr) // max(inner, 1) % max(channels, 1)
-                )
-                totals = np.bincount(owners, stored.csr.data, channels)
+                if stored.by_columns is None and inner == 1 and stored.csr.columns == channels:
+                    owners = stored.csr.indices
+                else:
+                    owners = Listed.of(stored, stored.dtype).positions(dy.shape[-1]) // max(inner, 1) % max(channels, 1)
+                totals = np.bincount(owners, stored.values, channels)
             else:
                 launch(
                     (to_dense(stored, compute), totals := np.empty((parts, channels)), outer, channels, inner, parts)

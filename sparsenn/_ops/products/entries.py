@@ -8,6 +8,7 @@ import numpy as np
 from sparsenn_kernels.csr import Csr
 from sparsenn_kernels.lang.target import vector_bytes
 from sparsenn_kernels.products import entries as kernels
+from sparsenn_kernels.products import sampled
 from sparsenn_kernels.products.strided import Strided
 from sparsenn_kernels.ranking import rank_workspace
 from sparsenn_kernels.targets import tuning
@@ -15,7 +16,7 @@ from sparsenn_kernels.targets import tuning
 from ..._planning.costs import Model, Work, add_work
 from ..._planning.dispatch import Route
 from ..._runtime.thread_count import get_num_threads
-from ..._runtime.threads import Launch
+from ..._runtime.threads import Launch, kernel_threads, per_thread, run_kernel
 from ..._storage.convert import to_dense
 from ..._storage.operands import FLOAT64
 from ..._storage.sparse import Array, index_type
@@ -35,12 +36,27 @@ _LONGEST_BAND_SECONDS = 0.02
 _SMALLEST_SCATTERED_PART = 1 << 16  # products
 
 
+def renumbered(indices: Array) -> tuple[Array, Array]:
+    """The distinct indices in order, and each one's place among them."""
+    places, span = indices.astype(np.int64), int(indices.max(initial=0)) + 1
+    used, work = np.empty(len(places), np.int64), np.empty(rank_workspace(len(places), span), np.int64)
+    return used[: kernels.renumber(places, len(places), span, used, work)].copy(), places
+
+
 def used_columns(csr: Csr) -> tuple[Array, Csr]:
     """The columns that hold an entry, and the matrix without the others."""
-    entries, keys = len(csr.data), csr.indices.astype(np.int64)
-    used, work = np.empty(entries, np.int64), np.empty(rank_workspace(entries, csr.columns), np.int64)
-    count = kernels.renumber(keys, entries, csr.columns, used, work)
-    return used[:count].copy(), Csr(csr.indptr, keys.astype(index_type(count)), csr.data, csr.rows, count)
+    used, places = renumbered(csr.indices)
+    return used, Csr(csr.indptr, places.astype(index_type(len(used))), csr.data, csr.rows, len(used))
+
+
+def sample_lists(left: Csr | Strided, right: Csr | Strided, out: Csr, seconds: float) -> None:
+    """Sets the entries of `out` to those of `left @ right.T`. Each dot follows the entries of a CSR side."""
+    threads, rooms = kernel_threads(seconds), []
+    kernel = sampled.sample_csr_dense if isinstance(left, Csr) else sampled.sample_dense_csr
+    if isinstance(left, Csr) and isinstance(right, Csr):
+        kernel, rooms = sampled.sample_csr_csr, [per_thread(left.columns, out.data.dtype, threads)]
+        rooms[0].data.fill(0)
+    run_kernel(kernel, (left, right, *rooms, out), out.rows, seconds, threads)
 
 
 def picked_rows(matrix: Matrix, operands: Sequence[Any], rows: Array) -> Array:

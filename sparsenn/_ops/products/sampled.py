@@ -7,19 +7,20 @@ import numpy as np
 
 from sparsenn_kernels.csr import Csr, gather
 from sparsenn_kernels.products import sampled as kernels
-from sparsenn_kernels.products.strided import Strided
 
 from ..._planning.costs import Model, add_work
 from ..._planning.dispatch import Route
-from ..._runtime.threads import kernel_threads, per_thread, run_kernel
+from ..._runtime.thread_count import get_num_threads
+from ..._runtime.threads import run_kernel
 from ..._storage.convert import csr_bytes, to_dense
 from ..._storage.forms import Form
 from ..._storage.operands import DType
 from ..._storage.result import Result
-from ..._storage.sparse import Array
-from ..drivers.routes import scaled
+from ..._storage.sparse import Array, refold
+from ..drivers.routes import finished, scaled
+from . import listed
 from .blocked import blocked_route
-from .entries import is_worth_picking, picked_rows, used_columns
+from .entries import is_worth_picking, picked_rows, sample_lists, used_columns
 from .panels import ceil_divide
 from .routes import no_bias
 from .views import Matrix, Product, View
@@ -94,43 +95,43 @@ def _dots_route(left: Matrix, right: Matrix, pattern: Form, held_bytes: float) -
 
 def _lists_route(left: Matrix, right: Matrix, pattern: Form, held_bytes: float) -> Route:
     """Each dot follows the entries of a sparse side."""
-    sides, listed = (left, right), right if right.form.is_sparse else left
+    sides, walked = (left, right), right if right.form.is_sparse else left
 
     def prepare(seconds: float) -> Sample:
         def sample(out: Csr, operands: Sequence[Any]) -> None:
-            read: list[Csr | Strided] = [
-                side.csr(operands) if side.form.is_sparse else side.strided(operands) for side in sides
-            ]
-            threads = kernel_threads(seconds)
-            if left.form.is_sparse and right.form.is_sparse:
-                zeros = per_thread(left.columns, left.view.dtype, threads)
-                zeros.data.fill(0)
-                run_kernel(kernels.sample_csr_csr, (*read, zeros, out), out.rows, seconds, threads)
-            else:
-                run_kernel(
-                    kernels.sample_csr_dense if listed is left else kernels.sample_dense_csr,
-                    (*read, out),
-                    out.rows,
-                    seconds,
-                )
+            a, b = (side.csr(operands) if side.form.is_sparse else side.strided(operands) for side in sides)
+            sample_lists(a, b, out, seconds)
 
         return sample
 
-    own = {"overhead": 1, "entries": pattern.entries, "products": pattern.entries * listed.form.entries / listed.rows}
+    own = {"overhead": 1, "entries": pattern.entries, "products": pattern.entries * walked.form.entries / walked.rows}
     work = add_work(own, *[side.csr_work if side.form.is_sparse else side.view.work for side in sides])
     nbytes = held_bytes + sum([side.csr_bytes if side.form.is_sparse else side.view.nbytes for side in sides])
+    if left.form.is_sparse and right.form.is_sparse:  # each thread spreads out a row of `left`
+        nbytes += get_num_threads() * left.columns * left.view.dtype.itemsize
+        work = add_work(work, {"filled": scaled(left.view.dtype, left.columns)})
     return Route("sparse", _LISTS, work, nbytes, prepare, pattern)
 
 
 def sampled_routes(left: Matrix, right: Matrix, pattern: Form, held_bytes: float) -> list[Route]:
-    held_bytes += csr_bytes(left.rows, pattern.entries, left.view.dtype)
+    """They take the pattern in any layout."""
+    held_bytes += csr_bytes(pattern.rows, pattern.entries, left.view.dtype)
     if 0 in (left.rows, left.columns, right.rows):
         return [
             Route(path, _DOTS, {}, held_bytes, lambda _: lambda out, operands: out.data.fill(0))
             for path in ("dense", "sparse")
         ]
-    follow = _lists_route if left.form.is_sparse or right.form.is_sparse else _dots_route
-    return [_dense_route(left, right, pattern, held_bytes), follow(left, right, pattern, held_bytes)]
+    has_csr = left.form.is_sparse or right.form.is_sparse
+    refolded_bytes = 0 if pattern.ndim <= 2 else 8 * left.rows + 32 * pattern.entries
+
+    def in_rows(sample: Sample) -> Sample:
+        return lambda out, operands: sample(refold(out, left.rows, right.rows), operands)
+
+    routes = [
+        finished(route(left, right, pattern, held_bytes + refolded_bytes), in_rows)
+        for route in (_dense_route, _lists_route if has_csr else _dots_route)
+    ]
+    return [*routes, listed.sampled_route(left, right, pattern, held_bytes)] if has_csr else routes
 
 
 def sparse_gradient(of: Form, dtype: DType, *operands: Form) -> Result:

@@ -149,6 +149,8 @@ class Matrix(NamedTuple):
     def csr_work(self) -> Work:
         form = self.form
         work = {} if form.is_sparse else scan_work(self.view.dtype, form.size, form.entries)
+        if form.is_sparse and form.ndim > 2:  # it is held as one row, and each of its own gets a pointer
+            work = {"filled": 2 * math.prod(form.shape[:-1])}
         return work | ({"transposed": form.entries, "transposed_rows": self.rows} if self.is_stored_flipped else {})
 
 
