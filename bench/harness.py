@@ -6,7 +6,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -96,12 +96,21 @@ def on_threads(count):
     torch.set_num_threads(before[1])
 
 
+def _running_threads():
+    """Ours, where the system tells. One that spins while it waits for a core takes no time, but counts here."""
+    states = []
+    for path in Path("/proc/self/task").glob("*/stat"):
+        with suppress(OSError):  # it has ended
+            states.append(path.read_text().rpartition(")")[2].split()[0])
+    return states.count("R")
+
+
 def wait_until_idle():
     """Peers' threads spin for a while after a call, and would slow the next side."""
     for _ in range(1000):
         before = time.process_time()
         time.sleep(0.005)  # longer than the tick at which the system counts a running thread's time
-        if time.process_time() - before < 0.001:
+        if time.process_time() - before < 0.001 and _running_threads() <= 1:
             return
     raise RuntimeError("a library's threads never stop spinning, so no race is fair; is OMP_WAIT_POLICY set?")
 
