@@ -43,13 +43,10 @@ def add_ops(parser: argparse.ArgumentParser) -> None:
 
 def directions_by_op(words: list[str]) -> dict[str, set[str]]:
     """Each forward op's name, and the directions wanted of it. A forward name includes its backward."""
-    spellings: dict[str, tuple[str, set[str]]] = {}
-    for spelling, name in ({name: name for name in SPECS} | SHORT_NAMES).items():
-        spellings |= {spelling: (name, {"forward", "backward"}), f"{spelling}_backward": (name, {"backward"})}
     selected: dict[str, set[str]] = {}
     for given in [word for each in words for word in each.split(",") if word] or SPECS:
-        if given not in spellings:
+        stem = given.removesuffix("_backward")
+        if (name := SHORT_NAMES.get(stem, stem)) not in SPECS:
             raise UsageError(f"there is no op {given!r}; choose from {', '.join(SPECS)}")
-        name, directions = spellings[given]
-        selected.setdefault(name, set()).update(directions)
+        selected.setdefault(name, set()).update({"forward", "backward"} if stem == given else {"backward"})
     return selected

@@ -18,9 +18,11 @@ from .._runtime.memory import require_memory
 from .._runtime.thread_count import get_num_threads
 from .._storage.operands import DType
 from .._tools.estimates import planned
-from . import arguments, own_data, workers
-from .console import UsageError, in_command_line_terms, progress
-from .holding import Data
+from . import arguments, own_data, weights, workers
+from .console import UsageError, counted, in_command_line_terms, progress
+from .files import FORMATS
+from .holding import LABELS, Data
+from .summary import summarise
 from .sweep import DENSITIES, Sweep, direction_calls, sweep
 
 _MOST_OPS_AT_FULL_EFFORT = 4
@@ -35,11 +37,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--densities", type=arguments.densities, nargs="+", metavar="LIST", help="such as 0.001,0.01,5%%"
     )
     parser.add_argument("--dtype", choices=arguments.DTYPES, help="default: float32, or the input's")
+    parser.add_argument("--storage", choices=sorted(LABELS), help="how the input is held; default: csr, or the input's")
+    parser.add_argument("--input", type=Path, metavar="FILE", help=f"time your own array; the formats are {FORMATS}")
+    parser.add_argument("--key", metavar="NAME", help="which array to take, from a file of several")
     parser.add_argument(
-        "--storage", choices=["csr", "dense"], help="how the input is held; default: csr, or the input's"
+        "--role",
+        choices=["x", "weight"],
+        default="x",
+        help="what the array is to linear and the convolutions; default: x",
     )
-    parser.add_argument("--input", type=Path, metavar="FILE", help="time your own .npy, .npz or Matrix Market array")
-    parser.add_argument("--key", metavar="NAME", help="which array of an .npz of several to take")
+    parser.add_argument("--verbose", action="store_true", help="print every point, even for several ops")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="also draw time against density (needs the plot extra)"
@@ -70,7 +77,8 @@ def _random_calls(
     shape, is_dense = options.shape or spec.samples.shape, options.storage == "dense"
     cells = math.prod(spec.samples.matrix_shape(shape))
     for density in sorted({value for values in options.densities or [DENSITIES] for value in values})[::step]:
-        require_memory(f"{spec.name}: making the input", cells * (40 * density + dtype.itemsize * is_dense))
+        dense_bytes = cells * dtype.itemsize if is_dense else 0
+        require_memory(f"{spec.name}: making the input", 40 * cells * density + dense_bytes)
         yield density, generated(spec, shape, density, dtype, is_dense)
 
 
@@ -91,7 +99,10 @@ class _Bench:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.selected = options, arguments.directions_by_op(options.ops)
         self.x = None if options.input is None else own_data.user_array(options)
-        self.data = None if self.x is None else Data(self.x)
+        is_weight = options.role == "weight"
+        if is_weight and not options.ops:
+            self.selected = {name: wanted for name, wanted in self.selected.items() if weights.is_product(SPECS[name])}
+        self.data = None if self.x is None else Data(self.x, weights.per_output(self.x.shape) if is_weight else None)
         self.dtype = np.dtype(options.dtype or "float32") if self.x is None else self.x.dtype
         own_storage = "csr" if self.x is None or scipy.sparse.issparse(self.x) else "dense"
         self.storage = options.storage or own_storage
@@ -119,12 +130,13 @@ class _Bench:
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.key is not None and options.input is None:
-        raise UsageError("--key names an array in the file of --input, which is missing")
+    if options.input is None and (options.key is not None or options.role != "x"):
+        raise UsageError("--key and --role describe the file of --input, which is missing")
     draw, bench, threads = options.plot and _drawer(options.plot), _Bench(options), get_num_threads()
-    title = f"{bench.dtype}, {bench.storage} input, {threads} thread{'s' * (threads > 1)}"
-    heading = [f"{title}; both paths are checked to agree\n", *[bench.data] * bool(bench.data)]
-    results: list[Sweep] = []
+    title = f"{bench.dtype}, {bench.storage} input, {counted(threads, 'thread')}"
+    heading = f"{title}; both paths are checked to agree\n" + (f"\n{bench.data}" if bench.data else "")
+    is_streamed = options.verbose and not options.json
+    by_op: dict[str, list[Sweep]] = {}
     for number, name in enumerate(bench.selected, 1):
         progress(f"[{number}/{len(bench.selected)}] {name}")
         try:
@@ -137,14 +149,17 @@ def run(options: argparse.Namespace) -> None:
             print(f"skipped {in_command_line_terms(error)}", file=sys.stderr)
             continue
         progress("")
-        if not options.json:
-            print(*heading * (not results), *sweeps, sep="\n", flush=True)
-        results += sweeps
+        if is_streamed:
+            print(*sweeps if by_op else [heading, *sweeps], sep="\n", flush=True)
+        by_op[name] = sweeps
+    results = [result for sweeps in by_op.values() for result in sweeps]
     if not results:
         raise UsageError("no op could run on this shape")
     if options.json:
         summary = {"dtype": bench.dtype.name, "storage": bench.storage, "threads": threads}
         summary |= {"input": bench.data.as_json()} if bench.data else {}
         print(json.dumps(summary | {"results": [result.as_json() for result in results]}, indent=1))
+    elif not is_streamed:
+        print(heading, *[summarise(by_op)] if len(by_op) > 1 else results, sep="\n")
     if draw:
         draw(results, title, options.plot)

@@ -1,10 +1,17 @@
-"""Progress messages. They go to standard error, so that results can be piped."""
+"""Errors, figures and progress messages. The last go to standard error, so that results can be piped."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from sparsenn_kernels.runtime import board, describing, launcher
 from sparsenn_kernels.runtime.kernel import compile_listeners
+
+# Small, and every op's. Each is named as a compile listener hears of it.
+THREAD_KERNELS = {
+    kernel._function.__name__: kernel
+    for kernel in (launcher.call_kernel, describing.describe_call, board.watch, board.join)
+}
 
 
 class UsageError(Exception):
@@ -20,6 +27,18 @@ def in_command_line_terms(error: Exception) -> str:
     return message
 
 
+def ratio(value: float) -> str:
+    return f"{value:.2g}×" if value < 9.95 else f"{value:,.0f}×"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.0f}%" if share >= 0.0995 else f"{100 * share:.2g}%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def progress(message: str, transient: bool = False) -> None:
     """On a terminal each message replaces the last. Elsewhere, transient ones are left out."""
     if sys.stderr.isatty():
@@ -30,7 +49,7 @@ def progress(message: str, transient: bool = False) -> None:
 
 @contextmanager
 def announcing_compilation() -> Iterator[None]:
-    announced = {"call_kernel", "describe_call", "watch", "join"}  # the threads' own small kernels
+    announced = set(THREAD_KERNELS)
 
     def announce(kernel: str) -> None:
         if kernel not in announced:

@@ -19,6 +19,10 @@ def _calibrate(options: argparse.Namespace) -> None:
     print(f"saved {path}")
 
 
+def _add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=arguments.thread_count, metavar="N", help="default: as `sparsenn info` shows")
+
+
 def _parser() -> argparse.ArgumentParser:
     # Abbreviated options would stop working whenever a new option shared their prefix.
     parser = argparse.ArgumentParser(
@@ -26,22 +30,21 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"sparsenn {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, run, summary in (
-        ("bench", bench.run, "time the sparse path against the dense one, across densities"),
-        ("calibrate", _calibrate, "refit the dispatcher's costs to this machine, and save them"),
-        ("compile", precompile.run, "fill the kernel cache ahead of use, on all cores"),
-        ("info", lambda options: info.run(), "print versions, the CPU and the settings in use"),
+    for name, run, summary, adders in (
+        (
+            "bench",
+            bench.run,
+            "time the sparse path against the dense one, across densities",
+            [bench.add_arguments, _add_threads],
+        ),
+        ("calibrate", _calibrate, "refit the dispatcher's costs to this machine, and save them", [_add_threads]),
+        ("compile", precompile.run, "fill the kernel cache ahead of use, on all cores", [precompile.add_arguments]),
+        ("info", lambda options: info.run(), "print versions, the CPU and the settings in use", []),
     ):
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(run=run, threads=None)
-        if name == "bench":
-            bench.add_arguments(command)
-        if name == "compile":
-            precompile.add_arguments(command)
-        if name in ("bench", "calibrate"):
-            command.add_argument(
-                "--threads", type=arguments.thread_count, metavar="N", help="default: as `sparsenn info` shows"
-            )
+        for add_arguments in adders:
+            add_arguments(command)
     return parser
 
 

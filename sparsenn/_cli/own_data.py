@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import scipy.sparse
 
 from .._ops.sampling import as_rows, random_csr
@@ -17,7 +18,7 @@ from .._runtime.memory import require_memory
 from .._storage.operands import compute_type, float_type
 from .._storage.sparse import Shape
 from .._tools.estimates import planned
-from . import holding
+from . import holding, weights
 from .console import UsageError
 from .files import load_array
 from .sweep import DENSITIES, LONGEST_CALL_SECONDS, Sweep, direction_calls, sweep
@@ -29,7 +30,11 @@ def user_array(options: argparse.Namespace) -> Any:
     if options.densities:
         raise UsageError("--input has its own density, so it can't go with --densities")
     x = load_array(options.input, options.key)
-    x = x.astype(options.dtype or compute_type(float_type(x)), copy=False)
+    try:
+        with np.errstate(over="raise"):
+            x = x.astype(options.dtype or compute_type(float_type(x)), copy=False)
+    except FloatingPointError:
+        raise UsageError(f"--input {options.input} has values too large for float32; pass --dtype float64") from None
     if options.storage == "dense" and scipy.sparse.issparse(x):
         require_memory(f"--storage dense for shape {x.shape}", math.prod(x.shape) * x.dtype.itemsize)
         return x.toarray()
@@ -76,8 +81,12 @@ def _curve_calls(spec: OpSpec, x: Any, shape: Shape | None, own: float) -> Itera
 
 def measure(spec: OpSpec, x: Any, data: holding.Data, wanted: set[str], options: argparse.Namespace) -> list[Sweep]:
     """For each direction, the paths on `x` as it is held, and the op on each storage."""
-    _check_fit(spec, x, options.shape, bool(options.ops))
-    shape, switches = options.shape or x.shape, _without_dx(spec, data)
+    shape, role = options.shape or x.shape, options.role if weights.is_product(spec) else "x"
+    if role == "weight":
+        spec, switches = weights.around_weight(spec, x.shape, options.shape), {}
+    else:
+        _check_fit(spec, x, options.shape, bool(options.ops))
+        switches = _without_dx(spec, data)
     forward = spec.samples.arguments(x, options.shape, x.dtype)
     if not options.ops:
         _check_bearable(spec, forward)
@@ -94,7 +103,7 @@ def measure(spec: OpSpec, x: Any, data: holding.Data, wanted: set[str], options:
     own_storage = "csr" if scipy.sparse.issparse(x) else "dense"
     for result in sweeps:
         op = spec.forward if result.op == spec.name else spec.backward
-        assumed = holding.describe(forward)
+        assumed = holding.describe(forward, role)
         if op is spec.backward:
             assumed += ["a random dy", *[f"no gradient for the input ({switch}=False)" for switch in switches]]
         is_same_call = own_storage in calls[result.op] and (own_storage == "dense" or x.ndim == 2)

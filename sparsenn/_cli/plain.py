@@ -53,6 +53,8 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Any:
 
 @_way
 def linear_backward(dy: Any, x: Any, weight: Any, need_dx: bool = True) -> Any:
+    if scipy.sparse.issparse(weight):  # its gradient would be dense
+        return NotImplemented
     rows = dy.reshape(-1, dy.shape[-1])
     return dy @ weight if need_dx else None, rows.T @ x.reshape(-1, x.shape[-1]), rows.sum(0)
 

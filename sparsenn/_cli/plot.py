@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from .arguments import SHORT_NAMES
+from .console import percent
 from .sweep import Point, Sweep
 
 _STYLES: dict[str, dict[str, Any]] = {
@@ -52,7 +53,7 @@ def draw(sweeps: list[Sweep], title: str, path: Path) -> None:
             _mark(axes, result.points[0])
         if sweep.crossover is not None:
             axes.axvline(sweep.crossover, color="grey", linestyle=":")
-            label = f"{100 * sweep.crossover:.0f}% " if sweep.crossover >= 0.1 else f"{100 * sweep.crossover:.2g}% "
+            label = f"{percent(sweep.crossover)} "
             axes.text(sweep.crossover, 0.03, label, transform=axes.get_xaxis_transform(), ha="right", color="dimgrey")
         axes.set(xscale="log", yscale="log", xlabel="density", ylabel="ms")
         axes.set_title(f"{_shortened(sweep.op)} {sweep.shape}", fontsize=9)

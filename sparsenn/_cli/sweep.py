@@ -9,12 +9,15 @@ from itertools import pairwise
 from typing import Any
 
 from .._ops.sampling import backward_arguments
+from .._planning.dispatch import Choice
 from .._planning.spec import Arguments, Op, OpSpec
 from .._storage.operands import DType
 from .._storage.sparse import Shape
 from .._tools.compare import compare_within
 from .._tools.estimates import planned
 from .._tools.timing import format_seconds
+from .console import percent
+from .weights import is_product
 
 DENSITIES = (0.0001, 0.001, 0.01, 0.05, 0.2, 0.5, 1.0)
 _POINT_SECONDS = 0.1
@@ -30,11 +33,13 @@ class Point:
     seconds: dict[str, float]  # inf for a path that wouldn't fit in memory
     chosen: str
     estimated: tuple[str, ...] = ()  # the paths whose seconds are the dispatcher's estimate
+    has_two_paths: bool = True  # or else "dense" and "sparse" ran the same kernels
 
     def cell(self, path: str) -> str:
         if self.seconds[path] == math.inf:
             return "no memory"
-        return "~" * (path in self.estimated) + format_seconds(self.seconds[path])
+        time = format_seconds(self.seconds[path])
+        return f"~{time}" if path in self.estimated else time
 
     def as_json(self) -> dict[str, Any]:
         timed = {path: seconds for path, seconds in self.seconds.items() if seconds < math.inf}
@@ -46,6 +51,13 @@ class Point:
     def advantage(self) -> float:
         """How many times faster the sparse path is."""
         return self.seconds["dense"] / self.seconds["sparse"]
+
+    @property
+    def regret(self) -> float:
+        """How many times slower the choice of "auto" is than the better path. Both of its timings must say so."""
+        if not self.has_two_paths:
+            return 1.0
+        return min(self.seconds["auto"], self.seconds[self.chosen]) / min(self.seconds["dense"], self.seconds["sparse"])
 
 
 @dataclass
@@ -72,14 +84,14 @@ class Sweep:
     @property
     def verdict(self) -> str:
         if self.crossover is not None:
-            return f"crossover: sparse wins below about {100 * self.crossover:.2g}%".replace("1e+02", "100")
-        wins = sum(point.advantage > 1 for point in self.points)
-        if wins in (0, len(self.points)):
-            return f"no crossover: {'sparse' if wins else 'dense'} wins at every density tried"
+            return f"crossover: sparse wins below about {percent(self.crossover)}"
+        winners = {"sparse" if point.advantage > 1 else "dense" for point in self.points}
+        if len(winners) == 1:
+            return f"no crossover: {winners.pop()} wins at every density tried"
         return "no clear crossover"
 
     def __str__(self) -> str:
-        scope = ": the paths on the input as it is held, and then each way of holding it" * bool(self.holding)
+        scope = ": the paths on the input as it is held, and then each way of holding it" if self.holding else ""
         lines = [
             f"{self.op} {self.shape}{scope}",
             f"{'density':>10}{'dense':>11}{'sparse':>11}{'auto':>11}  auto chose",
@@ -89,8 +101,13 @@ class Sweep:
             lines.append(f"{100 * point.density:>9.4g}%{times}  {point.chosen}")
         if any(point.estimated for point in self.points):
             lines.append("  ~ marks an estimate, for a path that is too slow to be worth running")
-        lines += [f"  {self.verdict}"] * (len(self.points) > 1) + [f"  {self.note}"] * bool(self.note)
-        return "\n".join(lines + [str(self.holding)] * bool(self.holding)) + "\n"
+        if len(self.points) > 1:
+            lines.append(f"  {self.verdict}")
+        if self.note:
+            lines.append(f"  {self.note}")
+        if self.holding:
+            lines.append(str(self.holding))
+        return "\n".join(lines) + "\n"
 
     def as_json(self) -> dict[str, Any]:
         points = [point.as_json() for point in self.points]
@@ -103,20 +120,23 @@ def budget(effort: float) -> float:
     return effort * _POINT_SECONDS
 
 
-def _hopeless_paths(op: Op, arguments: Arguments) -> dict[str, float]:
-    estimates = {}
+def _forced_choices(op: Op, arguments: Arguments) -> dict[str, Choice]:
+    choices = {}
     for path in ("dense", "sparse"):
         with suppress(MemoryError):
             if choice := planned(partial(op, **arguments, path=path)):
-                estimates[path] = choice.seconds
-    bearable = max(_HOPELESS_SECONDS, _HOPELESS_RATIO * min(estimates.values(), default=0))
-    return {path: seconds for path, seconds in estimates.items() if seconds > bearable}
+                choices[path] = choice
+    return choices
 
 
 def _point(density: float, op: Op, arguments: Arguments, budget_seconds: float) -> Point:
-    hopeless = _hopeless_paths(op, arguments)
+    choices = _forced_choices(op, arguments)
+    shortest = min((choice.seconds for choice in choices.values()), default=0)
+    bearable = max(_HOPELESS_SECONDS, _HOPELESS_RATIO * shortest)
+    hopeless = {path: choice.seconds for path, choice in choices.items() if choice.seconds > bearable}
+    has_two_paths = len(choices) < 2 or choices["dense"].work != choices["sparse"].work
     comparison = compare_within(budget_seconds, op, arguments, skipped=hopeless)
-    return Point(density, comparison.seconds | hopeless, comparison.chosen, tuple(hopeless))
+    return Point(density, comparison.seconds | hopeless, comparison.chosen, tuple(hopeless), has_two_paths)
 
 
 def direction_calls(
@@ -140,7 +160,7 @@ def sweep(
 ) -> list[Sweep]:
     """Checks and times an op at each density's call. `effort` scales the time that each point gets."""
     sweeps: dict[str, Sweep] = {}
-    has_products = sum(bool(gradient.switch) for gradient in spec.gradients[:2]) == 2 and not switches
+    has_products = is_product(spec) and not switches
     for density, forward in calls:
         for title, op, arguments in direction_calls(spec, forward, dtype, wanted, switches):
             note = _EACH_PRODUCT if has_products and op is spec.backward else ""

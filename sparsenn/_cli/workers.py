@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import contextmanager
 
-from sparsenn_kernels.runtime import board, cache, describing, launcher
+from sparsenn_kernels.runtime import cache
 from sparsenn_kernels.runtime.kernel import compile_listeners
 
 from .._runtime.machine import usable_cpus
 from .._runtime.memory import get_memory_limit
-from .console import progress
+from .console import THREAD_KERNELS, progress
 
 _BYTES_PER_WORKER = 1 << 30
 
@@ -48,7 +48,7 @@ def _start_worker() -> None:
 
 def compile_ahead(jobs: Sequence[Callable[[], object]]) -> None:
     """Runs the jobs for the kernels that they leave in the cache."""
-    for shared in (launcher.call_kernel, describing.describe_call, board.watch):  # or every worker would compile them
+    for shared in THREAD_KERNELS.values():  # or every worker would compile them
         shared.address  # noqa: B018
     if (workers := min(worker_count(), len(jobs))) <= 1:
         for job in jobs:
@@ -59,6 +59,6 @@ def compile_ahead(jobs: Sequence[Callable[[], object]]) -> None:
     try:
         for done, future in enumerate(as_completed([pool.submit(job) for job in jobs]), 1):
             future.result()
-            progress(f"compiling kernels: {done} of {len(jobs)} ops done", transient=True)
+            progress(f"compiling kernels: {done} of {len(jobs)} jobs done", transient=True)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from .._planning.calls import keeping, parameters_of
+from .._planning.calls import as_tuple, keeping, parameters_of
 from .._planning.spec import Arguments, OpSpec, Samples, Trial
+from .._runtime.memory import require_memory
 from .._storage.operands import FLOAT32, DType
 from .._storage.sparse import Array, Shape
 
@@ -23,6 +24,7 @@ def _noise() -> Array:
 
 def normal(shape: Shape, dtype: Any, start: int = 0) -> Array:
     """Standard normal values. They repeat, which is far quicker than drawing millions."""
+    require_memory(f"a random array of shape {shape}", math.prod(shape) * np.dtype(dtype).itemsize)
     return np.resize(_noise()[start : start + math.prod(shape)].astype(dtype), shape)
 
 
@@ -76,7 +78,8 @@ def generated(spec: OpSpec, shape: Shape, density: float, dtype: DType, is_dense
 
 def backward_arguments(spec: OpSpec, forward: Arguments, dtype: DType) -> Arguments:
     """Those of the backward op, after this forward call."""
-    y, kept = keeping(spec, forward)
+    results, kept = keeping(spec, forward)
+    y = as_tuple(results)[0]  # a second result, such as a pool's indices, has no gradient
     return {"dy": gradient_like(y, dtype, spec.samples.is_dy_sparse), **kept}
 
 

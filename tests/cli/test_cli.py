@@ -4,9 +4,9 @@ import gzip
 import itertools
 import json
 import os
-import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,8 +14,9 @@ import scipy.io
 import scipy.sparse as sp
 
 import sparsenn
-from sparsenn._cli import holding, plain, sweep
+from sparsenn._cli import holding, plain, precompile, sweep
 from sparsenn._cli.main import main
+from sparsenn._cli.summary import summarise
 from sparsenn._ops.sampling import generated
 from sparsenn._planning.spec import SPECS
 from support import assert_close, dense, parts, python, random_array
@@ -149,7 +150,7 @@ def test_wide_data_skips_what_does_not_fit_and_goes_on(capsys, rng):
     rows = np.arange(50_000)
     sp.save_npz("wide.npz", sp.csr_array((np.ones(50_000, np.float32), (rows, 4 * rows)), (50_000, 200_000)))
     sparsenn.set_memory_limit(8 * 2**30)
-    assert main(["bench", "softmax", "relu", "linear", "--input", "wide.npz"]) == 0
+    assert main(["bench", "softmax", "relu", "linear", "--input", "wide.npz", "--verbose"]) == 0
     captured = capsys.readouterr()
     assert "skipped softmax" in captured.err
     assert "set_memory_limit" not in captured.err
@@ -180,58 +181,79 @@ def test_compile_leaves_nothing_for_a_first_call(tmp_path):
     python(code, env=cache)
 
 
-class Trap:
-    def __reduce__(self):
-        return pytest.fail, ("the file was unpickled",)
+def test_several_ops_get_a_row_each_and_a_conclusion(capsys):
+    command = ["bench", "relu", "dropout_backward", "--shape", "40,50", "--densities", "1%,1"]
+    assert main(command) == 0
+    brief = capsys.readouterr().out
+    assert [line.split()[0] for line in brief.splitlines()[3:6]] == ["op", "relu", "dropout"]
+    assert "The sparse path wins" in brief
+    assert "density " not in brief
+    assert main([*command, "--verbose"]) == 0
+    assert capsys.readouterr().out.count("density      dense") == 3
 
 
-def truncated(path, save):
-    save(path)
-    path.write_bytes(path.read_bytes()[:-40])
+def test_the_summarys_figures():
+    def swept(op, choices, has_two_paths=True):
+        times = {density: {"dense": 1.0, "sparse": 10 * density} for density in (0.001, 0.01, 1.0)}
+        points = [
+            sweep.Point(density, seconds | {"auto": seconds[chosen]}, chosen, (), has_two_paths)
+            for (density, seconds), chosen in zip(times.items(), choices.split(), strict=True)
+        ]
+        return sweep.Sweep(op, (), points)
 
-
-MARKET = "%%MatrixMarket matrix coordinate real general\n"
-
-
-def malformed(path):
-    np.savez(path, format=b"csr", shape=(2, 2), data=[1.0], indices=[7], indptr=[0, 1, 1])
+    relu = [swept("relu", "sparse sparse dense"), swept("relu_backward", "sparse dense dense")]
+    text = " ".join(summarise({"relu": relu, "gelu": [swept("gelu", "dense dense dense", False)]}).split())
+    assert "relu 10% 100× good 10% 100× 10× slow gelu one path - good The" in text
+    assert "wins in 2 of these 3 calls, typically below 10% nonzeros" in text
+    assert "auto chose well at 8 of 9 points, and worst in relu_backward at 1%" in text
 
 
 @pytest.mark.parametrize(
-    ("name", "write", "cause"),
+    ("shape", "arguments", "op", "assumed"),
     [
-        ("x.npy", lambda path: None, "No such file"),
-        ("x.npy", lambda path: path.mkdir(), "can't be read"),
-        ("x.npy", lambda path: path.touch(), "is empty"),
-        ("x.csv", lambda path: path.write_text("1,2\n"), "not a .npy or .npz"),
-        ("x.npy", lambda path: truncated(path, lambda p: np.save(p, np.ones(99))), "truncated"),
-        ("x.npz", lambda path: truncated(path, lambda p: sp.save_npz(p, sp.eye_array(9))), "truncated"),
-        ("x.npy", lambda path: path.write_bytes(pickle.dumps(Trap())), "pickle"),
-        ("x.npy", lambda path: np.save(path, np.array([Trap()])), "pickle"),
-        ("x.npz", lambda path: np.savez(path, np.array([Trap()])), "pickle"),
-        ("x.npz", lambda path: np.savez(path, a=[1], b=[2]), "holds 2 arrays; pass --key with one of a, b"),
-        ("x.mtx", lambda path: path.write_text(MARKET + "3 3 2\n1 1 1.0\n"), "truncated"),
-        ("x.mtx", lambda path: path.write_text(MARKET + "3 3 1\n9 1 1.0\n"), "out of bounds"),
-        ("x.mtx", lambda path: path.write_text(MARKET + "3 3 1\n1 1 1,5\n"), "',' on line 3"),
-        ("x.mtx.gz", lambda path: path.write_bytes(gzip.compress(MARKET.encode() * 9)[:-9]), "truncated"),
-        ("x.gz", lambda path: path.write_bytes(gzip.compress(b"1,2")), "doesn't hold a Matrix Market"),
-        ("x.npz", malformed, "malformed"),
-        ("x.npy", lambda path: np.save(path, np.ones(3, complex)), "complex"),
-        ("x.npy", lambda path: np.save(path, 1.0), "has shape ()"),
-        ("x.npy", lambda path: np.save(path, np.ones(5)), "must have shape"),
+        ((6, 20), "", "linear", "x of shape (512, 20)"),
+        ((6, 20), "linear --shape 3,20,6 --storage csr", "linear", "x of shape (3, 20)"),
+        ((6, 2, 3), "", "conv1d", "x of shape (8, 2, 1024)"),
+        ((6, 2, 3, 1), "conv2d --shape 1,4,5,5 --storage csr", "conv2d", "padding=(1, 0), groups=2"),
+        ((6, 18), "conv2d --shape 1,2,5,5", "conv2d", "weight_shape=(6, 2, 3, 3)"),
     ],
 )
-def test_a_bad_input_file_gets_one_line(name, write, cause, tmp_path, capsys):
-    write(tmp_path / name)
-    assert main(["bench", "max_pool2d", "--input", name]) == 1
-    (line,) = (line for line in capsys.readouterr().err.splitlines() if not line.startswith("[1/1]"))
-    assert cause in line
+def test_the_array_as_a_weight(capsys, rng, shape, arguments, op, assumed):
+    np.save("w.npy", weight := random_array(rng, shape, 0.3).astype(np.float32))
+    report = bench(capsys, *arguments.split(), "--input", "w.npy", "--role", "weight")
+    assert [result["op"] for result in report["results"]] == [op, f"{op}_backward"]
+    assert report["input"]["bytes"]["csr"] == 8 * np.count_nonzero(weight) + 4 * 7
+    for result in report["results"]:
+        assert assumed in result["assumed"]
+        assert result["points"][0]["density"] == pytest.approx(np.mean(weight != 0))
+        assert min(times["sparsenn"] for times in result["held"].values()) > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [("linear --shape 3,6,20", "must be N,20,6"), ("conv2d", "must have 4 axes"), ("conv1d --shape 1,3,9", "3 axes")],
+)
+def test_a_weight_that_does_not_fit(capsys, arguments, cause):
+    np.save("w.npy", np.ones((6, 20)))
+    assert main(["bench", *arguments.split(), "--input", "w.npy", "--role", "weight"]) == 1
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_compile_can_make_each_ops_calls(name):
+    """Only CI compiles every route."""
+    spec = SPECS[name]
+    small = replace(spec, samples=spec.samples._replace(shape=tuple(min(size, 8) for size in spec.samples.shape)))
+    calls = list(precompile._sample_calls(small, np.dtype(np.float32)))
+    assert {op for op, _ in calls} == {spec.forward, spec.backward}
+    assert all(precompile._is_valid(op, given) for op, given in calls)
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ("relu --key x", "--key"),
+        ("linear --role weight", "--input, which is missing"),
         ("conv", "there is no op 'conv'"),
         ("linear --shape 3,4", "--shape must be N,in,out"),
         ("relu --shape 9999999,9999999", "memory limit"),

@@ -1,0 +1,81 @@
+"""What `sparsenn compile` runs besides each op's own samples, when no op is named.
+
+To cover something that isn't an op, add a function of the dtype to `WARM_UPS`. Each is a job for one process.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from .._ops.sampling import as_rows, normal, random_csr
+from .._planning.dispatch import Method
+from .._planning.spec import SPECS, Arguments, Op
+from .._storage.operands import DType
+from .._storage.sparse import Shape
+from .._tools.estimates import planned
+
+_LONGEST_CALL_SECONDS = 0.2  # a route that would take longer on a sample is one that "auto" rarely takes
+_ACTIVATION_DENSITIES = (1.0, 0.5, 0.2, 0.05)
+
+
+def run_each_route(op: Op, given: Arguments) -> None:
+    """Which route "auto" takes depends on the CPU, the threads and the calibration, so all are compiled."""
+    op(**given)
+    choice = planned(partial(op, **given))
+    for method, seconds in (choice.methods if choice else {}).items():
+        if seconds < _LONGEST_CALL_SECONDS:
+            op(**given, path=Method(method))
+
+
+def with_wide_indices(given: Arguments) -> Arguments:
+    """SciPy keeps 64-bit indices if it is given them, and they have kernels of their own."""
+
+    def widened(x: Any) -> Any:
+        return scipy.sparse.csr_array((x.data, x.indices.astype(np.int64), x.indptr.astype(np.int64)), x.shape)
+
+    return given | {name: widened(x) for name, x in given.items() if isinstance(x, scipy.sparse.csr_array)}
+
+
+def _activations(shape: Shape, density: float, dtype: DType) -> Any:
+    return random_csr(*as_rows(shape), density, dtype).toarray().reshape(shape)
+
+
+def _layer(name: str, x_shape: Shape, weight_shape: Shape, dtype: DType, **options: Any) -> None:
+    """A product's kernels are specialised to the layer's widths, which the ops' samples cover only in part."""
+    spec, weight = SPECS[name], normal(weight_shape, dtype)
+    for density in _ACTIVATION_DENSITIES:
+        given = {"x": _activations(x_shape, density, dtype), "weight": weight, **options}
+        run_each_route(spec.forward, given | {"bias": normal(weight_shape[:1], dtype)})
+        dy = _activations(spec.shape(given), density, dtype)
+        for unwanted in ("need_dx", "need_dweight"):  # each product has its own routes
+            run_each_route(spec.backward, given | {"dy": dy, unwanted: False})
+
+
+def _image_layers(dtype: DType) -> None:
+    """LeNet's, and the README's convolution."""
+    _layer("conv2d", (64, 28, 28, 1), (32, 1, 5, 5), dtype, padding=2, channels_last=True)
+    _layer("conv2d", (64, 14, 14, 32), (64, 32, 5, 5), dtype, padding=2, channels_last=True)
+    _layer("conv2d", (2, 28, 28, 128), (128, 128, 3, 3), dtype, padding=1, channels_last=True)
+    _layer("linear", (64, 3136), (512, 3136), dtype)
+    _layer("linear", (64, 512), (10, 512), dtype)
+
+
+def _narrow_layers(dtype: DType) -> None:
+    """Those of the sequence and graph examples."""
+    for inputs, outputs, kernel, dilation in ((5, 20, 3, 2), (20, 25, 5, 4), (25, 30, 7, 8)):
+        options = {"padding": "causal", "dilation": dilation, "channels_last": True}
+        _layer("conv1d", (2, 2048, inputs), (outputs, inputs, kernel), dtype, **options)
+    for inputs, outputs in ((5, 30), (10, 5), (30, 20), (20, 10), (5, 2), (8, 48), (16, 8)):
+        _layer("linear", (8192, inputs), (outputs, inputs), dtype)
+
+
+def _transformer_layers(dtype: DType) -> None:
+    """Those of the README's encoder layer."""
+    for inputs, outputs in ((256, 768), (256, 2048), (2048, 256)):
+        _layer("linear", (256, inputs), (outputs, inputs), dtype)
+
+
+WARM_UPS: list[Callable[[DType], None]] = [_image_layers, _narrow_layers, _transformer_layers]
