@@ -1,7 +1,7 @@
 """`sparsenn compile`: fills the kernel cache ahead of use, by making each op's sample calls and the warm-ups."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -104,7 +104,9 @@ def run(options: argparse.Namespace) -> None:
         raise UsageError("no cache folder is writable; set NUMBA_CACHE_DIR to one that is")
     dtypes = [np.dtype(name) for name in dict.fromkeys(options.dtype or arguments.DTYPES)]
     before = set(folder.glob("*.nbc"))
-    jobs = [*[partial(_compile_op, name) for name in names], *([] if options.ops else WARM_UPS)]
+    jobs: list[Callable[[DType], None]] = [partial(_compile_op, name) for name in names]
+    if not options.ops:
+        jobs += WARM_UPS
     compile_ahead([partial(job, dtype) for job in jobs for dtype in dtypes])
     progress("")
     print(f"compiled {len(set(folder.glob('*.nbc')) - before)} new kernels into {folder}")

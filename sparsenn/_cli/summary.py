@@ -3,7 +3,7 @@
 import math
 import statistics
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from .console import percent, ratio
 from .holding import LABELS
@@ -28,7 +28,7 @@ def _crossover(sweep: Sweep) -> str:
         return "none"
     if sweep.crossover is not None:
         return percent(sweep.crossover)
-    return f"> {percent(sweep.points[-1].density)}" if sweep.points[-1].advantage > 1 else "unclear"
+    return "always wins" if sweep.points[-1].advantage > 1 else "unclear"
 
 
 def _gain(sweep: Sweep) -> str:
@@ -50,7 +50,7 @@ def _storage(sweep: Sweep) -> str:
     return label if speedup is None else f"{label}, {ratio(speedup)}"
 
 
-def _table(by_op: dict[str, list[Sweep]], columns: dict[str, Callable[[Sweep], str]]) -> str:
+def _table(by_op: dict[str, list[Sweep]], columns: Mapping[str, Callable[[Sweep], str]]) -> str:
     directions = {"forward": "", "backward": "_backward"}  # and the suffixes of their sweeps' names
     rows = [["op", *columns, *columns]]
     for name, sweeps in by_op.items():
