@@ -91,7 +91,7 @@ def _compile_for(name: str, dtype: DType, wanted: set[str], options: argparse.Na
             for _, op, given in direction_calls(spec, forward, dtype, wanted, {}):
                 for path in ("dense", "sparse", "auto"):
                     choice = planned(call := partial(op, **given, path=path))
-                    if choice is None or choice.seconds < 0.1:
+                    if choice.seconds < 0.1:
                         call()
 
 

@@ -158,12 +158,12 @@ def plain_call(op: Op, arguments: Arguments) -> Callable[[], Any] | None:
     return partial(way, **arguments) if way and arguments.keys() <= parameters_of(way) else None
 
 
-def _is_runnable(call: Callable[[], Any]) -> bool:
+def _is_runnable(call: partial[Any]) -> bool:
     try:
         choice = planned(call)
     except MemoryError:
         return False
-    return choice is None or choice.seconds < sweep.LONGEST_CALL_SECONDS
+    return choice.seconds < sweep.LONGEST_CALL_SECONDS
 
 
 def measure(data: Data, op: Op, by_storage: dict[str, Arguments], known: dict[str, float], assumed: str) -> Holding:

@@ -56,7 +56,7 @@ def _check_fit(spec: OpSpec, x: Any, shape: Shape | None, is_named: bool) -> Non
 
 def _check_bearable(spec: OpSpec, forward: Arguments) -> None:
     choice = planned(partial(spec.forward, **forward))
-    if choice is not None and choice.seconds > LONGEST_CALL_SECONDS:
+    if choice.seconds > LONGEST_CALL_SECONDS:
         raise ValueError(f"{spec.name}: one call would take about {choice.seconds:.0f} s; name it to time it anyway")
 
 

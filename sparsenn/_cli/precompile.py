@@ -16,7 +16,7 @@ from .._planning.calls import signature_of
 from .._planning.spec import SPECS, Arguments, Op, OpSpec, Trial
 from .._planning.splits import Heads
 from .._storage.operands import DType
-from .._tools.estimates import planned
+from .._tools.estimates import quote
 from . import arguments
 from .console import UsageError, progress
 from .warm_ups import WARM_UPS, run_each_route, with_wide_indices
@@ -72,7 +72,7 @@ def _with_backward(spec: OpSpec, forward: Arguments, dtype: DType) -> Iterator[T
 def _is_valid(op: Op, given: Arguments) -> bool:
     """Not every flag goes with every sample."""
     try:
-        planned(partial(op, **given))
+        quote(op, **given)
     except (ValueError, TypeError, MemoryError):
         return False
     return True

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,7 +13,7 @@ from .._planning.spec import Arguments, Op, OpSpec
 from .._storage.operands import DType
 from .._storage.sparse import Shape
 from .._tools.compare import compare_within
-from .._tools.estimates import planned
+from .._tools.estimates import quote
 from .._tools.timing import format_seconds
 from .console import percent
 from .weights import is_product
@@ -124,8 +123,7 @@ def _forced_choices(op: Op, arguments: Arguments) -> dict[str, Choice]:
     choices = {}
     for path in ("dense", "sparse"):
         with suppress(MemoryError):
-            if choice := planned(partial(op, **arguments, path=path)):
-                choices[path] = choice
+            choices[path] = quote(op, **arguments, path=path)
     return choices
 
 

@@ -4,7 +4,6 @@ To cover something that isn't an op, add a function of the dtype to `WARM_UPS`. 
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from .._planning.dispatch import Method
 from .._planning.spec import SPECS, Arguments, Op
 from .._storage.operands import DType
 from .._storage.sparse import Shape
-from .._tools.estimates import planned
+from .._tools.estimates import quote
 
 _LONGEST_CALL_SECONDS = 0.2  # a route that would take longer on a sample is one that "auto" rarely takes
 _ACTIVATION_DENSITIES = (1.0, 0.5, 0.2, 0.05)
@@ -24,8 +23,7 @@ _ACTIVATION_DENSITIES = (1.0, 0.5, 0.2, 0.05)
 def run_each_route(op: Op, given: Arguments) -> None:
     """Which route "auto" takes depends on the CPU, the threads and the calibration, so all are compiled."""
     op(**given)
-    choice = planned(partial(op, **given))
-    for method, seconds in (choice.methods if choice else {}).items():
+    for method, seconds in quote(op, **given).methods.items():
         if seconds < _LONGEST_CALL_SECONDS:
             op(**given, path=Method(method))
 
