@@ -25,6 +25,7 @@ is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 frame_compiler: Callable[[], Any] = get_eval_frame_callback  # set within compiled code, even between its graphs
 function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+hidden_from_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
@@ -139,6 +140,12 @@ def refuse_tracer(op: str) -> None:
             f"sparsenn.torch.{op} can't be traced or exported with a sparse tensor, nor within forward-mode "
             "differentiation; pass dense tensors, or use torch.compile"
         )
+
+
+def convolves_channels_last(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> bool:
+    """Whether PyTorch's result would be so. Some of its backends ignore their operands' layouts."""
+    backend = torch._C._select_conv_backend(input, weight, bias, *geometry)
+    return torch._C._conv_determine_backend_memory_format(input, weight, backend) != torch.contiguous_format
 
 
 def fuses_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]) -> bool:

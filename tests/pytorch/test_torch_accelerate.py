@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import itertools
 import pickle
 import sys
 import threading
@@ -525,3 +526,45 @@ def test_a_product_that_is_left_can_still_be_resized():
     with torch.no_grad():
         accelerate(nn.Linear(1024, 1024))(x)
     assert x.resize_(512, 1024).shape == (512, 1024)
+
+
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "function",
+    [
+        F.dropout,
+        F.silu,
+        lambda x: F.rms_norm(x, x.shape[-1:]),
+        lambda x: F.scaled_dot_product_attention(x, x, x),
+        lambda x: getattr(F, f"avg_pool{x.dim() - 2}d")(x, 1),
+        lambda x: getattr(F, f"conv{x.dim() - 2}d")(x, x.new_ones(4, x.shape[1], *[1] * (x.dim() - 2))),
+    ],
+)
+def test_strides_in_every_order_of_axes(function, dtype):
+    model = accelerate(Calling(function))
+    for shape in [(2, 1, 4), (1, 3, 4, 5), (2, 3, 1, 5), (2, 3, 2, 4, 3)]:
+        for order in itertools.permutations(range(len(shape))):
+            x = torch.empty_permuted(shape, order, dtype=dtype).normal_()
+            assert model(x).stride() == function(x).stride()
+
+
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.max_pool2d(x, 2, 2, 2),
+        lambda x: F.avg_pool3d(x, (5, 1, 1), 1, (1, 0, 0)),
+        lambda x: F.conv2d(x, x, stride=0),
+        lambda x: F.linear(x, x[0, 0].long()),
+        lambda x: F.layer_norm(x, 8),
+        lambda x: F.cross_entropy(x, x.argmax(1).int()),
+        lambda x: F.scaled_dot_product_attention(x, x, x, torch.ones(6)),
+    ],
+)
+def test_what_pytorch_refuses_is_still_refused(function):
+    x = torch.randn(2, 4, 6, 8)
+    with pytest.raises((RuntimeError, TypeError, IndexError)) as refusal:
+        function(x)
+    with pytest.raises(refusal.type):
+        accelerate(Calling(function))(x)

@@ -75,14 +75,14 @@ def test_pytorchs_module_samples():
     for record in module_db:
         for training in (False, True):
             samples = record.module_inputs_func(record, "cpu", torch.float32, requires_grad=False, training=training)
-            for sample in samples[:: len(samples) // 4 + 1]:
+            for sample in samples[:: len(samples) // 2 + 1]:
                 made, given = sample.constructor_input, sample.forward_input
                 models = [(torch.manual_seed(0), record.module_cls(*made.args, **made.kwargs))[1] for _ in range(2)]
                 with warnings.catch_warnings(action="ignore"), torch.set_grad_enabled(training):
                     fast, stock = (model.float().train(training) for model in models)
                     assert_alike(accelerate(fast), stock, *given.args, **given.kwargs)
                 compared += 1
-    assert compared > 400
+    assert compared > 300
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from .._calls import Call
+from .._context import convolves_channels_last
 from .._memory_format import channels_last_order
 from .layouts import require_images
 from .products import Product, multiply
 from .verdicts import Declined
 
 _FEWEST_PRODUCTS = 200e6  # below which planning and packing the weights eat the gain
-_SLOWNESS = 1.1  # of PyTorch's multiplies in a convolution, beside those of a large matrix product
+_SLOWNESS = 0.95  # of PyTorch's multiplies, beside ours in a large matrix product
+_REORDERING = 6  # passes over memory that take as long as transposing it
 _THEIRS = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 
 
@@ -41,8 +43,8 @@ def _padding(padding: Any, weight: Tensor, stride: tuple[int, ...], dilation: tu
 def _work(input: Tensor, weight: Tensor, stride: tuple[int, ...], is_channels_last: bool) -> tuple[float, float]:
     """PyTorch's multiplies and bytes. It reorders the weight for its kernels, and channels-first images both ways."""
     positions = input.numel() / input.shape[1] / math.prod(stride)
-    image_passes = 1 if is_channels_last else 3
-    cells = image_passes * (input.numel() + positions * len(weight)) + 3 * weight.numel()
+    image_passes = 1 if is_channels_last else 1 + _REORDERING
+    cells = image_passes * (input.numel() + positions * len(weight)) + _REORDERING * weight.numel()
     return _SLOWNESS * positions * weight.numel() * input.element_size() / 4, cells * input.element_size()
 
 
@@ -64,12 +66,14 @@ def run(
     order = channels_last_order(axes, input, weight)
     if order is None and weight.stride(1) == 1 and math.prod(weight.shape[1:]) > weight.stride(-1) > 1:
         raise Declined("its weight could be in either layout")
+    geometry = (stride, padding, dilation, False, [0] * axes, groups)
+    if order is not None and not convolves_channels_last(input, weight, bias, *geometry):
+        raise Declined("PyTorch's result wouldn't be channels-last, as its operands are")
 
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return _THEIRS[axes](x, weight, bias, stride, padding, dilation, groups)
 
     def backward(dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Sequence[Tensor | None]:
-        geometry = (stride, padding, dilation, False, [0] * axes, groups)
         return torch.ops.aten.convolution_backward(dy, x, weight, weight.shape[:1], *geometry, wanted)  # type: ignore[no-any-return]
 
     tensors = (input, weight) if bias is None else (input, weight, bias)

@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 
@@ -22,6 +23,7 @@ from .._context import frame_compiler, function_modes, is_jit_tracing, never_com
 from .watch import Surroundings, Watch
 
 IN_CHARGE = "_sparsenn_forward"  # the module's attribute that names the one stand-in that may take its calls
+_ABSENT = object()
 _ELSEWHERE = 0  # the size class of inputs on other devices
 # A module's calls are remembered by the power of two below its input's size, and attention grows with its square.
 NEARLY_LARGE_ENOUGH = 1 / 4
@@ -37,15 +39,20 @@ def _warn_once() -> None:
             warnings.warn(_due_warnings.pop(), stacklevel=3)
 
 
-def _size_class(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+def _size_class(args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> int | None:
     """One number for how many tensors there are and, within a factor of two, how large. None if there are none."""
     count = size = 0
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) is Tensor:
             if not value.is_cpu:
                 return _ELSEWHERE
-            count, size = count + 1, size + value.numel()
-    return 64 * count + size.bit_length() if count else None
+            count += 1
+            try:  # unlike `numel`, it is hidden from `torch.jit.trace`
+                size += value.nbytes
+            except RuntimeError:  # it is sparse
+                size += value.numel()
+    key = 64 * count + size.bit_length()
+    return None if not count else -key if training else key
 
 
 class Forward:
@@ -69,10 +76,10 @@ class Forward:
         """By which `inspect` finds the signature, as `generate` and the exporters need."""
         return MethodType(type(self.module).forward, self.module) if self.previous is None else self.previous
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__code__", "__globals__", "__annotations__", "__self__", "__func__"):
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
+    # Properties, since a `__getattr__` would slow the reading of every other attribute.
+    __name__, __code__, __globals__, __self__, __func__ = (
+        property(attrgetter(f"__wrapped__.__{name}__")) for name in ("name", "code", "globals", "self", "func")
+    )
 
     def _arguments(self) -> tuple[Any, ...]:
         return self.module, self.previous
@@ -87,25 +94,30 @@ class Forward:
         module = self.module
         if is_dynamo_compiling() or frame_compiler():
             _warn_once()
-        elif module.__dict__.get(IN_CHARGE) is self and not (_context.is_compiling() or is_jit_tracing()):
-            if function_modes() and type(_context.top_function_mode()) is Watch:
-                return self._unwatched(args, kwargs)
-            key = _size_class(args, kwargs)
-            if key is not None and module.training:
-                key = -key
-            if self._is_worth_watching.get(key, True) or is_tracing():
-                return self._watched(args, kwargs, key)
+        elif (
+            function_modes()
+            or is_tracing()
+            or self._is_worth_watching.get(_size_class(args, kwargs, module.training), True)
+        ):
+            return self._considered(args, kwargs)
         if self.previous is None:
             return type(module).forward(module, *args, **kwargs)
         return self.previous(*args, **kwargs)
 
-    def _unwatched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Sets aside the calling module's mode."""
-        callers = _context.pop_function_mode()
-        try:
-            return self(*args, **kwargs)
-        finally:
-            _context.push_function_mode(callers)
+    def _considered(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if vars(self.module).get(IN_CHARGE) is not self or _context.is_compiling() or is_jit_tracing():
+            return self.__wrapped__(*args, **kwargs)
+        if function_modes() and type(_context.top_function_mode()) is Watch:
+            callers = _context.pop_function_mode()  # set aside, while this module runs its own code
+            try:
+                return self(*args, **kwargs)
+            finally:
+                _context.push_function_mode(callers)
+        with _context.hidden_from_modes():
+            key = _size_class(args, kwargs, self.module.training)
+        if self._is_worth_watching.get(key, True) or is_tracing():
+            return self._watched(args, kwargs, key)
+        return self.__wrapped__(*args, **kwargs)
 
     def _surroundings(self) -> Surroundings:
         """Checkpointing's second run is outside the caller's `with` blocks, and must still do as the first did."""
@@ -139,15 +151,19 @@ class LayerForward(Forward):
 
     def __init__(self, module: nn.Module, previous: None = None) -> None:
         super().__init__(module)
-        self._largest_left = {False: -1, True: -1}  # elements of an input that was too small, by `module.training`
+        self._largest_left = {False: -1, True: -1}  # bytes of an input that was too small, by `module.training`
 
     @never_compiled_alone
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not (is_dynamo_compiling() or kwargs or function_modes() or is_jit_tracing() or is_tracing()):
-            module, input = self.module, args[0] if len(args) == 1 else None
-            if type(input) is Tensor and input.numel() <= self._largest_left[module.training]:
+    def __call__(self, input: Any = _ABSENT, /, *args: Any, **kwargs: Any) -> Any:
+        if type(input) is Tensor and not (is_dynamo_compiling() or args or kwargs or function_modes() or is_tracing()):
+            module = self.module
+            try:
+                is_small = input.nbytes <= self._largest_left[module.training]
+            except RuntimeError:  # it is sparse
+                is_small = False
+            if is_small:
                 return type(module).forward(module, input)
-        return Forward.__call__(self, *args, **kwargs)
+        return Forward.__call__(self, *(() if input is _ABSENT else (input, *args)), **kwargs)
 
     def _watched(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: int | None) -> Any:
         surroundings = self._surroundings()
@@ -157,5 +173,5 @@ class LayerForward(Forward):
             result = self.__wrapped__(*args, **kwargs)
         if watch.largest_call < 1 and not surroundings.obstacle and args and _context.is_plain(args[0]):
             left, training = self._largest_left, self.module.training
-            left[training] = max(left[training], args[0].numel())
+            left[training] = max(left[training], args[0].numel() * args[0].element_size())
         return result

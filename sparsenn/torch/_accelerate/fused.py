@@ -42,11 +42,13 @@ def _is_fused_attention(module: nn.Module, tensors: list[Tensor]) -> bool:
 
 
 def _why_stay_fused(module: nn.Module, tensors: list[Tensor], is_causal: bool) -> str | None:
-    if reason := why_not(tensors):
+    if reason := why_not(tensors[:1]):
         return reason
     is_attention = isinstance(module, nn.MultiheadAttention)
     if is_causal or len(tensors) != (3 if is_attention else 1):
         return "PyTorch may fuse it, and then reads masks in its own way"
+    if reason := why_not(tensors):
+        return reason
     is_cross_attention = any(tensor.shape != tensors[0].shape for tensor in tensors)
     if not is_cross_attention and tensors[0].shape[1] < _SHORTEST_UNFUSED:
         return "PyTorch may fuse it, which is faster at this length"

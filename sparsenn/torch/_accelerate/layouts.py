@@ -21,7 +21,8 @@ def is_laid_out(tensor: Tensor, order: Order | None = None) -> bool:
 
 
 def require_compact(input: Tensor) -> None:
-    if not is_laid_out(input, memory_order(input)):
+    order = memory_order(input)
+    if not is_laid_out(input, order) or (order is not None and 1 in input.shape[1:]):
         raise Declined("its input has gaps, repeats or unusual strides")
 
 

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from .. import _context, _layers, _pools, _products
 from . import convolution, linear
+from .convolution import each
 from .layouts import is_laid_out, require_compact, require_contiguous, require_images
 from .verdicts import Declined, Rule
 
@@ -52,17 +53,17 @@ def _silu(input: Tensor, inplace: bool = False) -> Tensor:
     return _layers.silu(input)
 
 
-def _contiguous(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def run(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _norm(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(input: Tensor, normalized_shape: Any, *args: Any, **kwargs: Any) -> Tensor:
         require_contiguous(input)
-        return function(input, *args, **kwargs)
+        return function(input, tuple(normalized_shape), *args, **kwargs)
 
     return run
 
 
 def _cross_entropy(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if target.dtype is not torch.int64 and not target.is_floating_point():
-        raise Declined("its classes aren't int64")
+    if target.dtype is not (input.dtype if target.shape == input.shape else torch.int64):
+        raise Declined("its target is neither int64 classes nor probabilities")
     require_contiguous(input)
     require_contiguous(target)
     return _layers.cross_entropy(input, target, *args, **kwargs)
@@ -97,9 +98,9 @@ def _pool(axes: int, function: Callable[..., Any]) -> Callable[..., Any]:
     def run(input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, *args: Any, **kwargs: Any) -> Any:
         if input.dim() - axes not in (1, 2):
             raise Declined("its input has the wrong number of axes")
-        sides = zip(convolution.each(padding, axes), convolution.each(kernel_size, axes), strict=True)
-        if any(type(side) is not int or 2 * side > kernel for side, kernel in sides):
-            raise Declined("its padding isn't one that PyTorch takes")
+        sizes = zip(each(padding, axes), each(kernel_size, axes), input.shape[-axes:], strict=True)
+        if any(type(side) is not int or 2 * side > kernel or kernel > length for side, kernel, length in sizes):
+            raise Declined("its padding is over half its window, or its window is larger than its input")
         require_images(axes, input)
         return function(input, kernel_size, stride, padding, *args, **kwargs)
 
@@ -121,6 +122,9 @@ def _attention(
 ) -> Tensor:
     if attn_mask is not None and (args[0] if args else kwargs.get("is_causal")):
         raise Declined("it has both a mask and is_causal")
+    scale = kwargs.get("scale")
+    if (attn_mask is not None and attn_mask.dim() < 2) or (scale is not None and scale <= 0):
+        raise Declined("its mask has under two axes, or its scale isn't positive")
     y = _products.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, *args, **kwargs)
     if dropout_p or is_laid_out(query) or not _context.fuses_attention(query, key, value, attn_mask, kwargs):
         return y
@@ -137,8 +141,8 @@ _add("silu", _by_elements(1e6), _silu)
 _add("softmax", _by_elements(1e6), _along(_layers.softmax), torch.softmax, Tensor.softmax)
 _add("log_softmax", _by_elements(1e6), _along(_layers.log_softmax), torch.log_softmax, Tensor.log_softmax)
 _add("cross_entropy", _by_elements(700e3), _cross_entropy)
-_add("layer_norm", _by_elements(3e6), _contiguous(_layers.layer_norm))
-_add("rms_norm", _by_elements(130e3), _contiguous(_layers.rms_norm))
+_add("layer_norm", _by_elements(3e6), _norm(_layers.layer_norm))
+_add("rms_norm", _by_elements(130e3), _norm(_layers.rms_norm))
 GELU, RMS_NORM = RULES[functional.gelu], RULES[functional.rms_norm]
 for _axes in (1, 2, 3):
     _max_pool = partial(getattr(_pools, f"max_pool{_axes}d"), memory_format=torch.preserve_format)

@@ -18,6 +18,7 @@ from .verdicts import TOO_SMALL, Declined, Rule
 
 _FLOATS = (torch.float32, torch.float64)
 _RERUNNING_MODULES = ("torch.utils.checkpoint", "torch.autograd.function")
+_SELECTORS = {"scaled_dot_product_attention": (3, "attn_mask"), "cross_entropy": (1, "target")}  # by place or name
 _DISPATCH_MODE = "a tracer or another dispatch mode must see it"
 
 
@@ -35,8 +36,8 @@ class Surroundings(NamedTuple):
         return Surroundings(obstacle, _context.is_attention_chosen())
 
 
-def why_not(tensors: list[Tensor]) -> str | None:
-    """What rules out any call on these tensors."""
+def why_not(tensors: list[Tensor], selector: Any = None) -> str | None:
+    """What rules out any call on these tensors. Only the `selector`, a mask or the classes, needn't be floats."""
     for tensor in tensors:
         if type(tensor) not in _context.PLAIN:
             return f"it has a {type(tensor).__name__}"
@@ -45,7 +46,8 @@ def why_not(tensors: list[Tensor]) -> str | None:
         if tensor.is_nested or tensor.layout != torch.strided:
             return "it has a nested tensor" if tensor.is_nested else f"it has a tensor in layout {tensor.layout}"
     dtype = tensors[0].dtype
-    if dtype not in _FLOATS or any(tensor.dtype is not dtype for tensor in tensors if tensor.is_floating_point()):
+    typed = [tensor for tensor in tensors if tensor is not selector or tensor.is_floating_point()]
+    if dtype not in _FLOATS or any(tensor.dtype is not dtype for tensor in typed):
         return "it isn't all float32 or all float64"
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
@@ -95,7 +97,7 @@ class Watch(TorchFunctionMode):
             return self._take(rule, args, kwargs)
         except Declined as verdict:
             reason = verdict.reason
-        except (ValueError, TypeError, IndexError, AttributeError, MemoryError) as error:
+        except (ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError, MemoryError) as error:
             reason = str(error)  # PyTorch may take the call, or has its own words for the fault
         if is_tracing():
             record(Decision(rule.op, "torch", None, reason))
@@ -107,7 +109,10 @@ class Watch(TorchFunctionMode):
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if not tensors:
             raise Declined("it has no tensor")
-        reason = _DISPATCH_MODE if _context.is_recorded() and not self._was_recorded else why_not(tensors)
+        at, name = _SELECTORS.get(rule.op, (len(args), ""))
+        reason = why_not(tensors, args[at] if at < len(args) else kwargs.get(name))
+        if _context.is_recorded() and not self._was_recorded:
+            reason = _DISPATCH_MODE
         if reason and not all(map(_context.is_plain, tensors)):  # even reading a size may run a subclass's code
             self.largest_call = math.inf
             raise Declined(reason)
