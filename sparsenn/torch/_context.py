@@ -53,7 +53,7 @@ def is_scripted(module: torch.nn.Module) -> bool:
 
 def is_unchanged(kind: type[torch.nn.Module]) -> bool:
     """Whether a class's `forward` is as it was written. `functools.wraps` can't copy what is checked here."""
-    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
+    owner: Any = next(base for base in kind.__mro__ if "forward" in vars(base))
     code, names = getattr(owner.forward, "__code__", None), getattr(owner.forward, "__globals__", {})
     is_named_alike = code is not None and code.co_qualname == f"{owner.__qualname__}.forward"
     return is_named_alike and names.get("__name__") == owner.__module__

@@ -246,7 +246,8 @@ def test_an_input_that_backward_does_not_read_may_be_overwritten():
 
 
 def test_attentions_output_may_be_overwritten():
-    assert_like_pytorch(lambda F, x: F.scaled_dot_product_attention(x, x, x).mul_(3).add_(x), leaf(2, 5, 4))
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # PyTorch's fused kernel forbids it
+        assert_like_pytorch(lambda F, x: F.scaled_dot_product_attention(x, x, x).mul_(3).add_(x), leaf(2, 5, 4))
 
 
 @pytest.mark.filterwarnings("ignore:Lower right causal bias")

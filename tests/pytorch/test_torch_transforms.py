@@ -95,7 +95,8 @@ TRANSFORMS = {
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_transforms_give_pytorchs_result(transform, call):
     x = sample()
-    torch.testing.assert_close(transform(lambda x: call(ours, x) + 1, x), transform(lambda x: call(F, x) + 1, x))
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # its fused kernel has no forward mode
+        torch.testing.assert_close(transform(lambda x: call(ours, x) + 1, x), transform(lambda x: call(F, x) + 1, x))
 
 
 @pytest.mark.parametrize("name", ["dual", "jvp", "grad", "vmap", "functionalize", "jit.trace"])

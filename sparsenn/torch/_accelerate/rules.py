@@ -94,7 +94,7 @@ def _along(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
-def _pool(axes: int, function: Callable[..., Any]) -> Callable[..., Any]:
+def _pool(axes: int, function: Callable[..., Any], keeps_layout: bool = True) -> Callable[..., Any]:
     def run(input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, *args: Any, **kwargs: Any) -> Any:
         if input.dim() - axes not in (1, 2):
             raise Declined("its input has the wrong number of axes")
@@ -102,6 +102,8 @@ def _pool(axes: int, function: Callable[..., Any]) -> Callable[..., Any]:
         if any(type(side) is not int or 2 * side > kernel or kernel > length for side, kernel, length in sizes):
             raise Declined("its padding is over half its window, or its window is larger than its input")
         require_images(axes, input)
+        if not keeps_layout:  # PyTorch's result is then contiguous
+            require_contiguous(input)
         return function(input, kernel_size, stride, padding, *args, **kwargs)
 
     return run
@@ -148,5 +150,6 @@ for _axes in (1, 2, 3):
     _max_pool = partial(getattr(_pools, f"max_pool{_axes}d"), memory_format=torch.preserve_format)
     _fewest = 250e3 if _axes == 1 else 64e3
     _add(f"max_pool{_axes}d", _by_elements(_fewest), _pool(_axes, _max_pool), getattr(torch, f"max_pool{_axes}d"))
-    _add(f"avg_pool{_axes}d", _by_elements(_fewest), _pool(_axes, getattr(_pools, f"avg_pool{_axes}d")))
+    _avg_pool = _pool(_axes, getattr(_pools, f"avg_pool{_axes}d"), keeps_layout=_axes < 3)
+    _add(f"avg_pool{_axes}d", _by_elements(_fewest), _avg_pool)
     _add(f"conv{_axes}d", convolution.size, partial(convolution.run, _axes))
