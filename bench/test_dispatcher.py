@@ -13,7 +13,7 @@ import pytest
 from harness import Runner, on_threads, paired_ratio, seconds_each, wait_until_idle
 from sparsenn._ops.sampling import backward_arguments, random_csr
 from sparsenn._planning.spec import SPECS
-from sparsenn._tools.estimates import planned
+from sparsenn._tools.estimates import quote
 from tables import DISPATCH_TARGET
 
 PATHS, FLOAT32 = ("dense", "sparse"), np.dtype(np.float32)
@@ -46,14 +46,14 @@ SHAPES = {
 
 def extra_choosing(call, other):
     """The extra time that a call takes before its kernels: to check, sample the density and find the plan."""
-    turns = [[seconds_each([partial(planned, each)]) for each in (call, other)] for _ in range(9)]
+    turns = [[seconds_each([partial(quote, each.func, **each.keywords)]) for each in (call, other)] for _ in range(9)]
     return max(statistics.median(first - second for first, second in turns), 0)
 
 
 def slowdown(op, arguments, warmed):
     """The time of auto over that of the better path, or None if both are one. `warmed` has the routes that ran."""
     calls = {path: partial(op, **arguments, path=path) for path in (*PATHS, "auto")}
-    works = {path: planned(call).work for path, call in calls.items()}
+    works = {path: quote(op, **arguments, path=path).work for path in calls}
     if works["dense"] == works["sparse"]:
         return None
     # Timing one plan against itself would measure only noise. What auto adds to it is timed apart.

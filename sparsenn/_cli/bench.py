@@ -17,7 +17,7 @@ from .._planning.spec import SPECS, Arguments, OpSpec
 from .._runtime.memory import require_memory
 from .._runtime.thread_count import get_num_threads
 from .._storage.operands import DType
-from .._tools.estimates import planned
+from .._tools.estimates import quote
 from . import arguments, own_data, weights, workers
 from .console import UsageError, counted, in_command_line_terms, progress
 from .files import FORMATS
@@ -90,7 +90,7 @@ def _compile_for(name: str, dtype: DType, wanted: set[str], options: argparse.Na
         for _, forward in _random_calls(spec, dtype, options, step=3):
             for _, op, given in direction_calls(spec, forward, dtype, wanted, {}):
                 for path in ("dense", "sparse", "auto"):
-                    choice = planned(call := partial(op, **given, path=path))
+                    choice, call = quote(op, **given, path=path), partial(op, **given, path=path)
                     if choice.seconds < 0.1:
                         call()
 

@@ -17,7 +17,7 @@ from .._planning.splits import Windows
 from .._runtime.memory import format_bytes, get_memory_limit
 from .._storage.sparse import Shape
 from .._tools.density import density
-from .._tools.estimates import planned
+from .._tools.estimates import quote
 from .._tools.timing import format_seconds, time_in_turns
 from . import plain, sweep
 from .console import counted, ratio
@@ -160,7 +160,7 @@ def plain_call(op: Op, arguments: Arguments) -> Callable[[], Any] | None:
 
 def _is_runnable(call: partial[Any]) -> bool:
     try:
-        choice = planned(call)
+        choice = quote(call.func, **call.keywords)
     except MemoryError:
         return False
     return choice.seconds < sweep.LONGEST_CALL_SECONDS

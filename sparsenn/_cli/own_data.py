@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from .._planning.splits import Heads, Windows
 from .._runtime.memory import require_memory
 from .._storage.operands import compute_type, float_type
 from .._storage.sparse import Shape
-from .._tools.estimates import planned
+from .._tools.estimates import quote
 from . import holding, weights
 from .console import UsageError
 from .files import load_array
@@ -55,7 +54,7 @@ def _check_fit(spec: OpSpec, x: Any, shape: Shape | None, is_named: bool) -> Non
 
 
 def _check_bearable(spec: OpSpec, forward: Arguments) -> None:
-    choice = planned(partial(spec.forward, **forward))
+    choice = quote(spec.forward, **forward)
     if choice.seconds > LONGEST_CALL_SECONDS:
         raise ValueError(f"{spec.name}: one call would take about {choice.seconds:.0f} s; name it to time it anyway")
 

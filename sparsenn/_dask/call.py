@@ -13,7 +13,7 @@ from .._planning.calls import as_tuple, bind, signature_of
 from .._planning.spec import Arguments, Op, OpSpec, spec_of
 from .._planning.trace import untraced
 from .._storage.sparse import Shape
-from .._tools.estimates import planned
+from .._tools.estimates import quote
 from .chunks import Chunks, Lazy, as_lazy, is_scipy, stored_like
 from .graph import BlockOptions, Mapped
 
@@ -107,7 +107,7 @@ class LazyCall:
         stand_ins = {name: _stand_in(x, shapes[name]) for name, x in (shared | cut.aligned).items()}
         checked = {name: value for name, value in (options | stand_ins).items() if name not in unchecked}
         with suppress(MemoryError):  # a worker has its own memory
-            planned(partial(self.op, **checked))
+            quote(self.op, **checked)
         return Mapped(partial(self.op, **options), tuple(map(len, cut.grid)), cut.aligned, shared, cut.block_options)
 
     def run(self, cut: Cut, examples: tuple[Any, ...], features: Shape = ()) -> Any:

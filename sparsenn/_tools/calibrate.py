@@ -10,12 +10,12 @@ from pathlib import Path
 from .._arguments import flag
 from .._ops.sampling import Dice
 from .._planning import costs
-from .._planning.dispatch import Choice, Method
+from .._planning.dispatch import Method
 from .._planning.profile import profile_path, write_profile
 from .._planning.spec import SPECS, Trial
 from .._planning.trace import untraced
 from .._runtime.thread_count import get_num_threads
-from .estimates import planned
+from .estimates import quote
 from .fitting import Timed, fit_rates
 from .timing import time_in_turns
 
@@ -24,21 +24,15 @@ _TRIAL_SECONDS = 0.01
 _HOPELESS = 5  # a route that is estimated to take this many times the best one's time isn't tried
 
 
-def _choice(call: Callable[[], object]) -> Choice:
-    choice = planned(call)
-    assert choice is not None
-    return choice
-
-
 def _time(trial: Trial) -> tuple[list[Timed], float]:
     """Each promising route's work and time, and how much of the first runs went on compiling."""
     op, arguments = trial
     start = time.perf_counter()
-    first = _choice(partial(op, **arguments))
+    first = quote(op, **arguments)
     ranked = sorted(first.methods, key=first.methods.__getitem__)
     promising = ranked[:2] + [name for name in ranked[2:] if first.methods[name] < _HOPELESS * first.seconds]
     calls = {name: partial(op, **arguments, path=Method(name)) for name in promising}
-    works = {name: _choice(call).work for name, call in calls.items()}
+    works = {name: quote(op, **arguments, path=Method(name)).work for name in promising}
     for call in calls.values():
         call()
     first_runs, seconds = time.perf_counter() - start, time_in_turns(calls, _TRIAL_SECONDS)

@@ -1,7 +1,6 @@
 """What the dispatcher would do with a call, without running it."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from .._planning.dispatch import Choice, Quote
@@ -11,7 +10,3 @@ def quote(op: Callable[..., Any], /, *args: Any, path: Any = "auto", **kwargs: A
     """Raises what the call would for its arguments, or for its size. Nothing is allocated, run or traced."""
     choice: Choice = op(*args, **kwargs, path=Quote(path))
     return choice
-
-
-def planned(call: partial[Any]) -> Choice:
-    return quote(call.func, *call.args, **call.keywords)

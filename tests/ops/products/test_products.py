@@ -1,7 +1,5 @@
 """Every kernel of linear and convolution, forced in turn, at degenerate sizes and at its tiles' edges."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -11,7 +9,7 @@ from hypothesis import strategies as st
 import sparsenn
 from records.conv import draw_conv
 from sparsenn._planning.dispatch import Method
-from sparsenn._tools.estimates import planned
+from sparsenn._tools.estimates import quote
 from support import assert_close, dense, kernels_run, parts, random_array, sparse
 from table import OPS, widened
 
@@ -41,7 +39,7 @@ KERNELS = {  # any one of these shows that a method ran
 
 
 def methods_of(op, arguments):
-    return {name for path in ("dense", "sparse") for name in planned(partial(op, **arguments, path=path)).methods}
+    return {name for path in ("dense", "sparse") for name in quote(op, **arguments, path=path).methods}
 
 
 def check_each_method(op, arguments, expected, bounds, tolerance):
