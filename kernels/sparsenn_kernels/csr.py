@@ -36,6 +36,27 @@ class Csr(NamedTuple):
     columns: int
 
 
+class Stretch(NamedTuple):
+    """Entries [first, last) of a matrix, which may start and stop within a row."""
+
+    first: int
+    last: int
+    first_row: int  # the rows that end in it
+    last_row: int
+
+
+@inlined
+def rows_through(x: Csr, stretch: Stretch) -> int:
+    """The end of the rows that may have entries in it."""
+    end: int = minimum(stretch.last_row + 1, x.rows)
+    return end
+
+
+@inlined
+def row_within(x: Csr, row: int, stretch: Stretch) -> tuple[int, int]:
+    return maximum(x.indptr[row], stretch.first), minimum(x.indptr[row + 1], stretch.last)
+
+
 @kernel
 def inspect_structure(indptr: Pointer, indices: Pointer, rows: int, columns: int, capacity: int) -> int:
     """Classifies a structure that nothing has checked, whose `indices` holds `capacity` elements."""
@@ -119,11 +140,13 @@ def compress(block: Pointer, out: Csr, start: int, stop: int) -> int:
 
 
 @kernel
-def align(source: Csr, out: Csr, first_row: int, last_row: int) -> None:
+def align(source: Csr, out: Csr, stretch: Stretch) -> None:
     """Sets each entry of `out` to what `source` holds at its position."""
-    for row in range(first_row, last_row):
-        entry, stop = out.indptr[row], out.indptr[row + 1]
+    for row in range(stretch.first_row, rows_through(out, stretch)):
+        entry, stop = row_within(out, row, stretch)
         other, other_stop = source.indptr[row], source.indptr[row + 1]
+        if out.indptr[row] < entry < stop:
+            other = lower_bound(source.indices, other, other_stop, out.indices[entry])
         while entry < stop and other < other_stop:
             column, other_column = out.indices[entry], source.indices[other]
             out.data[entry] = unpredictable(column == other_column, source.data[other], 0)
@@ -162,14 +185,3 @@ def transpose_csr(x: Csr, out: Csr, width: int, first: int, last: int) -> None:
                 prefetch(out.data + (place + 16))
                 out.indices[place], out.data[place] = row, x.data[entry]
                 out.indptr[x.indices[entry] + 1] = place + 1
-
-
-@kernel
-def drop_zeros(x: Csr, out: Csr, first_row: int, last_row: int) -> int:
-    count = 0
-    for row in range(first_row, last_row):
-        for entry in range(x.indptr[row], x.indptr[row + 1]):
-            out.indices[count], out.data[count] = x.indices[entry], x.data[entry]
-            count += x.data[entry] != 0
-        out.indptr[row + 1] = count
-    return count

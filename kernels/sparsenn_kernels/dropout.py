@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .csr import Csr
+from .csr import Csr, Stretch, row_within, rows_through
 from .drivers.elementwise import AHEAD_BYTES
 from .drivers.row import Row
 from .lang.memory import cast, finish_streams
@@ -45,16 +45,18 @@ def dropout_dense_forward(
 
 
 @kernel
-def dropout_csr_forward(x: Csr, y: Csr, inputs: tuple[Pointer], dropout: Dropout, first_row: int, last_row: int) -> int:
+def dropout_csr_forward(x: Csr, y: Csr, inputs: tuple[Pointer], dropout: Dropout, stretch: Stretch) -> int:
     scale, count = cast(y.data, dropout.scale), 0
     keyed, key = dropout.origin, key_of(dropout.origin)
-    for row in range(first_row, last_row):
-        for entry in range(x.indptr[row], x.indptr[row + 1]):
+    for row in range(stretch.first_row, rows_through(x, stretch)):
+        start, stop = row_within(x, row, stretch)
+        for entry in range(start, stop):
             column, value = x.indices[entry], inputs[0][entry]
             counter = counter_at(dropout.origin, row, x.columns, column)
             if (counter ^ keyed) >> 32:
                 keyed, key = counter, key_of(counter)
             y.indices[count], y.data[count] = column, value * scale
             count += is_kept(counter, key, dropout.threshold) & (value != 0)
-        y.indptr[row + 1] = count
+        if row < stretch.last_row:
+            y.indptr[row + 1] = count
     return count

@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -195,7 +196,7 @@ class Launch:
     """`launch(arguments)` is `kernel(*arguments, 0, count)`, which would take one thread about `seconds`.
 
     A plan keeps one, to do its arithmetic once. With a `per_thread` argument, pass the number of `threads` that
-    it was made for.
+    it was made for. If the items are the rows of a CSR matrix, once or several times over, pass its `indptr`.
     """
 
     __slots__ = ("_count", "_seconds", "kernel")
@@ -203,7 +204,7 @@ class Launch:
     def __init__(self, kernel: RangeKernel, count: int, seconds: float) -> None:
         self.kernel, self._count, self._seconds = kernel, count, seconds
 
-    def __call__(self, arguments: tuple[Any, ...], threads: int = 0) -> None:
+    def __call__(self, arguments: tuple[Any, ...], threads: int = 0, indptr: Any = None) -> None:
         kernel, count, seconds = self.kernel, self._count, self._seconds
         if seconds < 2 * _SEAT_SECONDS or count == 0:
             if kernel.enter(arguments, 0, count) is NotImplemented:
@@ -212,11 +213,25 @@ class Launch:
         threads = min(threads or kernel_threads(seconds), count)
         smallest = int(count * _SMALLEST_CHUNK_SECONDS / seconds) + 1
         step = max(int(count * threads * _LONGEST_LAUNCH_SECONDS / seconds), threads)
-        for first in range(0, count, step):
+        for first, last in [(0, count)] if step >= count else pairwise(_cuts(count, step, indptr)):
             _stop_if_abandoned()
-            work = (first, min(first + step, count), *_sharing(threads, smallest))
+            work = (first, last, *_sharing(threads, smallest))
             if kernel.enter(arguments, *work) is NotImplemented:
                 kernel.enter_new(arguments, *work)
+
+
+def _cuts(count: int, step: int, indptr: Any) -> Iterator[int]:
+    """At most `step` items apart, and at most as many entries as so many have on average, plus one row's."""
+    first = 0
+    while first < count:
+        yield first
+        size = step
+        if indptr is not None:
+            rows = len(indptr) - 1
+            row, share = first % rows, int(indptr[-1] - indptr[0]) * step // rows
+            size = min(int(indptr.searchsorted(indptr[row] + share, "right")), rows) - row
+        first += min(size, step)
+    yield count
 
 
 def _sharing(threads: int, smallest: int) -> tuple[int, ...]:
@@ -229,6 +244,8 @@ def _sharing(threads: int, smallest: int) -> tuple[int, ...]:
     return pool.address, 1 + pool.summon(threads - 1), smallest, 0, 0, 0
 
 
-def run_kernel(kernel: RangeKernel, arguments: tuple[Any, ...], count: int, seconds: float, threads: int = 0) -> None:
+def run_kernel(
+    kernel: RangeKernel, arguments: tuple[Any, ...], count: int, seconds: float, threads: int = 0, indptr: Any = None
+) -> None:
     """A `Launch` for work whose size only the call knows."""
-    Launch(kernel, count, seconds)(arguments, threads)
+    Launch(kernel, count, seconds)(arguments, threads, indptr)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from sparsenn_kernels.csr import Csr
+from sparsenn_kernels.csr import Csr, Stretch
 
 from .._runtime.threads import pieces_for, run_tasks
 from .sparse import Array, index_type
@@ -61,27 +61,22 @@ class Assembly:
         return whole
 
 
-def _row_bounds(indptr: Array, pieces: int) -> list[int]:
-    """Cuts rows into at most `pieces` runs of about equal entries."""
-    rows, entries = len(indptr) - 1, int(indptr[-1])
-    if pieces == 1:
-        return [0, rows]
-    cuts = indptr.searchsorted([entries * piece // pieces for piece in range(1, pieces)]).tolist()
-    return sorted({0, *cuts, rows})
+def for_stretches(task: Callable[[Stretch], Returned], x: Csr, seconds: float) -> list[Returned]:
+    """Calls `task` on about equal stretches of the entries, however they are spread over the rows."""
+    entries, pieces = len(x.data), min(pieces_for(seconds), len(x.data))
+    if pieces <= 1:
+        return [task(Stretch(0, entries, 0, x.rows))]
+    cuts = [entries * piece // pieces for piece in range(pieces + 1)]
+    rows = [0, *(x.indptr.searchsorted(cuts[1:], "right") - 1).tolist()]
+    return run_tasks(lambda at: task(Stretch(cuts[at], cuts[at + 1], rows[at], rows[at + 1])), pieces, seconds)
 
 
-def for_rows(task: Callable[[int, int], Returned], indptr: Array, seconds: float) -> list[Returned]:
-    """Calls `task(first_row, last_row)` on runs of rows with about equal entries."""
-    bounds = _row_bounds(indptr, pieces_for(seconds))
-    return run_tasks(lambda piece: task(bounds[piece], bounds[piece + 1]), len(bounds) - 1, seconds)
-
-
-def filter_entries(x: Csr, kernel: Callable[[Csr, int, int], int], seconds_per_entry: float) -> Csr:
-    """Runs `kernel(out, first_row, last_row)`, which makes at most one entry from each entry of `x`."""
+def filter_entries(x: Csr, kernel: Callable[[Csr, Stretch], int], seconds: float) -> Csr:
+    """Runs `kernel(out, stretch)`, which makes at most one entry from each entry of `x`."""
     assembly = Assembly(x.rows, x.columns, x.data.dtype)
 
-    def make_part(first_row: int, last_row: int) -> Part:
-        room = assembly.room(x.indptr[last_row] - x.indptr[first_row])
-        return assembly.part(room, kernel(room, first_row, last_row), first_row, last_row)
+    def make_part(stretch: Stretch) -> Part:
+        room = assembly.room(stretch.last - stretch.first)
+        return assembly.part(room, kernel(room, stretch), stretch.first_row, stretch.last_row)
 
-    return assembly.join(for_rows(make_part, x.indptr, len(x.data) * seconds_per_entry))
+    return assembly.join(for_stretches(make_part, x, seconds))

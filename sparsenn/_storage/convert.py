@@ -7,10 +7,11 @@ import numpy as np
 from sparsenn_kernels import compression
 from sparsenn_kernels import csr as kernels
 from sparsenn_kernels.csr import Csr
+from sparsenn_kernels.drivers.elementwise import drop_zeros
 
 from .._runtime.memory import get_memory_limit, require_memory
 from .._runtime.threads import for_ranges, run_kernel
-from .assembly import Assembly, Part, filter_entries, for_rows
+from .assembly import Assembly, Part, filter_entries, for_stretches
 from .copying import SECONDS_PER_BYTE as SECONDS_PER_BYTE
 from .copying import copier_for
 from .copying import copy_into as copy_into
@@ -149,7 +150,8 @@ def has_zeros(values: Array) -> bool:
 def without_zeros(csr: Csr) -> Csr:
     if not has_zeros(csr.data):
         return csr
-    return filter_entries(csr, lambda out, first, last: kernels.drop_zeros(csr, out, first, last), SECONDS_PER_ENTRY)
+    seconds = len(csr.data) * SECONDS_PER_ENTRY
+    return filter_entries(csr, lambda out, stretch: drop_zeros(csr, out, (csr.data,), stretch), seconds)
 
 
 def values_at(pattern: Csr, x: Operand, dtype: DType) -> Array:
@@ -161,7 +163,7 @@ def values_at(pattern: Csr, x: Operand, dtype: DType) -> Array:
             out = source
         else:
             seconds = 3 * (entries + x.entries) * SECONDS_PER_ENTRY
-            for_rows(lambda first, last: kernels.align(source, out, first, last), pattern.indptr, seconds)
+            for_stretches(lambda stretch: kernels.align(source, out, stretch), pattern, seconds)
     elif is_ready(x, dtype):
         flat = x.reshape(-1)
         for_ranges(

@@ -5,7 +5,10 @@ import pytest
 import scipy.sparse as sp
 
 import sparsenn
-from support import assert_close, assert_same, parts, random_array, run
+from sparsenn._runtime import threads
+from sparsenn_kernels.lang.atomics import atomic_add, atomic_read
+from sparsenn_kernels.runtime.launch import range_kernel
+from support import assert_close, parts, random_array, run
 from table import OPS, widened
 
 _BY_NAME = {op.name: op for op in OPS}
@@ -45,9 +48,26 @@ def test_both_directions(name, path, rng):
         assert_close(gradient, reference)
 
 
-def test_threads_share_a_kernel(tiny_pieces, rng):
-    x = random_array(rng, (7, 1001), dtype=np.float32)
-    assert_same(sparsenn.relu(x, path="dense"), np.maximum(x, 0))
+@range_kernel
+def _meet(arrivals, own, first, last):
+    """Marks its thread's workspace, and gives the other thread a while to arrive."""
+    own[0] = 1
+    atomic_add(arrivals, 1)
+    for _ in range(10**7):
+        if atomic_read(arrivals) > 1:
+            break
+
+
+def test_threads_share_a_kernel():
+    """A caller never waits for a helper, so on a busy machine it may take several calls."""
+    sparsenn.set_num_threads(2)
+    for _ in range(10_000):
+        seats = threads.per_thread(1, np.int64, 2)
+        seats.data.fill(0)
+        threads.run_kernel(_meet, (np.zeros(1, np.int64), seats), 2, 0.01, 2)
+        if seats.data.sum() == 2:
+            break
+    assert seats.data.sum() == 2
 
 
 def test_half_precision_is_converted_in_the_kernel(rng):

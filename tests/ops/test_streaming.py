@@ -1,11 +1,14 @@
 """Results written past the cache. Such stores fault unless they are aligned, so `out` takes every offset."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import sparsenn
 from sparsenn._ops.drivers.blocks import can_stream, is_worth_streaming
 from sparsenn._runtime import machine
+from sparsenn._runtime.threads import Launch
 from support import assert_close, run
 from table import OPS, widened
 
@@ -46,9 +49,14 @@ def test_streamed_results_match_the_reference(name, options, length, dtype, tiny
 
 
 @pytest.mark.parametrize("kind", [np.int8, np.int64, bool])
-def test_streamed_integers(kind, tiny_pieces, rng):
+def test_streamed_integers(kind, tiny_pieces, monkeypatch, rng):
+    monkeypatch.setattr("sparsenn._ops.drivers.elementwise._BRIEF_SECONDS", 0)  # a brief call never streams
     x = rng.integers(-3, 3, 1001).astype(kind)
-    np.testing.assert_array_equal(sparsenn.relu(x), np.maximum(x, kind(0)), strict=True)
+    with mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as launched:
+        y = sparsenn.relu(x, path="dense")
+    launch, (_, _, streams) = launched.call_args.args
+    assert (launch.kernel.name, streams) == ("relu_dense_integers", True)
+    np.testing.assert_array_equal(y, np.maximum(x, kind(0)), strict=True)
 
 
 def test_only_large_results_that_are_not_inputs_stream():

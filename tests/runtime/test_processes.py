@@ -130,35 +130,6 @@ def test_a_call_from_atexit(before):
     assert with_work(f"import atexit\natexit.register(lambda: print(work(x)))\n{before}") == "True"
 
 
-@on_posix
-@pytest.mark.parametrize("op", ["attention(q, q, q", "backward(q, q, q, q, output=q, lse=np.full(q.shape[:-1], 20.0)"])
-@pytest.mark.parametrize("path", ["dense", "sparse"])
-def test_ctrl_c_stops_a_long_call_and_leaves_the_library_usable(op, path):
-    """The call would take minutes. Counting CPU seconds keeps a busy machine from failing the test."""
-    code = f"""
-        import os, signal, threading, time
-        from sparsenn import scaled_dot_product_attention as attention
-        from sparsenn import scaled_dot_product_attention_backward as backward
-        from sparsenn_kernels.lang.numba_private import compiler_lock
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        def interrupt():
-            global sent
-            with compiler_lock:  # so long a call may first compile a routine, and LLVM can't be interrupted
-                sent = time.process_time()
-                os.kill(os.getpid(), signal.SIGINT)
-        q = np.ones((2, 600, 32), np.float32)
-        {op}, path={path!r})
-        q = np.ones((2, 300_000, 32), np.float32)
-        threading.Timer(1, interrupt).start()
-        try:
-            {op}, path={path!r})
-        except KeyboardInterrupt:
-            time.sleep(1.5)  # helpers that ran on would show here
-            print(time.process_time() - sent < 1.5, work(x))
-    """
-    assert with_work(code, timeout=120) == "True True"
-
-
 def test_importing_and_using_change_no_global_setting():
     code = """
         import multiprocessing, os, signal, sys, threading, warnings

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..csr import Csr
+from ..csr import Csr, Stretch, row_within, rows_through
 from ..lang.memory import finish_streams
 from ..lang.staging import primitive
 from ..lang.values import Pointer
@@ -31,7 +31,7 @@ def dense_map(name: str, formula: Formula, kind: type[Row] = Row) -> RangeKernel
 
 
 def entry_map(name: str, formula: Formula) -> Kernel[int]:
-    """The kernel `(pattern, y, inputs, first_row, last_row)` that stores the nonzeros of `formula(*inputs)`.
+    """The kernel `(pattern, y, inputs, stretch)` that stores the nonzeros of `formula(*inputs)`.
 
     Each input has a value for each entry of `pattern`. It takes them one at a time, which suits a cheap formula.
     """
@@ -40,14 +40,19 @@ def entry_map(name: str, formula: Formula) -> Kernel[int]:
     def value_at(inputs: tuple[Pointer, ...], entry: Any) -> Any:
         return formula(*[source[entry] for source in inputs])
 
-    def by_entries(pattern: Csr, y: Csr, inputs: tuple[Pointer, ...], first_row: int, last_row: int) -> int:
+    def by_entries(pattern: Csr, y: Csr, inputs: tuple[Pointer, ...], stretch: Stretch) -> int:
         count = 0
-        for row in range(first_row, last_row):
-            for entry in range(pattern.indptr[row], pattern.indptr[row + 1]):
+        for row in range(stretch.first_row, rows_through(pattern, stretch)):
+            start, stop = row_within(pattern, row, stretch)
+            for entry in range(start, stop):
                 value = value_at(inputs, entry)
                 y.indices[count], y.data[count] = pattern.indices[entry], value
                 count += value != 0
-            y.indptr[row + 1] = count
+            if row < stretch.last_row:
+                y.indptr[row + 1] = count
         return count
 
     return Kernel(named(name, by_entries))
+
+
+drop_zeros = entry_map("drop_zeros", lambda value: value)

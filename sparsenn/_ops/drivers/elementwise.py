@@ -78,10 +78,8 @@ def by_entries(model: Model, kernel: Kernel[int], inputs: list[Form], lead: Form
     """For an `entry_map`, whose formula is so cheap that finding a dense operand's zeros can't pay."""
 
     def compute(out: Array | None, pattern: Csr, values: Any, settings: Sequence[Any], seconds: float) -> Any:
-        def make_part(y: Csr, first_row: int, last_row: int) -> int:
-            return kernel(pattern, y, values, *settings, first_row, last_row)
-
-        return result.from_csr(filter_entries(pattern, make_part, seconds / max(lead.entries, 1)), out)
+        csr = filter_entries(pattern, lambda y, stretch: kernel(pattern, y, values, *settings, stretch), seconds)
+        return result.from_csr(csr, out)
 
     return _following(model, compute, inputs, lead, result, worth_scanning=False)
 

@@ -78,7 +78,8 @@ def _rms_by_entries(x: Form, weight: Form | None, axis: Axis, result: Result) ->
             pattern = to_csr(x, dtype)
             rows, y = _occupied_rows(pattern, axis.length), np.empty_like(pattern.data)
             weights = (np.ones(1, dtype), 0) if weight is None else (to_dense(weight, dtype), 1)
-            run_kernel(kernels.rms_norm_csr_forward, (y, rows, *weights, _rms_eps(eps, result)), rows.rows, seconds)
+            arguments = y, rows, *weights, _rms_eps(eps, result)
+            run_kernel(kernels.rms_norm_csr_forward, arguments, rows.rows, seconds, indptr=rows.indptr)
             return result.from_nonzeros(pattern, y, out)
 
         return run

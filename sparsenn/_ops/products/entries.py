@@ -56,7 +56,7 @@ def sample_lists(left: Csr | Strided, right: Csr | Strided, out: Csr, seconds: f
     if isinstance(left, Csr) and isinstance(right, Csr):
         kernel, rooms = sampled.sample_csr_csr, [per_thread(left.columns, out.data.dtype, threads)]
         rooms[0].data.fill(0)
-    run_kernel(kernel, (left, right, *rooms, out), out.rows, seconds, threads)
+    run_kernel(kernel, (left, right, *rooms, out), out.rows, seconds, threads, out.indptr)
 
 
 def picked_rows(matrix: Matrix, operands: Sequence[Any], rows: Array) -> Array:
@@ -82,7 +82,9 @@ def _launcher(
 ) -> Callable[[tuple[Any, ...]], None]:
     rows, strips, threads = product.a.rows, ceil_divide(layout.columns, layout.step), get_num_threads()
     if model is not _PANELS:
-        return Launch(kernels.product_by_rows if model is _ROWS else kernels.product_by_columns, strips * rows, seconds)
+        kernel = kernels.product_by_rows if model is _ROWS else kernels.product_by_columns
+        launch = Launch(kernel, strips * rows, seconds)
+        return lambda arguments: launch(arguments, 0, arguments[0].indptr)
     for_threads = threads if strips % threads and strips < 3 * threads else 1
     bands = min(max(for_threads, int(seconds / strips / _LONGEST_BAND_SECONDS)), rows)
     workers = Workers(kernels.product_by_panels, strips * bands, seconds, (max(depth, 1) * layout.step, product.dtype))

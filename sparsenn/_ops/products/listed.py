@@ -52,7 +52,7 @@ def _times_dense(a: Csr, b: Array) -> Listed:
     out, layout = np.empty((a.rows, width), b.dtype), kernels.Layout(width, 1, 0, 0, width, 1, width, width)
     if out.size:
         seconds = len(a.data) * width * _TERM_SECONDS
-        run_kernel(kernels.product_by_rows, (a, (b, no_bias(b.dtype), out), layout), a.rows, seconds)
+        run_kernel(kernels.product_by_rows, (a, (b, no_bias(b.dtype), out), layout), a.rows, seconds, indptr=a.indptr)
     return Listed.of_csr(to_csr(out, out.dtype))
 
 

@@ -80,7 +80,8 @@ def _dots_route(left: Matrix, right: Matrix, pattern: Form, held_bytes: float) -
             if picks:
                 numbers, out = used_columns(out)
             table = (picked_rows(right, operands, numbers), depth) if picks else by_rows(right, operands)
-            run_kernel(kernels.sample_dense_dense, (by_rows(left, operands), table, depth, out), out.rows, seconds)
+            arguments = by_rows(left, operands), table, depth, out
+            run_kernel(kernels.sample_dense_dense, arguments, out.rows, seconds, indptr=out.indptr)
 
         return sample
 

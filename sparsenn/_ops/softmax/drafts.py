@@ -4,8 +4,6 @@ import math
 from functools import partial
 from typing import Any
 
-from sparsenn_kernels.softmax import rows
-
 from ..._planning.costs import Model
 from ..._planning.dispatch import Choice, Request, Run
 from ..._storage.convert import values_at, without_zeros
@@ -78,7 +76,7 @@ def backward(request: Request, dy: Form, y: Form, axis: Any) -> Choice:
     def by_entries(out: Array | None, dy: Operand, y: Operand) -> Any:
         lanes = Lanes(y, result.compute, along)
         csr = lanes.csr
-        gradient = lanes.run(rows.softmax_csr_backward, [values_at(csr, dy, result.compute), csr.data])
+        gradient = lanes.gradient(values_at(csr, dy, result.compute))
         if result.is_sparse and not isinstance(y, Sparse):  # a dense `y` has no pattern to keep
             return result.from_csr(without_zeros(with_values(csr, gradient)), out)
         return result.from_pattern(csr, gradient, out)

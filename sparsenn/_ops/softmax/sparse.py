@@ -1,12 +1,16 @@
 """The sparse path of softmax."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sparsenn_kernels.csr import Csr
+from sparsenn_kernels.drivers.along import AlongKernels
 from sparsenn_kernels.runtime.launch import RangeKernel
-from sparsenn_kernels.softmax import rows
+from sparsenn_kernels.softmax import along, rows
 
 from ..._planning.costs import Work
 from ..._runtime.threads import kernel_threads, per_thread, run_kernel
@@ -14,7 +18,7 @@ from ..._storage.convert import SECONDS_PER_BYTE, SECONDS_PER_ENTRY, to_csr, tra
 from ..._storage.forms import Form
 from ..._storage.result import Result
 from ..._storage.sparse import Array, Operand, Sparse, positions_of, with_values
-from ..drivers.along import Axis
+from ..drivers.along import LONGEST_ROW, Axis, bind_along
 from ..drivers.blocks import Compute, in_blocks
 
 SECONDS_PER_CELL, SECONDS_PER_ROW = 0.4e-9, 10e-9
@@ -50,22 +54,58 @@ class Lanes:
         numbers: Array = lines // axis.length * axis.inner + within
         return numbers
 
-    def run(self, kernel: RangeKernel, inputs: list[Array], *extras: Any) -> Array:
-        """Calls `kernel(indptr, *inputs, out, *extras, first, last)` by lane. All are one value per entry."""
+    def _run(self, inputs: list[Array], for_short: Callable[..., None], for_long: Callable[..., None]) -> Array:
+        """Calls `for_short(lanes, *inputs, out)` on ranges of short lanes, and `for_long(lane, ...)` on the others.
+
+        The arrays are one value per entry. A long lane gets only its own.
+        """
         grouped = inputs if self.order is None else [values[self.order] for values in inputs]
-        out = np.empty_like(inputs[0])
-        seconds = len(out) * SECONDS_PER_CELL + len(self.indptr) * SECONDS_PER_ROW
-        run_kernel(kernel, (self.indptr, *grouped, out, *extras), len(self.indptr) - 1, seconds)
+        out, indptr, first = np.empty_like(inputs[0]), self.indptr, 0
+        for lane in np.flatnonzero(np.diff(indptr) > LONGEST_ROW).tolist() if len(out) > LONGEST_ROW else []:
+            for_short(range(first, lane), *grouped, out)
+            for_long(lane, *[values[indptr[lane] : indptr[lane + 1]] for values in (*grouped, out)])
+            first = lane + 1
+        for_short(range(first, len(indptr) - 1), *grouped, out)
         if self.order is None:
             return out
         restored = np.empty_like(out)
         restored[self.order] = out
         return restored
 
+    def _launch(self, kernel: RangeKernel, lanes: range, *arguments: Any) -> None:
+        indptr = self.indptr[lanes.start : lanes.stop + 1]
+        seconds = int(indptr[-1] - indptr[0]) * SECONDS_PER_CELL + len(indptr) * SECONDS_PER_ROW
+        run_kernel(kernel, (indptr, *arguments), len(lanes), seconds, indptr=indptr)
+
     def softmax(self, length: int) -> tuple[Array, Array]:
         """The entries' weights, and the weight of an unstored zero in each listed lane."""
         backgrounds = np.empty(len(self.indptr) - 1, self.csr.data.dtype)
-        return self.run(rows.softmax_csr_forward, [self.csr.data], backgrounds, length), backgrounds
+
+        def for_short(lanes: range, x: Array, y: Array) -> None:
+            self._launch(rows.softmax_csr_forward, lanes, x, y, backgrounds[lanes.start :], length)
+
+        def for_long(lane: int, x: Array, y: Array) -> None:
+            zeros = max(length - len(x), 0)  # together they weigh as much as one score of log(zeros)
+            scores = np.append(x, x.dtype.type(math.log(zeros) if zeros else -math.inf))
+            _in_segments(along.FORWARD, scores, scores)
+            y[:], background = scores[:-1], scores[-1] / max(zeros, 1)
+            backgrounds[lane] = 0 if background < np.finfo(x.dtype).tiny else background
+
+        return self._run([self.csr.data], for_short, for_long), backgrounds
+
+    def gradient(self, dy: Array) -> Array:
+        """At the entries, which are softmax's result."""
+        return self._run(
+            [dy, self.csr.data],
+            partial(self._launch, rows.softmax_csr_backward),
+            lambda lane, dy, y, dx: _in_segments(along.BACKWARD, dx, dy, y),
+        )
+
+
+def _in_segments(kernels: AlongKernels, out: Array, *inputs: Array) -> None:
+    """One long row, as the dense path does it: threads share it, and Ctrl-C can come between its segments."""
+    bind = bind_along(kernels, Axis(1, len(out), 1), Result.of(out.shape, out.dtype))
+    bind(1, 3 * len(out) * SECONDS_PER_CELL)(0, out, *inputs)
 
 
 def down_columns(by_columns: Csr, dtype: np.dtype[Any]) -> Csr:
@@ -87,8 +127,7 @@ def spread(axis: Axis, result: Result, out: Array | None, x: Operand) -> Any:
     """The sparse path of `softmax`: one exponential per entry, and one per lane for all its zeros."""
     lanes = Lanes(x, result.compute, axis)
     csr = lanes.csr
-    if lanes.order is None:
-        longest = int(np.diff(csr.indptr).max())
+    if lanes.order is None and (longest := int(np.diff(csr.indptr).max())) <= LONGEST_ROW:
         row_seconds = axis.length * result.compute.itemsize * SECONDS_PER_BYTE + SECONDS_PER_ROW
         row_seconds += len(csr.data) / axis.outer * SECONDS_PER_ENTRY
 
