@@ -34,7 +34,8 @@ class Listed(NamedTuple):
         return Listed(self.columns, self.rows, self.values)
 
     def positions(self, width: int) -> Array:
-        return self.rows * width + self.columns
+        positions: Array = self.rows * width + self.columns
+        return positions
 
     def refolded(self, width: int, new_width: int) -> "Listed":
         """The same row-major positions, in rows of another width."""

@@ -158,6 +158,18 @@ def positions_of(csr: Csr) -> Array:
     return positions
 
 
+def between(csr: Csr, start: int, stop: int) -> Csr:
+    """The same matrix with only the entries at row-major positions [start, stop)."""
+
+    def entry_at(position: int) -> int:
+        row, column = divmod(min(position, csr.rows * csr.columns), csr.columns)
+        first, last = csr.indptr[row], csr.indptr[min(row + 1, csr.rows)]
+        return int(first + csr.indices[first:last].searchsorted(csr.indices.dtype.type(column)))
+
+    first, last = entry_at(start), entry_at(stop)
+    return Csr(csr.indptr.clip(first, last) - first, csr.indices[first:last], csr.data[first:last], *csr[3:])
+
+
 def refold(csr: Csr, rows: int, columns: int) -> Csr:
     """The same entries at the same row-major positions, in a matrix of another shape."""
     if (csr.rows, csr.columns) == (rows, columns):

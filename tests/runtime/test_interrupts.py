@@ -17,7 +17,7 @@ from sparsenn._runtime import threads
 from sparsenn_kernels.attention.problem import BLOCK
 from sparsenn_kernels.csr import Stretch
 from sparsenn_kernels.runtime.kernel import Kernel
-from support import assert_close, assert_same, kernels_run
+from support import assert_canonical, assert_close, assert_same, kernels_run, random_array
 
 MOST_PAIRS = 1 << 29  # of a query and a key, for one thread: a few tenths of a second
 
@@ -128,6 +128,38 @@ def test_softmax_cuts_one_huge_row_into_segments(special, rng):
         expected = np.exp(scores) / np.exp(scores).sum()
         np.testing.assert_allclose(kept[[row]].data, expected, rtol=1e-12)
         assert_close(dx[[row]].data, expected * (scores - expected @ scores))
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((1, 1, 9001), {"kernel_size": 3, "stride": 2, "padding": 1}),
+        ((2, 1, 4001), {"kernel_size": 2, "stride": 5, "ceil_mode": True}),
+        ((1, 301, 15, 2), {"kernel_size": 4, "stride": 1, "padding": 3, "channels_last": True}),
+    ],
+)
+def test_one_huge_sparse_plane_is_pooled_in_bands(kind, shape, options, monkeypatch, rng):
+    name, options, sizes = f"{kind}_pool{len(shape) - 2}d", options | {"input_shape": shape}, []
+    forward, backward = getattr(sparsenn, name), getattr(sparsenn, f"{name}_backward")
+    x = sp.csr_array(random_array(rng, shape, 0.7).reshape(shape[0], -1))
+    y = forward(x, **options, path="dense")
+
+    def count(name, arguments, first, last):
+        if "_csr_" in name:
+            sizes.append(len(arguments[0].data))
+        return True
+
+    monkeypatch.setattr("sparsenn._ops.pool.bands._MOST_UNBROKEN_PAIRS", 300)
+    with launches(count):
+        found = forward(x, **options, path="sparse")
+        gradients = [backward(y, stored, **options, path="sparse") for stored in (x, x.toarray())]
+    assert 0 < max(sizes) <= 700
+    assert_canonical(found)
+    assert_close(found, y)
+    for dx in gradients:
+        assert_canonical(dx)
+        assert_close(dx, backward(y, x, **options, path="dense"))
 
 
 def test_heavy_rows_that_lie_together_are_not_one_launch(monkeypatch, rng):

@@ -64,9 +64,9 @@ def _coordinates(tensor: Unflattened, positions: Array) -> tuple[Array, Array, A
 
 def _positions(tensor: Unflattened, image: Array, channel: Array, site: Array) -> Array:
     sites = math.prod(tensor.spatial)
-    if tensor.channels_last:
-        return (image * sites + site) * tensor.channels + channel
-    return (image * tensor.channels + channel) * sites + site
+    within = site * tensor.channels + channel if tensor.channels_last else channel * sites + site
+    positions: Array = image * (sites * tensor.channels) + within
+    return positions
 
 
 class _Unfolding:
@@ -195,7 +195,7 @@ def dx_route(convolution: Convolution, dy: Form, weight: Form, result: Result) -
         return to_dense(sums.reshape(result.shape), result.dtype)
 
     cells = dy.entries * weight.entries / weight.shape[0]
-    work = {"filled": 3 * result.size}
+    work: Work = {"filled": 3 * result.size}
     return _route(run, dy, dy.entries + weight.entries, cells, work, 8 * result.size + result.nbytes(0) + 128 * cells)
 
 

@@ -25,6 +25,7 @@ from ..._storage.forms import Form
 from ..._storage.operands import FLOAT64, DType
 from ..._storage.result import Result
 from ..._storage.sparse import Array, Operand, Sparse, index_type, layout_of, with_values
+from .bands import in_sparse_bands
 from .geometry import Pooling, most_cells
 
 _LARGEST_TABLE = 1 << 18  # elements
@@ -131,9 +132,15 @@ def _forward(
     result: Result,
     seconds: float,
 ) -> Csr:
-    csr, geometry = to_csr(x, result.compute), pooling.geometry
-    sources, types = _alone(_source(csr, geometry.cells, geometry.overlap)), (result.compute, *sums)
-    return _run(kernel, csr, sources, _lookup_for(pooling), types, extras, pooling, result, seconds)
+    whole, geometry, types = to_csr(x, result.compute), pooling.geometry, (result.compute, *sums)
+
+    def follow(csr: Csr, _: None, seconds: float) -> Csr:
+        sources = _alone(_source(csr, geometry.cells, geometry.overlap))
+        return _run(kernel, csr, sources, _lookup_for(pooling), types, extras, pooling, result, seconds)
+
+    if kernel is max_kernels.max_pool_csr_indexed_forward:  # a band would write over its neighbours' indices
+        return follow(whole, None, seconds)
+    return in_sparse_bands(follow, whole, None, pooling, geometry.overlap, seconds)
 
 
 def max_forward(x: Operand, indices: Array | None, pooling: Pooling, result: Result, seconds: float) -> Csr:
@@ -149,18 +156,23 @@ def max_backward(
     dy: Operand, source: Operand, searched: DType | None, pooling: Pooling, result: Result, seconds: float
 ) -> Csr:
     """Follows the entries of `dy`. `source` is `x`, compared as `searched`, or else checked indices."""
-    geometry, kernel, csr = pooling.geometry, max_kernels.max_pool_csr_backward, to_csr(dy, result.compute)
-    lead = _source(csr, geometry.windows, 1)
+    geometry, kernel, whole = pooling.geometry, max_kernels.max_pool_csr_backward, to_csr(dy, result.compute)
+
+    def among_entries(x: Csr, csr: Csr, seconds: float) -> Csr:
+        sources = _source(csr, geometry.windows, 1), _source(x, geometry.cells, geometry.overlap)
+        return _run(kernel, csr, sources, _lookup_for(pooling), (x.data.dtype, FLOAT64), (x,), pooling, result, seconds)
+
+    def located_first(_: None, csr: Csr, seconds: float) -> Csr:
+        """A dense `x` is read only in the windows of the entries."""
+        lead, positions = _source(csr, geometry.windows, 1), np.empty(len(csr.data), np.int64)
+        run_kernel(locate_winners, (lead.csr, winners, geometry, positions), len(positions), seconds)
+        types, located = (result.compute, FLOAT64), max_kernels.Located(positions)
+        return _run(kernel, csr, _alone(lead), NoLookup(), types, (located,), pooling, result, seconds)
+
     if searched is not None and isinstance(source, Sparse):
-        x = to_csr(source, searched)
-        sources, types = (lead, _source(x, geometry.cells, geometry.overlap)), (searched, FLOAT64)
-        return _run(kernel, csr, sources, _lookup_for(pooling), types, (x,), pooling, result, seconds)
-    # A dense `x` is read only in the windows of those entries.
-    positions = np.empty(len(csr.data), np.int64)
+        return in_sparse_bands(among_entries, to_csr(source, searched), whole, pooling, geometry.overlap, seconds)
     winners = Indexed(source) if searched is None else Searched(to_dense(source, searched))
-    run_kernel(locate_winners, (lead.csr, winners, geometry, positions), len(positions), seconds)
-    types, located = (result.compute, FLOAT64), max_kernels.Located(positions)
-    return _run(kernel, csr, _alone(lead), NoLookup(), types, (located,), pooling, result, seconds)
+    return in_sparse_bands(located_first, None, whole, pooling, 1, seconds)
 
 
 def average_forward(x: Operand, divisors: Divisors, pooling: Pooling, result: Result, seconds: float) -> Csr:
@@ -168,6 +180,10 @@ def average_forward(x: Operand, divisors: Divisors, pooling: Pooling, result: Re
 
 
 def average_backward(dy: Operand, divisors: Divisors, pooling: Pooling, result: Result, seconds: float) -> Csr:
-    csr, cells = to_csr(dy, result.compute), most_cells(pooling.geometry)
-    kernel, sources = average_kernels.avg_pool_csr_backward, _alone(_source(csr, pooling.geometry.windows, cells))
-    return _run(kernel, csr, sources, NoLookup(), (FLOAT64, FLOAT64), (divisors, cells), pooling, result, seconds)
+    kernel, cells = average_kernels.avg_pool_csr_backward, most_cells(pooling.geometry)
+
+    def follow(_: None, csr: Csr, seconds: float) -> Csr:
+        sources = _alone(_source(csr, pooling.geometry.windows, cells))
+        return _run(kernel, csr, sources, NoLookup(), (FLOAT64, FLOAT64), (divisors, cells), pooling, result, seconds)
+
+    return in_sparse_bands(follow, None, to_csr(dy, result.compute), pooling, cells, seconds)

@@ -152,6 +152,7 @@ def product_route(a: Matrix, b: Matrix, result: Result, finish: Callable[..., An
 
     def run(operands: Sequence[Any], *rest: Any) -> Any:
         stored = operands[other.form.position]
+        factor: Listed | Array
         if other.form.is_sparse:
             factor = _listed(other, operands)
         else:
