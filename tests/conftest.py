@@ -47,7 +47,7 @@ def tiny_pieces(monkeypatch):
     for name in ("_HANDOFF_SECONDS", "_GOOD_PIECE_SECONDS", "_SEAT_SECONDS", "_SMALLEST_CHUNK_SECONDS"):
         monkeypatch.setattr(threads, name, 1e-10)
     monkeypatch.setattr(sparse_pool, "_PAIRS_PER_PART", 5)
-    monkeypatch.setattr("sparsenn._ops.pool.bands._MOST_UNBROKEN_PAIRS", 200)
+    monkeypatch.setattr("sparsenn._ops.pool.bands._MOST_UNBROKEN_PAIRS", 2000)
     monkeypatch.setattr(convert, "BLOCK_BYTES", 200)
     monkeypatch.setattr(blocks, "_SMALLEST_STREAMED_BYTES", 0)
     monkeypatch.setattr(blocks, "largest_cache_bytes", lambda: 0)
