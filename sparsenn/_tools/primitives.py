@@ -91,7 +91,8 @@ def _require_repeatable(spec: OpSpec, args: tuple[Any, ...], kwargs: dict[str, A
     given = signature_of(spec.forward).bind(*args, **kwargs)
     given.apply_defaults()
     options = given.arguments
-    if options["seed"] is None and options.get("training", True) and 0 < options.get("p", options.get("dropout_p")) < 1:
+    p = options["p"] if "p" in options else options["dropout_p"]
+    if options["seed"] is None and options.get("training", True) and 0 < p < 1:
         raise ValueError(
             f"{spec.name}: seed is None under autograd.checkpoint, whose second run would draw another mask; "
             "draw a seed outside the checkpointed function, and pass it in"

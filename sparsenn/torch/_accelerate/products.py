@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from ..._ops.linear import linear
 from ..._ops.relu import relu
@@ -59,7 +58,7 @@ settings.listeners.append(_rates.cache_clear)
 
 def _alias(tensor: Tensor) -> Tensor:
     """To read a tensor that may stay PyTorch's: `numpy()` forbids resizing a storage for ever."""
-    return from_dlpack(to_dlpack(tensor.detach()))
+    return torch.from_dlpack(torch.to_dlpack(tensor.detach()))  # type: ignore[attr-defined]
 
 
 def _has_zeros(tensor: Tensor) -> bool:
