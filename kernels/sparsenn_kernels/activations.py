@@ -51,4 +51,19 @@ def _gated(name: str, gate: Callable[[Any], tuple[Any, Any]]) -> Activation:
     return Activation(dense_map(f"{name}_forward", forward), dense_map(f"{name}_backward", backward))
 
 
+def _clamped(x: Any, most: float) -> Any:
+    return minimum(most, maximum(0, x))
+
+
+# What a product's epilogue can end with. NaN passes through each.
+FORMULAS: dict[str, Callable[[Any], Any]] = {
+    "relu": lambda x: maximum(0, x),
+    "relu6": lambda x: _clamped(x, 6),
+    "gelu": lambda x: x * _normal_gate(x)[0],
+    "gelu_tanh": lambda x: x * _tanh_gate(x)[0],
+    "silu": lambda x: x * _sigmoid_gate(x)[0],
+    "sigmoid": lambda x: _sigmoid_gate(x)[0],
+    "hardsigmoid": lambda x: _clamped(x + 3, 6) * (1 / 6),
+    "hardswish": lambda x: x * _clamped(x + 3, 6) * (1 / 6),
+}
 GELU, GELU_TANH, SILU = _gated("gelu", _normal_gate), _gated("gelu_tanh", _tanh_gate), _gated("silu", _sigmoid_gate)

@@ -1,5 +1,6 @@
 """The one cost model: the rates that turn a route's work into seconds."""
 
+import copy
 import os
 import warnings
 from collections.abc import Mapping
@@ -28,13 +29,19 @@ class Model:
     """
 
     def __init__(self, name: str, **rough: float) -> None:
-        self.name = name
+        self.name = self._owner = name
         _rough[name] = rough
+
+    def named(self, name: str) -> "Model":
+        """For another route that does the same kinds of work, at the same rates."""
+        twin = copy.copy(self)
+        twin.name = name
+        return twin
 
     def owned(self, work: Work) -> OwnedWork:
         """A kind that is not this model's own must be a shared step."""
-        own = _rough[self.name]
-        return {(self.name if kind in own else SHARED, kind): amount for kind, amount in work.items()}
+        own = _rough[self._owner]
+        return {(self._owner if kind in own else SHARED, kind): amount for kind, amount in work.items()}
 
 
 # Cells count 4 bytes each, so that one rate serves every type.

@@ -8,9 +8,9 @@ from ..lang.staging import primitive
 from ..lang.values import Pointer, Vector
 from ..lang.vector import minimum, multiply_add, quotient
 from ..products.ahead import MOST_AHEAD, Ahead, fetch, pace
-from ..products.matmul import start_sums
+from ..products.epilogue import Epilogue, finish_matrix
 from ..products.panels import SPARE_ROWS
-from ..products.strided import Strided, copy_matrix, from_cell
+from ..products.strided import Strided, copy_matrix
 from ..runs import fill
 from ..runtime.launch import range_kernel
 from ..windows import Slide, real_taps, unravel
@@ -22,10 +22,10 @@ from .geometry import (
     tap_offset,
     tap_weights,
     taps_of,
-    target_line,
+    target_offset,
     windows_in,
 )
-from .tiles import and_source, and_target, exchange, list_windows, stage_source
+from .tiles import and_source, and_target, deliver, list_windows, load_target, stage_source
 
 Column = tuple[Vector, ...]  # a register for each of SPARE_ROWS windows
 
@@ -74,14 +74,11 @@ def _across_groups(gather: Gather, weight: Pointer, channel: int, tap: int) -> S
 
 
 @inlined
-def _load_weights(
-    held: Pointer, gather: Gather, weight: Pointer, bias: Strided, channel: int, channels: int, pitch: int
-) -> None:
-    """(1 + taps, pitch): the biases, and then each tap's weights."""
-    start_sums(held, pitch, 1, channels, from_cell(bias, 0, channel))
-    fill(held + pitch, taps_of(gather) * pitch, 0)
+def _load_weights(held: Pointer, gather: Gather, weight: Pointer, channel: int, channels: int, pitch: int) -> None:
+    """(taps, pitch)."""
+    fill(held, taps_of(gather) * pitch, 0)
     for tap in range(taps_of(gather)):
-        copy_matrix(Strided(held + (tap + 1) * pitch, 0, 1), _across_groups(gather, weight, channel, tap), 1, channels)
+        copy_matrix(Strided(held + tap * pitch, 0, 1), _across_groups(gather, weight, channel, tap), 1, channels)
 
 
 @range_kernel
@@ -89,7 +86,7 @@ def gather_depthwise(
     gather: Gather,
     source: Pointer,
     weight: Pointer,
-    bias: Strided,
+    epilogue: Epilogue,
     target: Pointer,
     blocks: Blocks,
     work: Any,
@@ -99,8 +96,8 @@ def gather_depthwise(
 ) -> None:
     """The range is of (block, tile)."""
     pitch, taps = gather.width.pitch, taps_of(gather)
-    staged, biases = work, work + blocks.staged
-    weights, sums = biases + pitch, biases + (taps + 1) * pitch
+    staged, weights = work, work + blocks.staged
+    sums = weights + taps * pitch
     offsets, starts = tables, tables + taps
     addresses = starts + (blocks.windows + SPARE_ROWS)
     for tap in range(taps):
@@ -111,7 +108,7 @@ def gather_depthwise(
         index, channel = number - block * blocks.tiles, block * pitch
         tile, channels = numbered_tile(gather, index), minimum(gather.channels.groups - channel, pitch)
         if index == 0 or number == first:
-            _load_weights(biases, gather, weight, bias, channel, channels, pitch)
+            _load_weights(weights, gather, weight, channel, channels, pitch)
         stage_source(gather, tile, source, channel, channels, staged)
         list_windows(gather, tile, starts)
         fill(starts + windows_in(tile), SPARE_ROWS, 0)
@@ -125,11 +122,11 @@ def gather_depthwise(
             fetch(ahead, rate, step)
             windows = _windows(staged, starts + step * SPARE_ROWS)
             for at in range(0, channels, lanes_of(work)):
-                column = _repeated(load(biases + at))
+                column = _repeated(splat(work, 0))
                 for tap in range(taps):
                     column = _plus_tap(column, windows, offsets[tap] + at, load(weights + (tap * pitch + at)))
                 _store_column(sums + (step * SPARE_ROWS * pitch + at), pitch, column)
-        exchange(gather, tile, target, channel, channels, Strided(sums, pitch, 1), 0, True)
+        deliver(gather, tile, epilogue, target, channel, channels, Strided(sums, pitch, 1), 0)
 
 
 @primitive
@@ -161,7 +158,7 @@ def gather_depthwise_in_place(
     gather: Gather,
     source: Pointer,
     weight: Pointer,
-    bias: Strided,
+    epilogue: Epilogue,
     target: Pointer,
     pitch: int,
     held: Any,
@@ -179,25 +176,26 @@ def gather_depthwise_in_place(
         gather.channels.groups,
         lanes_of(held),
     )
-    _load_weights(held, gather, weight, bias, 0, groups, pitch)
+    _load_weights(held, gather, weight, 0, groups, pitch)
+    sums = held + taps_of(gather) * pitch
     first_inside, last_inside = inside_windows(width)
     for number in range(first, last):
         image, layer, line = unravel(number, depth.windows, height.windows)
         (first_layer, last_layer), (first_line, last_line) = _real_taps(depth, layer), _real_taps(height, line)
         corner = image * gather.batch.source_step + (layer * depth.stride - depth.before) * depth.source_step
         corner += (line * height.stride - height.before) * height.source_step
-        results = target_line(gather, Tile(image, layer, line, 0, 1, 1, 1, width.windows), target, 0, 0).data
-        window = 0
+        place = target_offset(gather, Tile(image, layer, line, 0, 1, 1, 1, width.windows), 0, 0)
+        results, added, window = target + place, epilogue.residual + place, 0
         while window < width.windows:
             count = SPARE_ROWS if first_inside <= window < last_inside >= first_inside + SPARE_ROWS else 1
-            window = minimum(window, last_inside - SPARE_ROWS) if count > 1 else window  # it may overlap the last
+            done, window = window, minimum(window, last_inside - SPARE_ROWS) if count > 1 else window  # may overlap
             first_tap, last_tap = _real_taps(width, window)
             start = source + (corner + (window * width.stride - width.before) * width.source_step)
             for channel in range(0, groups, lanes):
                 at = minimum(channel, groups - lanes)  # the last register overlaps the one before
                 windows, column = (
                     _evenly(start + at, width.stride * width.source_step * (count > 1)),
-                    _repeated(load(held + at)),
+                    _repeated(splat(held, 0)),
                 )
                 _prefetch_all(windows, ((last_line - 1) * height.dilation + height.stride) * height.source_step)
                 _prefetch_all(
@@ -207,12 +205,15 @@ def gather_depthwise_in_place(
                 for i in range(first_layer, last_layer):
                     for j in range(first_line, last_line):
                         row = i * depth.dilation * depth.source_step + j * height.dilation * height.source_step
-                        weights = held + ((1 + (i * height.taps + j) * width.taps) * pitch + at)
+                        weights = held + ((i * height.taps + j) * width.taps * pitch + at)
                         for k in range(first_tap, last_tap):
                             column = _plus_tap(
                                 column, windows, row + k * width.dilation * width.source_step, load(weights + k * pitch)
                             )
-                _store_column(results + (window * width.target_step + at), width.target_step * (count > 1), column)
+                _store_column(sums + at, pitch, column)
+            to, new = Strided(results + done * width.target_step, width.target_step, 1), sums + (done - window) * pitch
+            rows = window + count - done
+            finish_matrix(epilogue, to, added + done * width.target_step, Strided(new, pitch, 1), rows, groups, 0)
             window += count
 
 
@@ -252,7 +253,7 @@ def weigh_depthwise(
             tile = numbered_tile(gather, index)
             stage_source(gather, tile, source, channel, channels, staged)
             list_windows(gather, tile, starts)
-            exchange(gather, tile, target, channel, channels, Strided(held, pitch, 1), 0, False)
+            load_target(gather, tile, target, channel, channels, Strided(held, pitch, 1))
             for at in range(0, channels, lanes_of(work, 2)):
                 for tap in range(taps):
                     cells = staged + (tap_offset(gather, tap) + at)

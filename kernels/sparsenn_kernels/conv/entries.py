@@ -7,22 +7,23 @@ that both are contiguous.
 from typing import Any, NamedTuple
 
 from ..csr import Csr, entry_at
-from ..lang.jit import helper, inlined
+from ..lang.jit import inlined
 from ..lang.memory import aligned, lanes_of, load, load_like, store
 from ..lang.values import Pointer
 from ..lang.vector import maximum, minimum, multiply_add, quotient
-from ..products.matmul import start_sums
+from ..products.epilogue import Epilogue
 from ..products.strided import Strided, from_cell
 from ..runs import fill
 from ..runtime.launch import range_kernel
 from ..windows import unravel
 from .geometry import Gather, Tile, Track, tap_weights, taps_of, windows_in
-from .tiles import exchange
+from .tiles import deliver, load_target
 
 
 class Sample(NamedTuple):
     channels_last: bool  # the order of the source's positions
     pitch: int  # a group's outputs, padded to whole registers
+    strip: int  # how many of them lie together among the weights
     parts: int  # of the samples, for the weight's gradient
     weight_size: int
 
@@ -51,7 +52,7 @@ def _add_scaled(sums: Pointer, value: Any, factors: Pointer, count: int) -> None
 def _meet_windows(
     gather: Gather, sample: Sample, position: int, value: Any, held: Pointer, weights: Pointer, weighs: bool
 ) -> None:
-    """`held` is (groups, windows, pitch), and `weights` (groups, taps, inputs, pitch).
+    """`held` is (groups, windows, pitch), and `weights` (groups, strips, taps, inputs, a strip's width).
 
     It adds to `held`, or if it `weighs`, to `weights`.
     """
@@ -62,7 +63,9 @@ def _meet_windows(
     layer, line, column = unravel(cell, height.size, width.size)
     group = 0 if channels.groups == 1 else quotient(channel, channels.inputs)
     held += group * depth.windows * height.windows * width.windows * sample.pitch
-    weights += (group * (taps_of(gather) - 1) * channels.inputs + channel) * sample.pitch
+    all_rows, first_row = taps_of(gather) * channels.inputs, channel - group * channels.inputs
+    if group:
+        weights += group * quotient(sample.pitch + sample.strip - 1, sample.strip) * sample.strip * all_rows
     for i in range(depth.taps):
         d = _window(depth, layer, i)
         for j in range(height.taps if d >= 0 else 0):
@@ -72,11 +75,15 @@ def _meet_windows(
                 if w < 0:
                     continue
                 outputs = held + ((d * height.windows + h) * width.windows + w) * sample.pitch
-                row = weights + ((i * height.taps + j) * width.taps + k) * channels.inputs * sample.pitch
-                if weighs:
-                    _add_scaled(row, value, outputs, sample.pitch)
-                else:
-                    _add_scaled(outputs, value, row, sample.pitch)
+                row, start = ((i * height.taps + j) * width.taps + k) * channels.inputs + first_row, 0
+                while start < sample.pitch:
+                    size = minimum(sample.pitch - start, sample.strip)
+                    factors = weights + (start * all_rows + row * size)
+                    if weighs:
+                        _add_scaled(factors, value, outputs + start, size)
+                    else:
+                        _add_scaled(outputs + start, value, factors, size)
+                    start += size
 
 
 @inlined
@@ -93,12 +100,9 @@ def _meet_entries(
             )
 
 
-@helper
-def _exchange_groups(gather: Gather, tile: Tile, target: Pointer, held: Pointer, pitch: int, stores: bool) -> None:
-    outputs = gather.channels.outputs
-    for group in range(gather.channels.groups):
-        cells = Strided(held + group * windows_in(tile) * pitch, pitch, 1)
-        exchange(gather, tile, target, group * outputs, outputs, cells, 0, stores)
+@inlined
+def _held_group(tile: Tile, held: Pointer, pitch: int, group: int) -> Strided:
+    return Strided(held + group * windows_in(tile) * pitch, pitch, 1)
 
 
 @range_kernel
@@ -106,7 +110,7 @@ def gather_entries(
     gather: Gather,
     x: Csr,
     packed: Pointer,
-    bias: Strided,
+    epilogue: Epilogue,
     target: Pointer,
     sample: Sample,
     held: Any,
@@ -116,11 +120,11 @@ def gather_entries(
     outputs = gather.channels.outputs
     for image in range(first, last):
         tile = _whole(gather, image)
-        for group in range(gather.channels.groups):
-            sums = held + group * windows_in(tile) * sample.pitch
-            start_sums(sums, sample.pitch, windows_in(tile), outputs, from_cell(bias, 0, group * outputs))
+        fill(held, gather.channels.groups * windows_in(tile) * sample.pitch, 0)
         _meet_entries(gather, sample, x, image, held, aligned(packed), False)
-        _exchange_groups(gather, tile, target, held, sample.pitch, True)
+        for group in range(gather.channels.groups):
+            sums = _held_group(tile, held, sample.pitch, group)
+            deliver(gather, tile, epilogue, target, group * outputs, outputs, sums, 0)
 
 
 @range_kernel
@@ -133,7 +137,10 @@ def weigh_entries(
     for part in range(first, last):
         fill(totals, channels.groups * taps * channels.inputs * sample.pitch, 0)
         for image in range(quotient(images * part, sample.parts), quotient(images * (part + 1), sample.parts)):
-            _exchange_groups(gather, _whole(gather, image), target, held, sample.pitch, False)
+            tile = _whole(gather, image)
+            for group in range(channels.groups):
+                cells = _held_group(tile, held, sample.pitch, group)
+                load_target(gather, tile, target, group * channels.outputs, channels.outputs, cells)
             _meet_entries(gather, sample, x, image, held, totals, True)
         for row in range(channels.groups * taps * channels.inputs):
             group, tap, channel = unravel(row, taps, channels.inputs)

@@ -115,13 +115,19 @@ def lines_per_run(gather: Gather, tile: Tile) -> int:
 
 
 @helper
-def target_line(gather: Gather, tile: Tile, target: Pointer, channel: int, number: int) -> Strided:
-    """(windows, channels), from the start of one of the tile's lines."""
+def target_offset(gather: Gather, tile: Tile, channel: int, number: int) -> int:
+    """Where one of the tile's lines starts."""
     image, layer, line = unravel(number, tile.layers, tile.lines)
     start = gather.target_start + channel * gather.channels.target_step + tile.column * gather.width.target_step
     start += (tile.image + image) * gather.batch.target_step + (tile.layer + layer) * gather.depth.target_step
-    start += (tile.line + line) * gather.height.target_step
-    return Strided(target + start, gather.width.target_step, gather.channels.target_step)
+    return start + (tile.line + line) * gather.height.target_step
+
+
+@inlined
+def target_line(gather: Gather, tile: Tile, target: Pointer, channel: int, number: int) -> Strided:
+    """(windows, channels), from the start of one of the tile's lines."""
+    start = target + target_offset(gather, tile, channel, number)
+    return Strided(start, gather.width.target_step, gather.channels.target_step)
 
 
 @inlined

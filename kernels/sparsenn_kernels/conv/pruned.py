@@ -14,12 +14,13 @@ from ..lang.values import Pointer
 from ..lang.vector import minimum, quotient
 from ..picked_rows import dot_rows, weighted_sum
 from ..products.ahead import MOST_AHEAD, Ahead, fetch, pace
+from ..products.epilogue import Epilogue
 from ..products.strided import Strided
 from ..runs import fill
 from ..runtime.launch import range_kernel
 from ..tiles import transposed
 from .geometry import Gather, Tile, numbered_tile, tap_offset, taps_of, windows_in
-from .tiles import and_source, and_target, exchange, list_windows, stage_source
+from .tiles import and_source, and_target, deliver, list_windows, load_target, stage_source
 
 PANEL_REGISTERS = 4
 _DOTS_AT_ONCE = 256
@@ -78,7 +79,7 @@ def gather_pruned(
     gather: Gather,
     source: Pointer,
     weight: Csr,
-    bias: Strided,
+    epilogue: Epilogue,
     target: Pointer,
     unfolding: Unfolding,
     work: Any,
@@ -104,11 +105,11 @@ def gather_pruned(
             for row in range(channel, channel + outputs):
                 fetch(ahead, rate, step)
                 entry, count = weight.indptr[row], weight.indptr[row + 1] - weight.indptr[row]
-                start = splat(work, bias.data[row * bias.column_stride], PANEL_REGISTERS)
+                start = splat(work, 0, PANEL_REGISTERS)
                 total = weighted_sum(start, weight.data + entry, panel, width, weight.indices + entry, count, False)
                 store(sums + ((row - channel) * pitch + window), total)
                 step += 1
-        exchange(gather, tile, target, channel, outputs, Strided(sums, 1, pitch), 0, True)
+        deliver(gather, tile, epilogue, target, channel, outputs, Strided(sums, 1, pitch), 0)
 
 
 @range_kernel
@@ -135,7 +136,7 @@ def weigh_pruned(
         for index in range(first_tile, quotient(unfolding.tiles * (part + 1), unfolding.parts)):
             tile = numbered_tile(gather, index)
             _stage(gather, tile, source, group, staged, starts, pitch)
-            exchange(gather, tile, target, group * outputs, outputs, Strided(held, 1, pitch), 0, False)
+            load_target(gather, tile, target, group * outputs, outputs, Strided(held, 1, pitch))
             for window in range(0, windows_in(tile), width):
                 _unfold(gather, staged, starts + window, panel)
                 real = minimum(windows_in(tile) - window, width)

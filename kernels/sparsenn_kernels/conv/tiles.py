@@ -4,6 +4,7 @@ from ..lang.jit import helper, inlined
 from ..lang.values import Pointer
 from ..lang.vector import maximum, minimum, quotient
 from ..products.ahead import Ahead, and_matrix
+from ..products.epilogue import Epilogue, finish_matrix
 from ..products.strided import Strided, copy_matrix, from_cell
 from ..runs import fill
 from ..windows import unravel
@@ -14,6 +15,7 @@ from .geometry import (
     lines_per_run,
     staged_cells,
     target_line,
+    target_offset,
     window_pitch,
 )
 
@@ -60,6 +62,15 @@ def _source_line(gather: Gather, source: Pointer, image: int, layer: int, line: 
     start = image * gather.batch.source_step + layer * gather.depth.source_step + line * gather.height.source_step
     step = gather.channels.source_step
     return Strided(source + (start + channel * step), gather.width.source_step, step)
+
+
+@inlined
+def source_corner(gather: Gather, tile: Tile, source: Pointer, channel: int) -> Pointer:
+    """The first cell of a tile that meets no padding."""
+    layer, line = _coordinate(gather.depth, tile.layer, 0), _coordinate(gather.height, tile.line, 0)
+    cells = _source_line(gather, source, tile.image, layer, line, channel)
+    corner: Pointer = from_cell(cells, _coordinate(gather.width, tile.column, 0), 0).data
+    return corner
 
 
 @helper
@@ -123,12 +134,28 @@ def list_windows(gather: Gather, tile: Tile, starts: Pointer) -> None:
 
 
 @helper
-def exchange(
-    gather: Gather, tile: Tile, target: Pointer, channel: int, channels: int, held: Strided, gap: int, stores: bool
+def load_target(gather: Gather, tile: Tile, target: Pointer, channel: int, channels: int, held: Strided) -> None:
+    """Copies the target into `held`, (windows, channels)."""
+    together = lines_per_run(gather, tile)
+    for line in range(0, tile.images * tile.layers * tile.lines, together):
+        cells = target_line(gather, tile, target, channel, line)
+        copy_matrix(from_cell(held, line * tile.columns, 0), cells, together * tile.columns, channels)
+
+
+@helper
+def deliver(
+    gather: Gather,
+    tile: Tile,
+    epilogue: Epilogue,
+    target: Pointer,
+    channel: int,
+    channels: int,
+    sums: Strided,
+    gap: int,
 ) -> None:
-    """Copies between the target and `held`, (windows, channels), whose lines have `gap` unused windows between them."""
+    """Finishes `sums`, (windows, channels), into the target. Their lines have `gap` unused windows between them."""
     together = 1 if gap else lines_per_run(gather, tile)
     for line in range(0, tile.images * tile.layers * tile.lines, together):
-        theirs, ours = target_line(gather, tile, target, channel, line), from_cell(held, line * (tile.columns + gap), 0)
-        to, origin = (theirs, ours) if stores else (ours, theirs)
-        copy_matrix(to, origin, together * tile.columns, channels)
+        to, added = target_line(gather, tile, target, channel, line), target_offset(gather, tile, channel, line)
+        held = from_cell(sums, line * (tile.columns + gap), 0)
+        finish_matrix(epilogue, to, epilogue.residual + added, held, together * tile.columns, channels, channel)

@@ -26,9 +26,9 @@ from ..products.strided import Strided, copy_matrix, flipped, from_cell
 from ..runs import fill, store_upto
 from ..runtime.launch import range_kernel
 from ..windows import unravel
-from .forward import Panels
 from .geometry import Gather, numbered_tile, tap_weights, windows_in
-from .tiles import and_source, and_target, exchange, list_windows, stage_source
+from .packing import Panels
+from .tiles import and_source, and_target, list_windows, load_target, stage_source
 
 
 class Shares(NamedTuple):
@@ -137,7 +137,7 @@ def weigh_by_panels(
             tile, later = numbered_tile(gather, tile_number), Ahead(addresses, 0)
             stage_source(gather, tile, source, first_input, channels.inputs, staged)
             list_windows(gather, tile, windows)
-            exchange(gather, tile, target, first_output, left.rows, Strided(values, 1, shares.pitch), 0, False)
+            load_target(gather, tile, target, first_output, left.rows, Strided(values, 1, shares.pitch))
             if skips:
                 mark_nonzeros(bits, values, left.rows * shares.pitch)
             if tile_number + 1 < last_tile:

@@ -17,7 +17,7 @@ from ..lang.values import I32, Pointer, call_intrinsic, emit
 from ..lang.vector import minimum, quotient
 from .strided import Strided, flipped
 
-_RUN_BYTES = 4 * CACHE_LINE  # fetched for each address
+RUN_BYTES = 4 * CACHE_LINE  # fetched for each address
 MOST_AHEAD = 4096
 Integers = Annotated[Any, np.int64]
 
@@ -28,11 +28,11 @@ class Ahead(NamedTuple):
 
 
 @primitive
-def _fetch_run(address: Any) -> None:
-    """Into the second-level cache, since the first holds the panel. Any address is safe."""
-    for line in range(0, _RUN_BYTES, CACHE_LINE):
+def fetch_run(address: Any, is_near: bool = False) -> None:
+    """Any address, into the second-level cache. If it `is_near`, into the first, where asking twice is free."""
+    for line in range(0, RUN_BYTES, CACHE_LINE):
         pointer = emit.builder.inttoptr((address + line).ir, ADDRESS)
-        call_intrinsic("llvm.prefetch.p0", ir.VoidType(), [pointer, I32(0), I32(2), I32(1)])
+        call_intrinsic("llvm.prefetch.p0", ir.VoidType(), [pointer, I32(0), I32(3 if is_near else 2), I32(1)])
 
 
 @helper
@@ -48,8 +48,8 @@ def and_matrix(ahead: Ahead, matrix: Strided, rows: int, columns: int) -> Ahead:
     for row in range(rows):
         line: Pointer = matrix.data + row * matrix.row_stride
         start, stop = address_of(line) & -CACHE_LINE, address_of(line + columns)
-        for address in range(start, minimum(stop, start + (MOST_AHEAD - count) * _RUN_BYTES), _RUN_BYTES):
-            ahead.addresses[count] = minimum(address, ((stop - 1) & -CACHE_LINE) + CACHE_LINE - _RUN_BYTES)
+        for address in range(start, minimum(stop, start + (MOST_AHEAD - count) * RUN_BYTES), RUN_BYTES):
+            ahead.addresses[count] = minimum(address, ((stop - 1) & -CACHE_LINE) + CACHE_LINE - RUN_BYTES)
             count += 1
     return Ahead(ahead.addresses, count)
 
@@ -79,4 +79,4 @@ def pace(ahead: Ahead, steps: int) -> int:
 @inlined
 def fetch(ahead: Ahead, rate: int, step: int) -> None:
     for index in range((step * rate) >> 16, ((step + 1) * rate) >> 16):
-        _fetch_run(ahead.addresses[index])
+        fetch_run(ahead.addresses[index])

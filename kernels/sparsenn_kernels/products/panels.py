@@ -20,7 +20,7 @@ from ..lang.memory import CACHE_LINE, lanes_of, load, prefetch, splat, store
 from ..lang.staging import primitive
 from ..lang.target import vector_bytes
 from ..lang.values import I64, INT64, Pointer, Vector, as_vector, call_intrinsic, emit
-from ..lang.vector import minimum, multiply_add, quotient, reinterpret, trailing_zeros, without_lowest_bit
+from ..lang.vector import minimum, multiply_add, quotient, reinterpret, select, trailing_zeros, without_lowest_bit
 from ..routines import Routine, call, routine
 from ..runs import unequal_bits
 from ..targets import tuning
@@ -61,7 +61,7 @@ def mark_nonzeros(bits: Pointer, values: Pointer, count: int) -> None:
 
 @inlined
 def padded_width(like: Pointer, skips: bool, columns: int) -> int:
-    unit = lanes_of(like) << skips
+    unit = lanes_of(like, 2) if skips else lanes_of(like)
     return (columns + unit - 1) & -unit
 
 
@@ -88,7 +88,7 @@ def _zeros(like: Pointer, registers: int) -> Sums:
 
 
 @primitive
-def _zero_tile(like: Pointer, rows: int, registers: int) -> tuple[Sums, ...]:
+def zero_tile(like: Pointer, rows: int, registers: int) -> tuple[Sums, ...]:
     return (_zeros(like, registers),) * rows
 
 
@@ -101,13 +101,13 @@ def _plus(sums: Sums, value: Any, row: list[Vector]) -> Sums:
 
 
 @primitive
-def _plus_outer_product(tile: tuple[Sums, ...], lines: tuple[Pointer, ...], at: int, row: Pointer) -> tuple[Sums, ...]:
+def plus_outer_product(tile: tuple[Sums, ...], lines: tuple[Pointer, ...], at: int, row: Pointer) -> tuple[Sums, ...]:
     weights = _panel_row(tile[0], row)
     return tuple(_plus(sums, line[at], weights) for sums, line in zip(tile, lines, strict=True))
 
 
 @primitive
-def _lines(tile: tuple[Sums, ...], values: Pointer, starts: Pointer) -> tuple[Pointer, ...]:
+def row_pointers(tile: tuple[Sums, ...], values: Pointer, starts: Pointer) -> tuple[Pointer, ...]:
     return tuple(in_register(values + starts[index]) for index in range(len(tile)))
 
 
@@ -134,16 +134,16 @@ def _by_tiles(registers: int, height: int) -> Routine:
         rate = pace(ahead, tiles)
         for number in range(tiles):
             fetch(ahead, rate, number)
-            tile, row = _zero_tile(panel, height, registers), panel
+            tile, row = zero_tile(panel, height, registers), panel
             for segment in range(depth.number):
-                lines = _lines(tile, left.values + depth.segments[2 * segment], left.starts + number * height)
+                lines = row_pointers(tile, left.values + depth.segments[2 * segment], left.starts + number * height)
                 length = depth.segments[2 * segment + 1]
                 paired = length & -2 if is_unrolled else 0
                 for at in range(0, paired, 2):
-                    tile = _plus_outer_product(_plus_outer_product(tile, lines, at, row), lines, at + 1, row + width)
+                    tile = plus_outer_product(plus_outer_product(tile, lines, at, row), lines, at + 1, row + width)
                     row = in_register(row + 2 * width)
                 for at in range(paired, length):
-                    tile, row = _plus_outer_product(tile, lines, at, row), in_register(row + width)
+                    tile, row = plus_outer_product(tile, lines, at, row), in_register(row + width)
             _add_tile(sums, left.sum_starts + number * height, tile)
 
     return routine(multiply_by_tiles)
@@ -166,7 +166,7 @@ def _plus_lowest_bit(sums: Sums, word: int, values: Pointer, rows: Pointer) -> S
 @primitive
 def _both_plus_lowest_bit(pair: tuple[Sums, Sums], word: int, lines: tuple[Pointer, Pointer], rows: Pointer) -> Any:
     at = trailing_zeros(word)
-    return _plus_outer_product(pair, lines, at, in_register(rows + at * (len(pair[0]) * lanes_of(rows))))
+    return plus_outer_product(pair, lines, at, in_register(rows + at * (len(pair[0]) * lanes_of(rows))))
 
 
 @primitive
@@ -185,7 +185,7 @@ def _word_of(left: Left, depth: Depth, row: int, segment: int) -> tuple[int, Poi
     start = left.starts[row] + depth.segments[2 * segment]
     _prefetch_word(left.values + start)
     word = _bits_of(left.bits, start, depth.segments[2 * segment + 1])
-    return word & -np.int64(row < left.rows), left.values + start
+    return select(row < left.rows, word, 0), left.values + start
 
 
 @cache

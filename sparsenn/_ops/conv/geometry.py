@@ -117,6 +117,11 @@ class Convolution(NamedTuple):
             x, y, Unflattened(full, axes, False, 1 if len(weight_shape) == 2 else None), in_three_axes(slides), groups
         )
 
+    @classmethod
+    def of_matrices(cls, x_shape: Shape, outputs: int) -> "Convolution":
+        """A linear layer, on `(rows, inputs)`, or with each row as a sample on `(rows, 1, inputs)`."""
+        return cls.of(1, x_shape, (outputs, x_shape[-1], 1), Options(1, 0, 1, 1, True, None, None))
+
     @property
     def is_empty(self) -> bool:
         return 0 in self.x.shape or 0 in self.y.shape

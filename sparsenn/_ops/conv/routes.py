@@ -14,13 +14,15 @@ from ..._planning.dispatch import Request, Route
 from ..._storage.convert import csr_bytes, to_csr
 from ..._storage.forms import Form
 from ..._storage.listed import Listed
+from ..._storage.operands import DType
 from ..._storage.sparse import Array, Shape, entry_rows
 from ..drivers.routes import scan_work, transposing_work
 from ..products.routes import dense_storage_routes, may_lead
 from ..products.views import Matrix, Product, Step, View, c_steps, merged_step
-from . import gathering, weighing
+from . import engine, gathering, weighing
+from .engine import AS_IT_LIES, Packer, for_one_call
 from .geometry import Convolution, tracks_of, windows_of
-from .method import Reader, cheapest, route_of
+from .method import Method, Reader, route_of
 from .tiling import with_long_lines
 
 _MOST_SKIPPED_PHASES = 27  # each stages `dy` again, which beyond this no zeros of `x` repay
@@ -30,7 +32,7 @@ def dense(view: View) -> Reader:
     return Reader(view.read, view.work, view.nbytes)
 
 
-def _as_csr(view: View, layout: tuple[int, int] | None = None) -> Reader:
+def as_csr(view: View, layout: tuple[int, int] | None = None) -> Reader:
     form, dtype = view.form, view.dtype
 
     def read(operands: Sequence[Any]) -> Csr:
@@ -69,6 +71,24 @@ def _without_densifying(routes: Iterator[Route], *views: View) -> Iterator[Route
     return (route for route in routes if route.path == "dense" or not has_csr)
 
 
+def _by_source_entries(gather: Gather, dtype: DType, source: Form, channels_last: bool) -> Method:
+    packing = engine.packing_of(gather, dtype, gather.channels.outputs)
+    method = gathering.by_source_entries(gather, packing, dtype, source, channels_last)
+    return for_one_call(method, engine.packer(gather, packing, dtype), dtype)
+
+
+def matrix_routes(request: Request, product: Product) -> Iterator[Route]:
+    """The engine's routes for a product of dense matrices, as a convolution of one tap."""
+    (a, b, out_steps, _, held_bytes), (rows, depth, columns) = product, product.sizes
+    if 0 in product.sizes or a.form.is_sparse or b.form.is_sparse:
+        return
+    steps = (a.row_step, a.column_step), out_steps, (b.column_step, b.row_step, 0)
+    gather, readers = Convolution.of_matrices((rows, depth), columns).forward(*steps), [dense(a.view), dense(b.view)]
+    yield route_of([engine.listing(gather, product.dtype)], readers, held_bytes)
+    if may_lead(request, a.form):
+        yield route_of([engine.listing(gather, product.dtype, a.form.density)], readers, held_bytes, a.form)
+
+
 def gather_routes(
     request: Request,
     gathers: list[Gather],
@@ -88,25 +108,23 @@ def gather_routes(
         factor = Matrix(weight, channels.inputs, channels.outputs, channels.input_step, channels.output_step)
         product = Product(plain[0], factor, plain[1], (0, bias_step), held_bytes)
         yield from _without_densifying(dense_storage_routes(request, product), source, weight)
-    yield route_of([cheapest(gathering.by_panels(gather, dtype, None)) for gather in joined], readers, held_bytes)
+    yield route_of([engine.listing(gather, dtype) for gather in joined], readers, held_bytes)
     if may_lead(request, source.form) and not source.form.is_sparse:
-        methods = [cheapest(gathering.by_panels(gather, dtype, source.form)) for gather in joined]
-        yield route_of(methods, readers, held_bytes, source.form)
+        for skipping in (engine.listing, engine.row_by_row):
+            methods = [skipping(gather, dtype, source.form.density) for gather in joined]
+            yield route_of(methods, readers, held_bytes, source.form)
     if _is_depthwise(gathers[0]):
-        yield route_of([gathering.across_groups(gather, dtype) for gather in gathers], readers, held_bytes)
-        if gathering.has_channels_last(gathers[0], dtype):
-            yield route_of([gathering.across_groups_in_place(gather, dtype) for gather in gathers], readers, held_bytes)
+        for phases in zip(*[gathering.depthwise_methods(gather, dtype) for gather in gathers], strict=True):
+            yield route_of([for_one_call(method, AS_IT_LIES, dtype) for method in phases], readers, held_bytes)
     if source.form.is_sparse:
-        methods = [
-            gathering.by_source_entries(gather, dtype, source.form, convolution.x.channels_last) for gather in gathers
-        ]
-        yield route_of(methods, [_as_csr(source), dense(weight)], held_bytes, source.form)
+        methods = [_by_source_entries(gather, dtype, source.form, convolution.x.channels_last) for gather in gathers]
+        yield route_of(methods, [as_csr(source), dense(weight)], held_bytes, source.form)
     if as_rows and may_lead(request, weight.form):
         methods = [
-            gathering.by_weight_entries(gather, dtype, weight.form.density, rows)
+            for_one_call(gathering.by_weight_entries(gather, dtype, weight.form.density), Packer({}, 0, rows), dtype)
             for gather, rows in zip(joined, as_rows, strict=True)
         ]
-        entries = _as_csr(weight, (convolution.weight.shape[0], math.prod(convolution.weight.shape[1:])))
+        entries = as_csr(weight, (convolution.weight.shape[0], math.prod(convolution.weight.shape[1:])))
         if as_rows[0] is not same_rows:
             reordering = {"assemblies": 8 * len(gathers), "transposed": 8 * weight.form.entries * len(gathers)}
             nbytes = 80 * weight.form.entries + 24 * math.prod(convolution.weight.shape[2:])  # with each tap's place
@@ -155,7 +173,7 @@ def weight_routes(
         if gathers and source.form.is_sparse:
             channels_last = convolution.x.channels_last
             methods = [weighing.by_source_entries(each, dtype, size, source.form, channels_last) for each in gathers]
-            yield route_of(methods, [_as_csr(source), dense(target)], held_bytes, source.form)
+            yield route_of(methods, [as_csr(source), dense(target)], held_bytes, source.form)
 
 
 def _panel_weight_routes(

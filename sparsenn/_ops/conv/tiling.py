@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsenn_kernels.conv.forward import Panels
 from sparsenn_kernels.conv.geometry import Gather, Track, staged_cells, tap_pitch, taps_of, tiles_along
+from sparsenn_kernels.conv.packing import Panels
 from sparsenn_kernels.products.panels import WORD
+from sparsenn_kernels.targets import tuning
 
 from ..._planning.costs import Work, add_work
 from ..._storage.operands import DType
@@ -44,7 +45,7 @@ class Tiling(NamedTuple):
         return self.windows // self.gather.width.tile
 
     @property
-    def is_in_place(self) -> bool:
+    def lies_as_staged(self) -> bool:
         """Whether every tile lies in the source as it would be staged."""
         batch, depth, height, width = tracks = tracks_of(self.gather)
         channels = self.gather.channels
@@ -78,7 +79,8 @@ def _tiled(gather: Gather, most_windows: int, pitch: int) -> Tiling:
     is_tall = gather.height.taps > 1 and gather.height.windows > 1  # long, flat tiles would be mostly halo
     for axis, track in enumerate(reversed(tracks_of(gather))):
         most = min(left, max(most_windows // 8, _SHORTEST_CUT_LINE)) if axis == 0 and is_tall else left
-        track = track._replace(tile=evenly(track.windows, max(most, 1)))
+        is_cut_line = axis == 0 and track.windows > most >= _SHORTEST_CUT_LINE  # into whole register tiles
+        track = track._replace(tile=evenly(track.windows, max(most, 1), tuning().tile_rows if is_cut_line else 1))
         track = track._replace(pitch=pitch, by_tap=track.taps * track.tile < staged_cells(track, track.tile))
         tracks.append(track)
         left, pitch = left // track.tile, pitch * staged_cells(track, track.tile)
@@ -94,10 +96,24 @@ def tiling_for(gather: Gather, most_windows: int, pitch: int, most_staged: int, 
     return tiling
 
 
+def _meets_padding(track: Track) -> bool:
+    return track.before > 0 or staged_cells(track, track.windows) - track.before > track.size
+
+
+def in_place_tiling(gather: Gather, most_windows: int, fewest_tiles: int) -> Tiling | None:
+    """For reading the windows where they lie, if their channels are contiguous and none meets the padding."""
+    reach = sum([abs(track.source_step) * track.dilation * (track.taps - 1) for track in tracks_of(gather)])
+    if gather.channels.source_step != 1 or any(map(_meets_padding, tracks_of(gather))) or reach >= 1 << 30:
+        return None
+    tiling = tiling_for(gather, most_windows, 0, WORD, fewest_tiles)
+    tracks = [track._replace(pitch=track.source_step, by_tap=False) for track in tracks_of(tiling.gather)]
+    return tiling._replace(gather=Gather(*tracks, *gather[4:]), staged=0)  # type: ignore[call-arg, arg-type]
+
+
 def run_length(gather: Gather, spread: int) -> int:
     """How much of the depth is contiguous in a staged tile."""
     width = gather.width
-    return gather.channels.inputs * (width.taps if spread == 1 and tap_pitch(width) == width.pitch else 1)
+    return gather.channels.inputs * (width.taps if spread == 1 and tap_pitch(width) == gather.channels.inputs else 1)
 
 
 def _run_offsets(gather: Gather, spread: int) -> Iterator[int]:

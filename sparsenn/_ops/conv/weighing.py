@@ -20,7 +20,17 @@ from ..._storage.forms import Form
 from ..._storage.operands import FLOAT64, DType
 from ..._storage.sparse import Array
 from ..drivers.routes import scaled
-from ..products.panels import SMALLEST_JOB, Paneling, ceil_divide, copy_work, evenly, parts_for, round_up
+from ..products.panels import (
+    SMALLEST_JOB,
+    Paneling,
+    block_cells,
+    ceil_divide,
+    copy_work,
+    evenly,
+    lanes_for,
+    parts_for,
+    round_up,
+)
 from ..products.workers import Workers, room_bytes, with_tables
 from . import gathering
 from .geometry import windows_of
@@ -49,7 +59,7 @@ def _adding_parts(parts: int, run: Callable[[Array, Any, Any], None]) -> Run:
 
 def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None) -> Method:
     """Dense, or skipping the zeros of the target, whose form is then given. `size` is the whole gradient's."""
-    channels, windows, block = gather.channels, windows_of(gather), gathering.block_cells(dtype)
+    channels, windows, block = gather.channels, windows_of(gather), block_cells(dtype)
     columns, density = taps_of(gather) * channels.inputs, 1.0 if skipped is None else skipped.density
     paneling, band = Paneling.of(skipped is not None, columns, dtype), evenly(channels.outputs, _WIDEST_BAND, 8)
     strips, bands = ceil_divide(columns, paneling.width), ceil_divide(channels.outputs, band)
@@ -130,7 +140,7 @@ def by_source_entries(gather: Gather, dtype: DType, size: int, source: Form, cha
         channels.groups * taps_of(gather) * channels.inputs * pitch,
     )
     parts = parts_for(1, gather.batch.size, 0, 8 * work["products"] + held * gather.batch.size, size * dtype.itemsize)
-    sample, rooms = entries.Sample(channels_last, pitch, parts, size), ((held, dtype), (totals, FLOAT64))
+    sample, rooms = entries.Sample(channels_last, pitch, pitch, parts, size), ((held, dtype), (totals, FLOAT64))
 
     def prepare(seconds: float) -> Run:
         workers = Workers(entries.weigh_entries, parts, seconds, *rooms)
@@ -146,7 +156,7 @@ def on_pattern(gather: Gather, dtype: DType, weight: Form) -> Method:
     work, groups = gathering.unfolding_work(tiling, unfolding, weight.entries, dtype), gather.channels.groups
     parts = parts_for(groups, tiling.tiles, 0, 8 * (work["products"] + work["unfolded"]), 8 * weight.entries + 1)
     unfolding = unfolding._replace(parts=parts)
-    rooms = with_tables(pruned.workspace(gather, unfolding, gathering.lanes_for(dtype)), dtype)
+    rooms = with_tables(pruned.workspace(gather, unfolding, lanes_for(dtype)), dtype)
 
     def prepare(seconds: float) -> Run:
         workers = Workers(pruned.weigh_pruned, parts * groups, seconds, *rooms)

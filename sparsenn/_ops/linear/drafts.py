@@ -17,6 +17,7 @@ from ..._storage.listed import Listed
 from ..._storage.operands import Described, DType, compute_type, float_type, require_shape
 from ..._storage.result import Result
 from ..._storage.sparse import Array, Shape, on_copied_pattern
+from ..conv.routes import matrix_routes
 from ..drivers.routes import densifying_work, finished, scaled
 from ..products import listed
 from ..products.bias import bias_route
@@ -61,7 +62,10 @@ def forward(request: Request, x: Form, weight: Form, bias: Form | None, may_use_
     def from_entries(y: Listed, operands: Sequence[Any], out: Array | None) -> Any:
         return listed.as_result(y, result, out, None if bias is None else to_dense(operands[2], dtype))
 
-    routes = [finished(route, filling) for route in product_routes(request, product, may_use_blas)]
+    routes = product_routes(request, product, may_use_blas)
+    if bias is None or bias.size == weight.shape[0]:
+        routes += matrix_routes(request, product)
+    routes = [finished(route, filling) for route in routes]
     stays_sparse = bias is None and (x.is_sparse or weight.is_sparse)
     if stays_sparse if result.is_sparse else x.is_sparse and weight.is_sparse:
         route = listed.product_route(product.a, product.b, result, from_entries)

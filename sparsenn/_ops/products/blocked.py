@@ -84,9 +84,11 @@ def blocked_route(product: Product, skips: bool) -> Route:
     priced = _blocking(product, paneling, FITTED_THREADS)
     down, parts, across = _cuts(priced)
     panel_depth, width = min(priced.panel_depth, depth), min(paneling.width, columns)
+    padded_rows = rows if skips else rows + 3 * down  # each job's last register tile is half empty, on average
     work = add_work(
-        {"overhead": 1, "jobs": down * parts * across, "marked": scaled(dtype, rows * depth * across * skips)},
-        paneling.work(rows + 3 * down * (not skips), depth, a.form.density),
+        {"overhead": 1, "jobs": down * parts * across},
+        {"marked": scaled(dtype, rows * depth * across)} if skips else {},
+        paneling.work(padded_rows, depth, a.form.density),
         copy_work(
             rows * depth * across, dtype, (panel_depth, 1), (a.row_step, a.column_step), (priced.job_rows, panel_depth)
         ),
@@ -96,7 +98,9 @@ def blocked_route(product: Product, skips: bool) -> Route:
         b.view.work,
     )
     nbytes: float = room_bytes(down * parts * across, *with_tables(matmul.workspace(priced), dtype))
-    nbytes += a.view.nbytes + b.view.nbytes + (parts > 1) * parts * rows * columns * dtype.itemsize
+    nbytes += a.view.nbytes + b.view.nbytes
+    if parts > 1:
+        nbytes += parts * rows * columns * dtype.itemsize
 
     def prepare(seconds: float) -> Step:
         blocking = priced if get_num_threads() <= FITTED_THREADS else _blocking(product, paneling, get_num_threads())

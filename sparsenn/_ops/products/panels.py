@@ -40,27 +40,47 @@ def evenly(size: int, most: int, unit: int = 1) -> int:
     return round_up(ceil_divide(size, ceil_divide(size, max(most // unit, 1) * unit)), unit)
 
 
+def lanes_for(dtype: DType) -> int:
+    return vector_bytes() // dtype.itemsize
+
+
+def block_cells(dtype: DType) -> int:
+    return tuning().block_bytes // dtype.itemsize
+
+
+def _panel_depth(width: int, dtype: DType) -> int:
+    words = tuning().panel_bytes // dtype.itemsize // width // WORD
+    return min(max(words, 1) * WORD, _DEEPEST)
+
+
 class Paneling(NamedTuple):
     """How a product's columns and depth are cut into panels."""
 
     skips: bool
     lanes: int
-    columns: int  # padded
+    unit: int  # columns are padded to a multiple of this
+    columns: int
     width: int
     depth: int  # the most that a panel has room for
     is_one_word: bool  # no panel has more than one segment
 
     @classmethod
     def of(cls, skips: bool, columns: int, dtype: DType) -> "Paneling":
-        lanes, panel_registers = vector_bytes() // dtype.itemsize, tuning().panel_bytes // vector_bytes()
-        unit, widest = lanes << skips, tuning().tile_registers
-        if skips:  # a word's rows must fit, though a slight excess beats cutting in two
-            widest = min(panel_registers // WORD, tuning().skip_registers)
-            widest += 2 * (round_up(columns, unit) == (widest + 2) * lanes <= tuning().skip_registers * lanes)
-        width = evenly(columns, widest * lanes, unit) if skips else min(round_up(columns, unit), widest * lanes)
-        depth = min(max(panel_registers * lanes // width // WORD, 1) * WORD, _DEEPEST)
-        depth = WORD if skips and width >= 4 * lanes else depth  # the loop for one word is the leanest
-        return cls(skips, lanes, round_up(columns, unit), width, depth, depth == WORD)
+        lanes = lanes_for(dtype)
+        if not skips:
+            width = min(round_up(columns, lanes), tuning().tile_registers * lanes)
+            return cls(False, lanes, lanes, round_up(columns, lanes), width, _panel_depth(width, dtype), False)
+        unit, most = 2 * lanes, tuning().skip_registers * lanes
+        widest = min(tuning().panel_bytes // dtype.itemsize // WORD, most)  # a word's rows must fit
+        if round_up(columns, unit) == widest + unit <= most:  # though a slight excess beats cutting in two
+            widest += unit
+        return cls.skipping(unit, columns, evenly(columns, widest, unit), dtype)
+
+    @classmethod
+    def skipping(cls, unit: int, columns: int, width: int, dtype: DType) -> "Paneling":
+        lanes = lanes_for(dtype)
+        depth = WORD if width >= 4 * lanes else _panel_depth(width, dtype)  # the loop for one word is the leanest
+        return cls(True, lanes, unit, round_up(columns, unit), width, depth, depth == WORD)
 
     @property
     def model(self) -> Model:
@@ -72,7 +92,7 @@ class Paneling(NamedTuple):
 
     def loops(self, dtype: DType, density: float, *all_columns: int) -> Array:
         """The inner loops for products of so many columns, whose left operand has this density."""
-        padded = [round_up(columns, self.lanes << self.skips) for columns in all_columns]
+        padded = [round_up(columns, self.unit) for columns in all_columns]
         widths = [width for columns in padded for width in (min(columns, self.width), columns % self.width)]
         return panel_loops(self.skips, dtype, widths, self.is_one_word, density)
 
@@ -104,7 +124,7 @@ def copy_work(
     cells: float, dtype: DType, target_steps: tuple[int, int], source_steps: tuple[int, int], sides: tuple[int, int]
 ) -> Work:
     """Of `copy_matrix` on matrices of about these sides."""
-    lanes = vector_bytes() // dtype.itemsize
+    lanes = lanes_for(dtype)
     for axis in (1, 0):
         if target_steps[axis] == source_steps[axis] == 1 and sides[axis] > 1:
             return {"moved": scaled(dtype, cells), "moved_runs": cells / sides[axis]}
@@ -118,7 +138,7 @@ def parts_for(jobs: int, most: int, terms: int, products: float, result_bytes: i
     for_threads = min(WANTED_JOBS // jobs, int(products / jobs / max(SMALLEST_JOB, 8 * result_bytes)))
     for_accuracy = min(terms // _LONGEST_SUM, _MOST_PARTS, _PARTS_BYTES // result_bytes)
     parts = max(min(max(for_threads, for_accuracy), most), 1)
-    return parts - (parts % 2) * (parts > 1)
+    return max(parts - parts % 2, 1)  # even, for two threads
 
 
 def in_parts(parts: int, out: Array, fill: Callable[[Array], None], make: Callable[..., Array] = np.empty) -> None:

@@ -16,7 +16,9 @@ from table import OPS, widened
 pytestmark = pytest.mark.kernels
 RECORDS = {op.name: op for op in OPS}
 KERNELS = {  # any one of these shows that a method ran
-    "product/tiles": {"multiply_matrices", "gather_by_panels", "weigh_by_panels"},
+    "engine/every_input": {"gather_by_lists"},
+    "engine/live_inputs": {"gather_by_lists"},
+    "product/tiles": {"multiply_matrices", "weigh_by_panels"},
     "product/skipping": {"multiply_matrices", "gather_by_panels", "weigh_by_panels"},
     "product/few_row_sums": {"few_rows_by_sums"},
     "product/few_row_skips": {"few_rows_by_sums"},
@@ -208,7 +210,11 @@ def test_every_convolution_kernel_over_several_tiles(batch, spatial, weight, opt
         methods |= check_layer(record, arrays, stores, options | {"channels_last": channels_last})
     everything = {name for name in KERNELS if name.startswith("conv") and (weight[1] == 1 or "depthwise" not in name)}
     everything -= set() if channels_last else {"conv/depthwise_in_place"}
-    assert methods >= everything | {"product/tiles", "product/skipping"} or 0 in (batch, *weight) or spatial == (1,)
+    assert (
+        methods >= everything | {"engine/every_input", "engine/live_inputs", "product/skipping"}
+        or 0 in (batch, *weight)
+        or spatial == (1,)
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,104 @@
+"""The packed weights of a gather, which every loop over dense storage reads."""
+
+from typing import Any, NamedTuple
+
+from ..lang.jit import helper, inlined
+from ..lang.memory import aligned, lanes_of, load, scratch, store
+from ..lang.values import Pointer
+from ..lang.vector import minimum, quotient
+from ..products.strided import Strided, copy_matrix, from_cell
+from ..runs import fill
+from ..runtime.launch import range_kernel
+from ..windows import unravel
+from .geometry import Gather, tap_weights, taps_of
+
+_PACKED_AT_ONCE, _INPUTS_AT_ONCE = 288, 32  # rows of a register
+_BLOCK_CELLS = _PACKED_AT_ONCE * 16
+
+
+class Packing(NamedTuple):
+    """Packed weights are (groups, chunks, strips, depth, a strip's width)."""
+
+    unit: int  # a chunk's outputs are padded to a multiple of this, a power of two
+    spread: int  # the taps among a job's columns: those along the width, or 1
+    depth: int
+    chunk: int  # outputs, padded
+    chunks: int
+    strip: int  # a panel's width
+
+
+class Panels(NamedTuple):
+    segments: Any  # pairs (offset in the staged tile, length), which cover the depth in order
+    edges: Any  # pairs (first segment, first index along the depth), for each panel and for the end
+    number: int
+
+
+@inlined
+def chunk_outputs(gather: Gather, packing: Packing, chunk: int) -> int:
+    outputs: int = minimum(gather.channels.outputs - chunk * packing.chunk, packing.chunk)
+    return outputs
+
+
+@inlined
+def chunk_pitch(gather: Gather, packing: Packing, chunk: int) -> int:
+    return (chunk_outputs(gather, packing, chunk) + packing.unit - 1) & -packing.unit
+
+
+@inlined
+def chunk_weights(packed: Pointer, packing: Packing, group: int, chunk: int) -> Pointer:
+    return aligned(packed) + (group * packing.chunks + chunk) * (packing.depth * packing.spread * packing.chunk)
+
+
+@helper
+def _tap_rows(weights: Pointer, gather: Gather, packing: Packing, pitch: int, output: int, tap: int) -> Strided:
+    """Where one register of outputs has a tap's (inputs, lanes) among a chunk's packed weights."""
+    row = quotient(tap, packing.spread)
+    column = (packing.spread - 1 - (tap - row * packing.spread)) * pitch + output  # a later tap has an earlier window
+    strip_start = quotient(column, packing.strip) * packing.strip
+    width = minimum(packing.spread * pitch - strip_start, packing.strip)
+    strip = Strided(weights + strip_start * packing.depth, width, 1)
+    return from_cell(strip, row * gather.channels.inputs, column - strip_start)
+
+
+@inlined
+def _has_taps_last(gather: Gather) -> bool:
+    """Whether an output's (inputs, taps) are contiguous, as in a weight in C order."""
+    depth, height, width, taps = gather.depth, gather.height, gather.width, taps_of(gather)
+    return (
+        gather.channels.input_step == taps <= _PACKED_AT_ONCE
+        and (width.taps == 1 or width.weight_step == 1)
+        and (height.taps == 1 or height.weight_step == width.taps)
+        and (depth.taps == 1 or depth.weight_step == width.taps * height.taps)
+    )
+
+
+@range_kernel
+def pack_weights(gather: Gather, weight: Pointer, packed: Pointer, packing: Packing, first: int, last: int) -> None:
+    """The range is of (group, chunk, register). `packed` has a cache line to spare.
+
+    A few inputs at a time go through a block that stays in cache while its taps are dealt out.
+    """
+    lanes, inputs, taps = lanes_of(packed), gather.channels.inputs, taps_of(gather)
+    block, is_taps_last = scratch(packed, _BLOCK_CELLS), _has_taps_last(gather)  # (inputs, taps, lanes), or one tap's
+    step = quotient(_PACKED_AT_ONCE, taps) if is_taps_last else _INPUTS_AT_ONCE
+    for number in range(first, last):
+        group, chunk, register = unravel(number, packing.chunks, quotient(packing.chunk, lanes))
+        outputs, output = chunk_outputs(gather, packing, chunk), register * lanes
+        pitch, count = chunk_pitch(gather, packing, chunk), minimum(outputs - output, lanes)
+        weights = chunk_weights(packed, packing, group, chunk)
+        if count < lanes:
+            fill(block, _PACKED_AT_ONCE * lanes, 0)
+        for start in range(0, inputs if output < pitch else 0, step):
+            size = minimum(inputs - start, step)
+            for tap in range(taps):
+                source = from_cell(tap_weights(gather, weight, group, tap), start, chunk * packing.chunk + output)
+                if not is_taps_last:
+                    copy_matrix(Strided(block, lanes, 1), source, size, count)
+                elif tap == 0:
+                    copy_matrix(
+                        Strided(block, lanes, 1), Strided(source.data, 1, source.column_stride), size * taps, count
+                    )
+                target = from_cell(_tap_rows(weights, gather, packing, pitch, output, tap), start, 0)
+                for index in range(size):
+                    row = index * taps + tap if is_taps_last else index
+                    store(target.data + index * target.row_stride, load(block + row * lanes))
