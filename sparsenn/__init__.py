@@ -6,6 +6,7 @@ from ._ops.attention import spec as _attention_spec  # noqa: F401
 from ._ops.conv import conv1d, conv1d_backward, conv2d, conv2d_backward, conv3d, conv3d_backward
 from ._ops.cross_entropy import cross_entropy, cross_entropy_backward
 from ._ops.dropout import dropout, dropout_backward
+from ._ops.frozen import FrozenLayer, freeze
 from ._ops.linear import linear, linear_backward
 from ._ops.linear import spec as _linear_spec  # noqa: F401
 from ._ops.log_softmax import log_softmax, log_softmax_backward
@@ -40,6 +41,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Decision",
+    "FrozenLayer",
     "avg_pool1d",
     "avg_pool1d_backward",
     "avg_pool2d",
@@ -59,6 +61,7 @@ __all__ = [
     "density",
     "dropout",
     "dropout_backward",
+    "freeze",
     "gelu",
     "gelu_backward",
     "get_memory_limit",

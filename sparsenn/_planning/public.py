@@ -14,6 +14,11 @@ graph_builders: list[Callable[[Callable[..., Any], tuple[Any, ...], dict[str, An
 """The package puts the Dask adapter here, which lies above the ops and so can't be imported by them."""
 
 
+def name_error(name: str, error: Exception) -> None:
+    if error.args and isinstance(error.args[0], str) and not error.args[0].startswith(name):
+        error.args = (f"{name}: {error.args[0]}", *error.args[1:])
+
+
 def op(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
     """Puts the op's name in its error messages, and sends calls with Dask arrays to the Dask adapter."""
     name = function.__name__
@@ -28,8 +33,7 @@ def op(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returne
             graph: Returned = graph_builders[0](public, args, kwargs)
             return graph
         except (ValueError, TypeError, MemoryError) as error:
-            if error.args and isinstance(error.args[0], str) and not error.args[0].startswith(name):
-                error.args = (f"{name}: {error.args[0]}", *error.args[1:])
+            name_error(name, error)
             raise
 
     OPS[name] = public

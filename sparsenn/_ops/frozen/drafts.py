@@ -1,0 +1,101 @@
+"""The checks and the plan of a frozen layer's call. Layers of one geometry share their plans."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from sparsenn_kernels.products.epilogue import Epilogue
+
+from ..._planning.dispatch import Choice, Request, Route, Run
+from ..._storage.convert import to_dense
+from ..._storage.forms import Form
+from ..._storage.operands import DType, require_shape
+from ..._storage.sparse import Array, Shape
+from ..conv import gathering
+from ..conv.geometry import Convolution, Options
+from ..conv.method import Method, Reader, route_of
+from ..conv.routes import as_csr, dense
+from ..drivers.routes import finished
+from ..products.routes import may_lead
+from ..products.views import Matrix, Step, View, c_steps
+from .weights import ENTRIES, Filters
+
+_PACKED = Reader(lambda operands: operands[2], {}, 0)
+
+
+def geometry_of(x_shape: Shape, filters: Filters, options: Sequence[Any], input_shape: Any) -> tuple[Shape, Any]:
+    """The result's shape, and the `Convolution` unless it is a linear layer, which has no `options`."""
+    if options:
+        arguments = Options(*options, input_shape, None)  # type: ignore[call-arg]
+        convolution = Convolution.of(len(filters.shape) - 2, x_shape, filters.shape, arguments)
+        return convolution.y.array_shape, convolution
+    if input_shape is not None:
+        raise TypeError(f"input_shape is for convolutions, got {input_shape!r} for a linear layer; leave it out")
+    if x_shape[-1:] != filters.shape[1:2]:
+        raise ValueError(
+            f"x must have shape (..., {filters.shape[1]}) for a weight of {filters.shape[:2]}, got {x_shape}"
+        )
+    return (*x_shape[:-1], filters.shape[0]), None
+
+
+def _routes(
+    request: Request, x: Form, filters: Filters, convolution: Convolution | None, shape: Shape, held: float
+) -> Iterator[Route]:
+    dtype, outputs = filters.dtype, filters.shape[0]
+    if convolution is None:
+        view, rows, inputs, row_step, column_step, _ = Matrix.of(x, dtype)
+        by_rows = Convolution.of_matrices((rows, inputs), outputs)
+        gather = by_rows.forward((row_step, column_step), (outputs, 1), filters.steps)
+    else:
+        view = View.of(x, dtype)
+        gather = convolution.forward(view.steps, c_steps(shape), filters.steps)
+
+    def route(method: Method, source: Reader, lead: Form | None) -> Route:
+        return route_of([method], [source, _PACKED], held, lead)
+
+    for method in filters.methods(gather):
+        found = route(method, dense(view), None)
+        yield (
+            found._replace(path="sparse", lead=filters.entries / math.prod(filters.shape))
+            if filters.storage == ENTRIES
+            else found
+        )
+    if x.is_sparse:
+        if convolution is None:
+            convolution = Convolution.of_matrices((rows, 1, inputs), outputs)
+            gather = convolution.forward((inputs, 0, 1), (outputs, 0, 1), filters.steps)
+        method = gathering.by_source_entries(gather, filters.packing(gather), dtype, x, convolution.x.channels_last)
+        yield route(method, as_csr(view), x)
+    elif may_lead(request, x):
+        yield from (route(method, dense(view), x) for method in filters.skipping_methods(gather, x.density))
+
+
+def check_residual(residual: Form | None, shape: Shape) -> None:
+    if residual is not None:
+        if residual.is_sparse:
+            raise TypeError("residual must be a dense array, got a sparse one; pass residual.toarray()")
+        require_shape("residual", residual, shape, "the result")
+
+
+def forward(
+    dtype: DType, request: Request, residual: Form | None, x: Form, known: Any, options: Any, input_shape: Any
+) -> Choice:
+    """Its run takes the packed weight and the epilogue after the operands."""
+    filters = Filters(*known)
+    shape, convolution = geometry_of(x.shape, filters, options, input_shape)
+    check_residual(residual, shape)
+    result = request.result(shape, dtype, [])
+    held = result.buffered_nbytes + (0 if residual is None else residual.dense_copy_bytes(result.compute))
+
+    def filling(step: Callable[..., None] | Step) -> Run:
+        def run(out: Array | None, added: Any, source: Any, packed: Any, epilogue: Epilogue) -> Any:
+            if added is not None:
+                epilogue = Epilogue(*epilogue[:3], to_dense(added, result.compute), *epilogue[4:6], True)  # type: ignore[call-arg, arg-type]
+            step(buffer := result.buffer(out), (added, source, packed), epilogue)  # type: ignore[arg-type]
+            return result.from_buffer(buffer, out)
+
+        return run
+
+    return request.choose(
+        shape, *[finished(each, filling) for each in _routes(request, x, filters, convolution, shape, held)]
+    )

@@ -1,0 +1,192 @@
+"""`freeze`, and the layer that it returns."""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from sparsenn_kernels.products.epilogue import finish_cells
+
+from ..._arguments import flag, integer
+from ..._planning.calls import signature_of
+from ..._planning.dispatch import Path
+from ..._planning.plan import Planner
+from ..._planning.public import OPS, name_error
+from ..._runtime.memory import require_memory
+from ..._runtime.threads import run_kernel
+from ..._storage.convert import to_dense
+from ..._storage.copying import SECONDS_PER_BYTE
+from ..._storage.forms import Form
+from ..._storage.operands import DType, LazyOperandError, compute_type, float_type, operand, require_shape
+from ..._storage.out import check_out, plain_out
+from ..._storage.result import Result
+from ..._storage.sparse import Array, Operand, Shape, Sparse
+from ..conv.engine import epilogue_of
+from ..conv.geometry import filter_shape
+from ..linear.drafts import output_shape
+from ..windows import steppings
+from . import drafts
+from .weights import ENTRIES, STRIPS, PackedWeight
+
+ACTIVATIONS = (None, "relu", "relu6", "gelu", "gelu_tanh", "silu")
+_AXES = {"linear": 0, "conv1d": 1, "conv2d": 2, "conv3d": 3}
+_OF_EACH_CALL = ("input_shape", "path", "out", "out_format")
+
+
+@cache
+def _planner(op: str, dtype: DType) -> Planner:
+    return Planner(op, partial(drafts.forward, dtype), "residual?", "x", sampled=["x"], is_eager=True, in_place=True)
+
+
+def _in_memory(name: str, value: Any) -> Operand:
+    try:
+        return operand(name, value)
+    except LazyOperandError:
+        advice = (
+            "run the layer on each block with x.map_blocks(layer, dtype=...)"
+            if name == "x"
+            else f"pass {name}.compute()"
+        )
+        raise TypeError(f"{name} is a Dask array, which a frozen layer doesn't take; {advice}") from None
+
+
+def _convolution_options(axes: int, shape: Shape, given: dict[str, Any]) -> dict[str, Any]:
+    """Checked, and as plain values that later changes to the caller's lists don't reach."""
+    groups = integer("groups", given["groups"], 1)
+    if shape[0] % groups:
+        raise ValueError(f"groups={groups} must divide the weight's {shape[0]} output channels")
+    if 0 in shape[2:]:
+        raise ValueError(f"weight's kernel must be at least 1 along each axis, got shape {shape}")
+    along = steppings(axes, shape[2:], given["stride"], given["padding"], given["dilation"], allow_causal=axes == 1)
+    _, stride, padding, dilation, _ = zip(*along, strict=True)
+    layout = flag("channels_last", given["channels_last"])
+    padding = padding[0] if isinstance(padding[0], str) else padding
+    return {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "channels_last": layout}
+
+
+class FrozenLayer:
+    """A linear layer or a convolution with its bias and activation, made by `freeze`. Threads may share it."""
+
+    __module__ = "sparsenn"  # by which a pickle names it
+
+    def __init__(self, op: str, arguments: dict[str, Any], activation: str | None) -> None:
+        weight, axes = _in_memory("weight", arguments["weight"]), _AXES[op]
+        bias = None if arguments["bias"] is None else _in_memory("bias", arguments["bias"])
+        if axes:
+            shape = filter_shape(axes, weight.shape, arguments["weight_shape"])
+            self._options = _convolution_options(axes, shape, arguments)
+            if bias is not None:
+                require_shape("bias", bias, shape[:1], "the weight's first axis")
+        else:
+            if len(weight.shape) != 2:
+                raise ValueError(f"weight must have shape (out, in), got {weight.shape}")
+            output_shape(weight, weight, bias)
+            shape, self._options = (*weight.shape, 1), {}
+        self._op, self._activation, self._dtype = op, activation, float_type(weight)
+        compute = compute_type(self._dtype)
+        require_memory(
+            "packing the weight", (weight.entries if isinstance(weight, Sparse) else weight.size) * compute.itemsize
+        )
+        self._weight = PackedWeight.of(weight, shape, self._options.get("groups", 1), compute)
+        self._bias = None if bias is None else np.broadcast_to(to_dense(bias, compute), shape[:1]).copy()
+        self._epilogue = epilogue_of(compute, activation, bias=self._bias)
+        self._planner, self._key = (
+            _planner(op, self._dtype),
+            (tuple(self._weight.filters), tuple(self._options.values())),
+        )
+
+    @property
+    def nbytes(self) -> int:
+        """What the layer holds."""
+        return self._weight.nbytes + (0 if self._bias is None else self._bias.nbytes)
+
+    def __repr__(self) -> str:
+        shape = self._weight.filters.shape if self._options else self._weight.filters.shape[:2]
+        return f"FrozenLayer({self._op}, weight of shape {shape}, {self._dtype}, activation={self._activation!r})"
+
+    def _weight_arguments(self, weight: Any) -> dict[str, Any]:
+        shape = self._weight.filters.shape
+        if self._options:
+            return {"weight": weight, **self._options, "weight_shape": shape}
+        return {"weight": weight.reshape(shape[:2])}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A stored format: the op's name and `freeze`'s arguments, with nothing packed."""
+        weight = self._weight.unpacked()
+        if self._dtype.itemsize == 2:  # which SciPy lacks
+            weight = (weight.toarray() if self._weight.filters.storage == ENTRIES else weight).astype(self._dtype)
+        return FrozenLayer, (self._op, self._weight_arguments(weight) | {"bias": self._bias}, self._activation)
+
+    def __call__(
+        self, x: Any, *, residual: Any = None, input_shape: Any = None, out: Array | None = None, path: Path = "auto"
+    ) -> Any:
+        """`activation(op(x, weight, bias, ...) + residual)`. `residual` may be `x` or `out`."""
+        try:
+            source = x if type(x) is np.ndarray else _in_memory("x", x)
+            if residual is not None and type(residual) is not np.ndarray:
+                residual = _in_memory("residual", residual)
+            filters = self._weight.filters
+            if 0 in source.shape or 0 in filters.shape or (type(source) is Sparse and filters.storage != STRIPS):
+                return self._in_two_steps(x, source, residual, input_shape, out, path)
+            options = (*self._key, input_shape)
+            return self._planner.run((residual, source), options, path, out, None, self._weight.data, self._epilogue)
+        except (ValueError, TypeError, MemoryError) as error:
+            name_error(f"frozen {self._op}", error)
+            raise
+
+    def _in_two_steps(self, x: Any, source: Operand, residual: Any, input_shape: Any, out: Any, path: Any) -> Any:
+        """The op itself and then the epilogue, for what no gather of this weight suits."""
+        weight, (_, options) = self._weight, self._key
+        shape, convolution = drafts.geometry_of(source.shape, weight.filters, options, input_shape)
+        added = None if residual is None else operand("residual", residual)
+        drafts.check_residual(None if added is None else Form.of(added), shape)
+        plain = None if out is None else plain_out(out)
+        result = Result.of(shape, self._dtype, out=None if plain is None else Form.of(plain))
+        if plain is not None:
+            check_out(plain, (added, source), in_place=True)
+
+        arguments = self._weight_arguments(
+            weight.as_scipy() if weight.filters.storage == ENTRIES else weight.unpacked()
+        )
+        if convolution is not None:
+            arguments["input_shape"] = input_shape
+        sums = to_dense(OPS[self._op](x, **arguments, path=path), result.compute)
+        added = None if added is None else to_dense(added, result.compute)
+        epilogue, buffer = epilogue_of(result.compute, self._activation, None, self._bias, added), result.buffer(plain)
+        inner = 1 if convolution is None or convolution.y.channels_last else math.prod(convolution.y.spatial)
+        channels = weight.filters.shape[0]
+        rows = sums.size // max(channels if inner == 1 else inner, 1)
+        run_kernel(finish_cells, (sums, epilogue, buffer, channels, inner), rows, sums.nbytes * SECONDS_PER_BYTE)
+        y = result.from_buffer(buffer, plain)
+        return y if out is None else out
+
+
+def freeze(
+    op: Callable[..., Any], weight: Any, bias: Any = None, *args: Any, activation: str | None = None, **kwargs: Any
+) -> FrozenLayer:
+    """Pack the weight of `linear` or a convolution once, for many calls. The other arguments are the op's own.
+
+    The layer adds the bias and a `residual`, and applies the `activation`, in the same pass: "relu", "relu6", "gelu",
+    "gelu_tanh" or "silu". It is a snapshot, which later changes to these arrays don't reach.
+
+    >>> import sparsenn
+    >>> layer = sparsenn.freeze(sparsenn.linear, [[1.0, 10.0], [-3.0, 1.0]], [0.5, 0.5], activation="relu")
+    >>> layer([[1.0, 2.0]], residual=[[100.0, 0.0]])
+    array([[121.5,   0. ]])
+    """
+    try:
+        name = getattr(op, "__name__", "")
+        if name not in _AXES or OPS[name] is not op:
+            raise TypeError(f"op must be sparsenn.linear or one of sparsenn's convolutions, got {op!r}")
+        if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be one of {', '.join(map(repr, ACTIVATIONS))}, got {activation!r}")
+        if misplaced := [keyword for keyword in _OF_EACH_CALL if keyword in kwargs]:
+            raise TypeError(f"{misplaced[0]} isn't frozen; the layer takes input_shape, out and path on each call")
+        bound = signature_of(op).bind(None, weight, bias, *args, **kwargs)
+        bound.apply_defaults()
+        return FrozenLayer(name, bound.arguments, activation)
+    except (ValueError, TypeError, MemoryError) as error:
+        name_error("freeze", error)
+        raise

@@ -1,0 +1,139 @@
+"""A weight that is held only as the engine reads it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from sparsenn_kernels.conv.geometry import Gather
+from sparsenn_kernels.conv.packing import Packing
+from sparsenn_kernels.csr import Csr
+from sparsenn_kernels.lang.memory import CACHE_LINE
+
+from ..._storage.convert import to_csr, to_dense
+from ..._storage.forms import Form
+from ..._storage.operands import FLOAT32, FLOAT64, DType
+from ..._storage.sampling import count_nonzeros
+from ..._storage.sparse import Array, Operand, Shape, Sparse
+from ..conv import engine, gathering
+from ..conv.geometry import Convolution, Options, windows_of
+from ..conv.method import Method
+from ..conv.tiling import with_long_lines
+from ..products.views import View, c_steps, steps_in_order
+
+STRIPS, TAPS_FIRST, ENTRIES = range(3)  # how a weight is held: packed, as it is for depthwise kernels, or as CSR
+_DENSEST_ENTRIES = 0.27  # the share of nonzeros up to which following them beats the register tiles
+_LIKENESS = 0.7  # of neighbouring pixels' zeros, in a trained network
+
+
+class Filters(NamedTuple):
+    """What a plan may know of a packed weight. It is all integers, and so makes a quick key."""
+
+    shape: Shape  # (out, in / groups, *kernel), with one tap for a linear layer
+    groups: int
+    storage: int
+    entries: int
+    itemsize: int
+
+    @property
+    def dtype(self) -> DType:
+        return FLOAT32 if self.itemsize == 4 else FLOAT64
+
+    @property
+    def order(self) -> Shape:
+        """Of the axes in memory, unless it is in strips."""
+        axes = tuple(range(len(self.shape)))
+        return (*axes[2:], 0, 1) if self.storage == TAPS_FIRST else axes
+
+    @property
+    def steps(self) -> Shape:
+        return steps_in_order(self.shape, self.order)
+
+    def packing(self, gather: Gather) -> Packing:
+        return engine.packing_of(gather, self.dtype)
+
+    def methods(self, gather: Gather) -> Iterator[Method]:
+        """Those that take no notice of the source's zeros."""
+        if self.storage == TAPS_FIRST:
+            yield from gathering.depthwise_methods(gather, self.dtype)
+        elif self.storage == ENTRIES:
+            yield gathering.by_weight_entries(with_long_lines(gather), self.dtype, self.entries / math.prod(self.shape))
+        else:
+            yield engine.by_lists(with_long_lines(gather), self.packing(gather), self.dtype)
+
+    def skipping_methods(self, gather: Gather, density: float) -> Iterator[Method]:
+        if self.storage == STRIPS:
+            gather, share = with_long_lines(gather), engine.live_share(density, windows_of(gather), _LIKENESS)
+            yield engine.by_lists(gather, self.packing(gather), self.dtype, share)
+            yield engine.by_rows(gather, self.packing(gather), self.dtype, density)
+
+
+def _one_window(shape: Shape, groups: int, weight_steps: Shape) -> Gather:
+    """A gather that says no more than how the weight lies."""
+    x_shape, options = (shape[1] * groups, *shape[2:]), Options(1, 0, 1, groups, False, None, None)
+    steps = c_steps(x_shape)
+    return Convolution.of(len(shape) - 2, x_shape, shape, options).forward(steps, steps, weight_steps)
+
+
+def _storage(shape: Shape, groups: int, entries: int) -> int:
+    if entries <= _DENSEST_ENTRIES * math.prod(shape) and not (shape[1] == 1 and shape[0] == groups > 1 and entries):
+        return ENTRIES
+    return TAPS_FIRST if shape[1] == 1 and shape[0] == groups > 1 else STRIPS
+
+
+class PackedWeight(NamedTuple):
+    filters: Filters
+    data: Any
+
+    @classmethod
+    def of(cls, weight: Operand, shape: Shape, groups: int, dtype: DType) -> "PackedWeight":
+        """It shares no memory with `weight`, which has the elements of `shape` in row-major order."""
+        entries = count_nonzeros(weight.csr.data if isinstance(weight, Sparse) else weight)
+        filters = Filters(shape, groups, _storage(shape, groups, entries), entries, dtype.itemsize)
+        if filters.storage == ENTRIES:
+            csr = to_csr(weight, dtype, (shape[0], math.prod(shape[1:])))
+            return cls(filters, Csr(csr.indptr.copy(), csr.indices.copy(), csr.data.copy(), csr.rows, csr.columns))
+        dense = (to_dense(weight, dtype) if isinstance(weight, Sparse) else weight).reshape(shape)
+        if filters.storage == TAPS_FIRST:
+            return cls(filters, np.array(dense.transpose(filters.order), dtype, order="C"))
+        view = View.of(Form.of(dense), dtype)
+        gather = _one_window(shape, groups, view.steps)
+        return cls(filters, engine.packer(gather, filters.packing(gather), dtype).pack(view.read([dense])))
+
+    @property
+    def nbytes(self) -> int:
+        return sum([array.nbytes for array in (self.data[:3] if self.filters.storage == ENTRIES else [self.data])])
+
+    def rows(self, numbers: Array) -> Array:
+        """Some outputs' weights, `(len(numbers), in / groups, *kernel)`."""
+        filters, (outputs, inputs, *kernel) = self.filters, self.filters.shape
+        if filters.storage == ENTRIES:
+            picked: Array = self.as_scipy()[numbers].toarray()
+            return picked.reshape(len(numbers), inputs, *kernel)
+        if filters.storage == TAPS_FIRST:
+            picked = self.data.transpose(np.argsort(filters.order))[numbers]
+            return np.ascontiguousarray(picked)
+        unit, _, depth, width, strips, _ = filters.packing(_one_window(filters.shape, filters.groups, filters.steps))
+        group, output = np.divmod(numbers, outputs // filters.groups)
+        strip, column = np.divmod(output, width)
+        pitch = np.minimum(-(-(outputs // filters.groups - strip * width) // unit) * unit, width)
+        start = (
+            -self.data.ctypes.data % CACHE_LINE // filters.itemsize + (group * strips + strip) * depth * width + column
+        )
+        picked = np.empty((len(numbers), depth), filters.dtype)
+        for step in np.unique(pitch):  # a group's last strip may be narrower than the others
+            columns = np.lib.stride_tricks.sliding_window_view(self.data, (depth - 1) * step + 1)[:, ::step]
+            picked[pitch == step] = columns[start[pitch == step]]
+        return np.ascontiguousarray(np.moveaxis(picked.reshape(len(numbers), *kernel, inputs), -1, 1))
+
+    def as_scipy(self) -> Any:
+        indptr, indices, data, *shape = self.data
+        return scipy.sparse.csr_array((data, indices, indptr), shape=shape)
+
+    def unpacked(self) -> Any:
+        """A new array of the filters' shape, or if it is held as entries, CSR that is flattened after `out`."""
+        return (
+            self.as_scipy().copy() if self.filters.storage == ENTRIES else self.rows(np.arange(self.filters.shape[0]))
+        )
