@@ -78,7 +78,7 @@ def _meet_windows(
                 row, start = ((i * height.taps + j) * width.taps + k) * channels.inputs + first_row, 0
                 while start < sample.pitch:
                     size = minimum(sample.pitch - start, sample.strip)
-                    factors = weights + (start * all_rows + row * size)
+                    factors = weights + (start * all_rows + row * sample.strip)
                     if weighs:
                         _add_scaled(factors, value, outputs + start, size)
                     else:

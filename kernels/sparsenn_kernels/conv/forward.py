@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..lang.jit import inlined
 from ..lang.values import Pointer
 from ..lang.vector import minimum, quotient
-from ..products.ahead import MOST_AHEAD, Ahead, and_matrix, and_share
+from ..products.ahead import MOST_AHEAD, Ahead, and_matrix, and_some
 from ..products.epilogue import Epilogue
 from ..products.panels import SPARE_ROWS, WORD, Depth, Left, end_rows, mark_nonzeros, multiply_panel
 from ..products.strided import Strided
@@ -33,7 +33,7 @@ class Room(NamedTuple):
 
 def workspace(packing: Packing, room: Room) -> tuple[int, int]:
     """Elements and int64s."""
-    tables = 2 * (room.rows + SPARE_ROWS) + 2 * MOST_AHEAD + room.staged // WORD
+    tables = 2 * (room.rows + SPARE_ROWS) + 2 * MOST_AHEAD + SPARE_ROWS + room.staged // WORD
     return room.staged + (room.rows + 1) * packing.chunk, tables
 
 
@@ -76,7 +76,7 @@ def gather_by_panels(
     staged, sums = work, work + room.staged
     starts, sum_starts = tables, tables + (room.rows + SPARE_ROWS)
     for_job = sum_starts + (room.rows + SPARE_ROWS)
-    for_panel, bits = for_job + MOST_AHEAD, for_job + 2 * MOST_AHEAD
+    for_panel, bits = for_job + MOST_AHEAD, for_job + (2 * MOST_AHEAD + SPARE_ROWS)
 
     for number in range(first, last):
         index, group, chunk = unravel(number, groups, packing.chunks)
@@ -106,7 +106,8 @@ def gather_by_panels(
             later = and_source(later, gather, numbered_tile(gather, next_index), source, next_group * inputs, inputs)
 
         panel, columns = chunk_weights(packed, packing, group, chunk), packing.spread * pitch
-        done, shares = 0, quotient(columns + packing.strip - 1, packing.strip) * panels.number
+        shares = quotient(columns + packing.strip - 1, packing.strip) * panels.number
+        done, share = 0, quotient(later.runs + shares - 1, shares)
         for column in range(0, columns, packing.strip):
             width = minimum(columns - column, packing.strip)
             for edge in range(0, 2 * panels.number, 2):
@@ -115,7 +116,7 @@ def gather_by_panels(
                 if room.fetches_weights:
                     ahead = and_matrix(ahead, Strided(panel + size, size, 1), 1, size)
                 depth = Depth(panels.segments + 2 * segment, panels.edges[edge + 2] - segment)
-                ahead = and_share(ahead, later, done, shares)
+                ahead = and_some(ahead, later, done * share, share)
                 multiply_panel(loops, left, depth, panel, width, sums + column, ahead)
                 panel, done = panel + size, done + 1
         deliver(gather, tile, epilogue, target, channel, outputs, Strided(sums + gap * pitch, pitch, 1), gap)

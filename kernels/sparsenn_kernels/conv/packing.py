@@ -19,7 +19,7 @@ _BLOCK_CELLS = _PACKED_AT_ONCE * 16
 class Packing(NamedTuple):
     """Packed weights are (groups, chunks, strips, depth, a strip's width)."""
 
-    unit: int  # a chunk's outputs are padded to a multiple of this, a power of two
+    unit: int  # the last chunk is padded to a multiple of this, a power of two
     spread: int  # the taps among a job's columns: those along the width, or 1
     depth: int
     chunk: int  # outputs, padded
@@ -41,7 +41,8 @@ def chunk_outputs(gather: Gather, packing: Packing, chunk: int) -> int:
 
 @inlined
 def chunk_pitch(gather: Gather, packing: Packing, chunk: int) -> int:
-    return (chunk_outputs(gather, packing, chunk) + packing.unit - 1) & -packing.unit
+    pitch: int = minimum((chunk_outputs(gather, packing, chunk) + packing.unit - 1) & -packing.unit, packing.chunk)
+    return pitch
 
 
 @inlined

@@ -7,7 +7,7 @@ each (input, tap), and an output is the sum of the rows that its entries pick.
 from typing import Any, NamedTuple
 
 from ..csr import Csr
-from ..lang.jit import helper
+from ..lang.jit import helper, merged
 from ..lang.memory import lanes_of, load, scratch, splat, store
 from ..lang.staging import primitive
 from ..lang.values import Pointer
@@ -19,24 +19,26 @@ from ..products.strided import Strided
 from ..runs import fill
 from ..runtime.launch import range_kernel
 from ..tiles import transposed
+from ..windows import unravel
 from .geometry import Gather, Tile, numbered_tile, tap_offset, taps_of, windows_in
 from .tiles import and_source, and_target, deliver, list_windows, load_target, stage_source
 
 PANEL_REGISTERS = 4
 _DOTS_AT_ONCE = 256
+BAND = 64  # outputs that are finished together
 
 
 class Unfolding(NamedTuple):
     staged: int
     pitch: int  # a tile's windows, padded to whole panels
     tiles: int
-    parts: int  # of the tiles, for the weight's gradient
+    parts: int  # of the outputs; or for the weight's gradient, of the tiles
 
 
-def workspace(gather: Gather, unfolding: Unfolding, lanes: int) -> tuple[int, int]:
+def workspace(gather: Gather, unfolding: Unfolding, lanes: int, held_outputs: int) -> tuple[int, int]:
     """Elements and int64s."""
     panel = gather.channels.inputs * taps_of(gather) * PANEL_REGISTERS * lanes
-    return unfolding.staged + gather.channels.outputs * unfolding.pitch + panel, unfolding.pitch + MOST_AHEAD
+    return unfolding.staged + held_outputs * unfolding.pitch + panel, unfolding.pitch + MOST_AHEAD
 
 
 @primitive
@@ -49,13 +51,8 @@ def _unfold_square(target: Pointer, stride: int, cells: Pointer, starts: Pointer
 
 
 @helper
-def _unfold(gather: Gather, staged: Pointer, starts: Pointer, panel: Pointer) -> None:
-    lanes, width, inputs, taps = (
-        lanes_of(panel),
-        lanes_of(panel, PANEL_REGISTERS),
-        gather.channels.inputs,
-        taps_of(gather),
-    )
+def _unfold(gather: Gather, staged: Pointer, starts: Pointer, panel: Pointer, width: int) -> None:
+    lanes, inputs, taps = lanes_of(panel), gather.channels.inputs, taps_of(gather)
     for tap in range(taps):
         cells = staged + tap_offset(gather, tap)
         for channel in range(0, inputs, lanes):
@@ -74,6 +71,17 @@ def _stage(
     list_windows(gather, tile, starts)
 
 
+@merged
+def _sum_band(sums: Pointer, weight: Csr, row: int, rows: int, panel: Pointer, ahead: Ahead, registers: int) -> None:
+    width, rate = lanes_of(sums, registers), pace(ahead, rows)
+    for index in range(rows):
+        fetch(ahead, rate, index)
+        entry, count = weight.indptr[row + index], weight.indptr[row + index + 1] - weight.indptr[row + index]
+        zeros = splat(sums, 0, registers)
+        total = weighted_sum(zeros, weight.data + entry, panel, width, weight.indices + entry, count, False)
+        store(sums + index * width, total)
+
+
 @range_kernel
 def gather_pruned(
     gather: Gather,
@@ -87,29 +95,31 @@ def gather_pruned(
     first: int,
     last: int,
 ) -> None:
-    """The range is of (group, tile)."""
-    inputs, outputs, pitch = gather.channels.inputs, gather.channels.outputs, unfolding.pitch
-    staged, sums, starts, width = work, work + unfolding.staged, tables, lanes_of(work, PANEL_REGISTERS)
-    panel = sums + outputs * pitch  # sums are (outputs, pitch)
+    """The range is of (group, tile, part). A tile is one panel, which is as narrow as its windows allow."""
+    inputs, outputs, lanes = gather.channels.inputs, gather.channels.outputs, lanes_of(work)
+    staged, sums, starts, addresses = work, work + unfolding.staged, tables, tables + unfolding.pitch
+    panel, bands = sums + BAND * unfolding.pitch, quotient(outputs + BAND - 1, BAND)
     for number in range(first, last):
-        group = quotient(number, unfolding.tiles)
-        index, channel = number - group * unfolding.tiles, group * outputs
+        group, index, part = unravel(number, unfolding.tiles, unfolding.parts)
         tile = numbered_tile(gather, index)
-        _stage(gather, tile, source, group, staged, starts, pitch)
-        ahead = and_target(Ahead(starts + pitch, 0), gather, tile, target, channel, outputs)
-        if index + 1 < unfolding.tiles:
-            ahead = and_source(ahead, gather, numbered_tile(gather, index + 1), source, group * inputs, inputs)
-        step, rate = 0, pace(ahead, outputs * quotient(windows_in(tile) + width - 1, width))
-        for window in range(0, windows_in(tile), width):
-            _unfold(gather, staged, starts + window, panel)
-            for row in range(channel, channel + outputs):
-                fetch(ahead, rate, step)
-                entry, count = weight.indptr[row], weight.indptr[row + 1] - weight.indptr[row]
-                start = splat(work, 0, PANEL_REGISTERS)
-                total = weighted_sum(start, weight.data + entry, panel, width, weight.indices + entry, count, False)
-                store(sums + ((row - channel) * pitch + window), total)
-                step += 1
-        deliver(gather, tile, epilogue, target, channel, outputs, Strided(sums, 1, pitch), 0)
+        width = lanes if windows_in(tile) <= lanes else 2 * lanes if windows_in(tile) <= 2 * lanes else unfolding.pitch
+        if part == 0 or number == first:
+            _stage(gather, tile, source, group, staged, starts, unfolding.pitch)
+            _unfold(gather, staged, starts, panel, width)
+        for band in range(quotient(bands * part, unfolding.parts), quotient(bands * (part + 1), unfolding.parts)):
+            row, rows = group * outputs + band * BAND, minimum(outputs - band * BAND, BAND)
+            ahead = and_target(Ahead(addresses, 0), gather, tile, target, row, rows)
+            if epilogue.has_residual:
+                ahead = and_target(ahead, gather, tile, epilogue.residual, row, rows)
+            if band + 1 == bands and index + 1 < unfolding.tiles:
+                ahead = and_source(ahead, gather, numbered_tile(gather, index + 1), source, group * inputs, inputs)
+            if width == lanes:
+                _sum_band(sums, weight, row, rows, panel, ahead, 1)
+            elif width == 2 * lanes:
+                _sum_band(sums, weight, row, rows, panel, ahead, 2)
+            else:
+                _sum_band(sums, weight, row, rows, panel, ahead, PANEL_REGISTERS)
+            deliver(gather, tile, epilogue, target, row, rows, Strided(sums, 1, width), 0)
 
 
 @range_kernel
@@ -138,7 +148,7 @@ def weigh_pruned(
             _stage(gather, tile, source, group, staged, starts, pitch)
             load_target(gather, tile, target, group * outputs, outputs, Strided(held, 1, pitch))
             for window in range(0, windows_in(tile), width):
-                _unfold(gather, staged, starts + window, panel)
+                _unfold(gather, staged, starts + window, panel, width)
                 real = minimum(windows_in(tile) - window, width)
                 for output in range(outputs):
                     row, gradients = group * outputs + output, held + (output * pitch + window)

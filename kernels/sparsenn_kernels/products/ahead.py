@@ -10,11 +10,11 @@ import numpy as np
 from llvmlite import ir
 
 from ..lang.jit import helper, inlined
-from ..lang.memory import CACHE_LINE, address_of
+from ..lang.memory import CACHE_LINE, address_of, lanes_of, load, store
 from ..lang.numba_types import ADDRESS
 from ..lang.staging import primitive
 from ..lang.values import I32, Pointer, call_intrinsic, emit
-from ..lang.vector import minimum, quotient
+from ..lang.vector import maximum, minimum, quotient
 from .strided import Strided, flipped
 
 RUN_BYTES = 4 * CACHE_LINE  # fetched for each address
@@ -28,11 +28,11 @@ class Ahead(NamedTuple):
 
 
 @primitive
-def fetch_run(address: Any, is_near: bool = False) -> None:
-    """Any address, into the second-level cache. If it `is_near`, into the first, where asking twice is free."""
+def fetch_run(address: Any) -> None:
+    """Into the second-level cache, since the first holds the panel. Any address is safe."""
     for line in range(0, RUN_BYTES, CACHE_LINE):
         pointer = emit.builder.inttoptr((address + line).ir, ADDRESS)
-        call_intrinsic("llvm.prefetch.p0", ir.VoidType(), [pointer, I32(0), I32(3 if is_near else 2), I32(1)])
+        call_intrinsic("llvm.prefetch.p0", ir.VoidType(), [pointer, I32(0), I32(2), I32(1)])
 
 
 @helper
@@ -60,12 +60,12 @@ def share_of(ahead: Ahead, number: int, shares: int) -> Ahead:
     return Ahead(ahead.addresses + first, quotient(ahead.runs * (number + 1), shares) - first)
 
 
-@helper
-def and_share(ahead: Ahead, other: Ahead, number: int, shares: int) -> Ahead:
-    share = share_of(other, number, shares)
-    count = minimum(share.runs, MOST_AHEAD - ahead.runs)
-    for index in range(count):
-        ahead.addresses[ahead.runs + index] = share.addresses[index]
+@inlined
+def and_some(ahead: Ahead, other: Ahead, first: int, most: int) -> Ahead:
+    """`ahead`, followed by `other` from its run `first` on. Both lists have room to spare for a vector."""
+    count = maximum(minimum(minimum(most, other.runs - first), MOST_AHEAD - ahead.runs), 0)
+    for at in range(0, count, lanes_of(ahead.addresses)):
+        store(ahead.addresses + (ahead.runs + at), load(other.addresses + (first + at)))
     return Ahead(ahead.addresses, ahead.runs + count)
 
 

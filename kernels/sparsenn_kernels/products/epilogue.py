@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from ..activations import FORMULAS
 from ..lang.jit import helper, inlined
+from ..lang.loops import fold, repeat
 from ..lang.memory import int_scratch, lanes_of, load, load_first, scratch, splat, store, store_first
 from ..lang.staging import primitive
 from ..lang.values import Pointer
-from ..lang.vector import minimum, multiply_add
+from ..lang.vector import minimum, multiply_add, select
 from ..routines import Routine, call, routine
 from ..runtime.launch import range_kernel
+from ..targets import tuning
 from .ahead import Integers
 from .panels import Floats
 from .strided import Strided, copy_matrix, flipped, from_cell
@@ -48,45 +50,60 @@ class Patch(NamedTuple):
     is_channel_a_row: int
 
 
-@inlined
-def _load(source: Pointer, count: int, is_whole: bool) -> Any:
-    return load(source) if is_whole else load_first(source, count)
+def _finish_columns(
+    activation: str | None, epilogue: Epilogue, patch: Patch, at: Any, registers: int, count: Any
+) -> None:
+    """Whole registers of every row, or with a `count`, so many cells."""
 
+    def read(source: Pointer) -> Any:
+        return load(source, registers) if count is None else load_first(source, count)
 
-@inlined
-def _per_channel(values: Pointer, patch: Patch, row: int, at: int, is_whole: bool) -> Any:
-    if patch.is_channel_a_row:
-        return splat(values, values[patch.channel + row])
-    return _load(values + (patch.channel + at), patch.columns - at, is_whole)
+    def value_if(condition: Any, value: Callable[[], Any], otherwise: Any) -> Any:
+        return fold(condition != 0, [otherwise], lambda *unused: [value()])[0]
 
+    scale, bias = splat(patch.sums, 1, registers), splat(patch.sums, -0.0, registers)
+    by_column = patch.is_channel_a_row == 0
+    scale = value_if(
+        select(by_column, epilogue.has_scale, 0), lambda: read(epilogue.scale + (patch.channel + at)), scale
+    )
+    bias = value_if(select(by_column, epilogue.has_bias, 0), lambda: read(epilogue.bias + (patch.channel + at)), bias)
 
-@inlined
-def _before_activation(epilogue: Epilogue, patch: Patch, row: int, place: int, at: int, is_whole: bool) -> Any:
-    value = _load(patch.sums + (row * patch.pitch + at), patch.columns - at, is_whole)
-    if epilogue.has_scale:  # which comes with a bias
-        scale = _per_channel(epilogue.scale, patch, row, at, is_whole)
-        value = multiply_add(value, scale, _per_channel(epilogue.bias, patch, row, at, is_whole))
-    elif epilogue.has_bias:
-        value += _per_channel(epilogue.bias, patch, row, at, is_whole)
-    if epilogue.has_residual:
-        value += _load(patch.residual + (place + at), patch.columns - at, is_whole)
-    return value
+    def finish_row(row: Any) -> None:
+        sums, place = read(patch.sums + (row * patch.pitch + at)), patch.places[row] + at
+
+        def with_rows_own() -> Any:
+            scaled = value_if(epilogue.has_scale, lambda: sums * epilogue.scale[patch.channel + row], sums)
+            return value_if(epilogue.has_bias, lambda: scaled + epilogue.bias[patch.channel + row], scaled)
+
+        value = multiply_add(value_if(patch.is_channel_a_row, with_rows_own, sums), scale, bias)
+        value = value_if(epilogue.has_residual, lambda: value + read(patch.residual + place), value)
+        value = FORMULAS[activation](value) if activation else value
+        if count is None:
+            store(patch.target + place, value)
+        else:
+            store_first(patch.target + place, value, count)
+
+    repeat(patch.rows, finish_row)
 
 
 @cache
 def finishing(activation: str | None) -> Routine:
-    activate: Callable[[Any], Any] = primitive(lambda x: FORMULAS[activation](x) if activation else x)
+    wide = tuning().tile_registers
+
+    @primitive
+    def finish_columns(epilogue: Epilogue, patch: Patch, at: int, registers: int, *count: int) -> None:
+        _finish_columns(activation, epilogue, patch, at, registers, count[0] if count else None)
 
     def finish_patch(epilogue: Epilogue, patch: Patch) -> None:
-        lanes = lanes_of(patch.sums)
-        whole = patch.columns & -lanes
-        for row in range(patch.rows):
-            place = patch.places[row]
-            for at in range(0, whole, lanes):
-                store(patch.target + (place + at), activate(_before_activation(epilogue, patch, row, place, at, True)))
-            if whole < patch.columns:
-                last = activate(_before_activation(epilogue, patch, row, place, whole, False))
-                store_first(patch.target + (place + whole), last, patch.columns - whole)
+        at, lanes = 0, lanes_of(patch.sums)
+        while at + wide * lanes <= patch.columns:
+            finish_columns(epilogue, patch, at, wide)
+            at += wide * lanes
+        while at + lanes <= patch.columns:
+            finish_columns(epilogue, patch, at, 1)
+            at += lanes
+        if at < patch.columns:
+            finish_columns(epilogue, patch, at, 1, patch.columns - at)
 
     return routine(finish_patch)
 

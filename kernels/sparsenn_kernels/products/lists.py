@@ -4,6 +4,7 @@ For a dense product the list has every input. To skip zeros it has those that ar
 neighbouring pixels mostly agree on which those are. The loop is the same for both, and so are the sums' bits.
 """
 
+import sys
 from functools import cache
 from typing import Annotated, Any, NamedTuple
 
@@ -11,57 +12,67 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..lang.jit import helper, inlined
-from ..lang.memory import lanes_of, load, load_first, load_like, store
+from ..lang.memory import address_of, lanes_of, load, load_first, load_like, store
 from ..lang.staging import primitive
 from ..lang.target import vector_bytes
-from ..lang.values import I64, Pointer, Vector, as_vector, emit
-from ..lang.vector import count_bits, count_up, reinterpret, to_bits
+from ..lang.values import INT64, Pointer, Vector, as_vector
+from ..lang.vector import count_bits, count_up, lane_count, minimum, reinterpret, to_bits
 from ..routines import Routine, routine
 from ..targets import tuning
 from .ahead import Integers, fetch_run
 from .panels import Depth, Floats, Sums, in_register, plus_outer_product, row_pointers, zero_tile
 
 LONGEST = 512  # inputs in a list
-_ROWS = LONGEST + 16  # a list is the inputs' offsets in a row, and from here on where their weights lie
-LIST_CELLS = 2 * _ROWS
+LIST_CELLS = LONGEST + 16
+REACH = 1 << 16  # an input's offset in a row has the low half of its entry, and where its weights lie the high half
 SHORT_TILE = 2  # rows, for what is left over
-STEPS_PER_FETCH = 4
+_STEPS_AT_ONCE = 4
 _INT32, _GROUP = np.dtype(np.int32), 8
-Int32s = Annotated[Any, np.int32]
+Entries = Annotated[Any, np.int32]
+Tile = tuple[Sums, ...]
 
-# Row b has the numbers of the bits that are set in the byte b.
-SET_BITS = np.array([sorted(range(_GROUP), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.uint8)
+
+@inlined
+def entry_step(pitch_bytes: int) -> int:
+    """From one row of a panel to the next. It counts in 8 bytes, by which an address can scale at no cost."""
+    return (pitch_bytes >> 3) * REACH
+
+
+@cache
+def set_bits(pitch_bytes: int) -> NDArray[np.int32]:
+    """Row b has an entry for each bit that is set in the byte b."""
+    bits = np.array([sorted(range(_GROUP), key=lambda bit: not byte >> bit & 1) for byte in range(256)], _INT32)
+    return bits * np.int32(1 + entry_step(pitch_bytes))
 
 
 class Pace(NamedTuple):
-    """Which runs of memory to ask for while multiplying. Both numbers count 1/65536ths of the addresses."""
+    """The runs of memory to ask for while multiplying: `burst` of them in every `period` turns of the loop."""
 
     addresses: Integers
-    cursor: int
-    step: int
+    runs: int
+    period: int
+    burst: int
 
 
 @primitive
-def _append(inputs: Pointer, picked: Vector, offset: Any, row: Any) -> None:
-    """A weight's place is in bytes of one register, which an address can scale by a panel's width at no cost."""
-    store(inputs, picked + offset)
-    store(inputs + _ROWS, (picked + row) * vector_bytes())
+def _eight(entry: Any) -> Vector:
+    return as_vector(entry, _INT32, _GROUP)
 
 
 @primitive
-def _append_all(inputs: Pointer, offset: Any, row: Any) -> None:
-    _append(inputs, count_up(_INT32, _GROUP), offset, row)
+def _eight_from(entry: Any, step: Any) -> Vector:
+    return count_up(_INT32, _GROUP) * step + entry
 
 
 @primitive
-def _append_live(inputs: Pointer, count: Any, set_bits: Pointer, values: Vector, offset: Any, row: Any) -> Any:
-    bits = to_bits(values != 0)
-    for first in range(0, values.lanes or 1, _GROUP):
-        byte = (bits >> first) & 255
-        picked = as_vector(load_like(count_up(_INT32, _GROUP), set_bits + byte * _GROUP), _INT32, None)
-        _append(inputs + count, picked, offset + first, row + first)
-        count += count_bits(byte)
-    return count
+def _append_live(inputs: Pointer, count: Any, table: Pointer, values: Vector, first: Vector, step: Any) -> Any:
+    """Returns the new count, and the entry of the input after these."""
+    bits, lanes = to_bits(values != 0), lane_count(values)
+    for lane in range(0, lanes, _GROUP):
+        byte = (bits >> lane) & 255
+        store(inputs + count, load_like(first, table + byte * _GROUP) + first)
+        count, first = count + count_bits(byte), first + step * min(lanes, _GROUP)
+    return count, first
 
 
 def _union(values: list[Vector]) -> Vector:
@@ -74,7 +85,7 @@ def _union(values: list[Vector]) -> Vector:
 
 @primitive
 def _tile_lines(values: Pointer, starts: Pointer) -> tuple[Pointer, ...]:
-    return tuple(values + starts[row] for row in range(tuning().tile_rows))
+    return tuple(in_register(values + starts[row]) for row in range(tuning().tile_rows))
 
 
 @primitive
@@ -88,48 +99,51 @@ def _last_union_at(lines: tuple[Pointer, ...], at: int, count: int) -> Vector:
 
 
 @helper
-def list_all(inputs: Pointer, depth: Depth) -> int:
-    """Returns how many there are. Offsets count from the first segment's, so that they fit 32 bits."""
+def list_all(inputs: Pointer, depth: Depth, step: int) -> int:
+    """Returns how many there are. Offsets count from the first segment's."""
     count = 0
     for segment in range(depth.number):
         offset, length = depth.segments[2 * segment] - depth.segments[0], depth.segments[2 * segment + 1]
         for at in range(0, length, _GROUP):
-            _append_all(inputs + (count + at), offset + at, count + at)
+            store(inputs + (count + at), _eight_from(offset + at + (count + at) * step, 1 + step))
         count += length
     return count
 
 
-@inlined
-def list_live(inputs: Pointer, depth: Depth, values: Pointer, starts: Pointer, set_bits: Pointer) -> int:
-    """`list_all`, without the inputs that are zero in every row of a tile. `values` is at the first segment."""
-    lines, lanes, count, row = _tile_lines(values, starts), lanes_of(values), 0, 0
+@routine
+def list_live(inputs: Entries, depth: Depth, values: Floats, starts: Integers, table: Entries, step: int) -> int:
+    """`list_all`, without the inputs that are zero in every row of a tile."""
+    lanes, count, row = lanes_of(values), 0, 0
     for segment in range(depth.number):
-        offset, length = depth.segments[2 * segment] - depth.segments[0], depth.segments[2 * segment + 1]
-        whole = length & -lanes
+        lines, length = _tile_lines(values + depth.segments[2 * segment], starts), depth.segments[2 * segment + 1]
+        whole, first = length & -lanes, _eight(depth.segments[2 * segment] - depth.segments[0] + row * step)
         for at in range(0, whole, lanes):
-            count = _append_live(inputs, count, set_bits, _union_at(lines, offset + at), offset + at, row + at)
+            count, first = _append_live(inputs, count, table, _union_at(lines, at), first, 1 + step)
         if whole < length:
-            last = _last_union_at(lines, offset + whole, length - whole)
-            count = _append_live(inputs, count, set_bits, last, offset + whole, row + whole)
+            count, first = _append_live(
+                inputs, count, table, _last_union_at(lines, whole, length - whole), first, 1 + step
+            )
         row += length
     return count
 
 
 @primitive
-def _plus_input(tile: tuple[Sums, ...], lines: tuple[Pointer, ...], panel: Pointer, entry: Pointer) -> tuple[Sums, ...]:
-    place = emit.builder.mul(emit.builder.zext(entry[_ROWS].ir, I64), I64(len(tile[0])))
-    return plus_outer_product(tile, lines, entry[0], panel.moved_to(emit.builder.gep(panel.address, [place])))
+def _plus_input(tile: Tile, lines: tuple[Pointer, ...], panel: Pointer, entry: Pointer) -> Tile:
+    halves = Pointer(entry.ir, np.dtype(np.uint16))
+    offset, row = (halves[0], halves[1]) if sys.byteorder == "little" else (halves[1], halves[0])
+    weights = Pointer(panel.ir, np.dtype(np.uint8)) + as_vector(row, INT64, None) * 8
+    return plus_outer_product(tile, lines, offset, Pointer(weights.ir, panel.dtype))
 
 
 @primitive
-def _plus_inputs(tile: Any, lines: tuple[Pointer, ...], panel: Pointer, entries: Pointer) -> tuple[Sums, ...]:
-    for step in range(STEPS_PER_FETCH):
+def _plus_inputs(tile: Tile, lines: tuple[Pointer, ...], panel: Pointer, entries: Pointer) -> Tile:
+    for step in range(_STEPS_AT_ONCE):
         tile = _plus_input(tile, lines, panel, entries + step)
-    return tile  # type: ignore[no-any-return]
+    return tile
 
 
 @primitive
-def _put(sums: Pointer, pitch: int, tile: tuple[Sums, ...], adds: bool) -> None:
+def _put(sums: Pointer, pitch: int, tile: Tile, adds: bool) -> None:
     for totals in tile:
         for index, total in enumerate(totals):
             at = sums + index * lanes_of(sums)
@@ -142,7 +156,7 @@ def _tile_loop(height: int, registers: int) -> Routine:
     def multiply_listed(
         values: Floats,
         starts: Integers,
-        inputs: Int32s,
+        inputs: Entries,
         count: int,
         panel: Floats,
         sums: Floats,
@@ -150,27 +164,35 @@ def _tile_loop(height: int, registers: int) -> Routine:
         adds: int,
         pace: Pace,
     ) -> int:
-        """Stores a tile's sums, or `adds` them. Returns the pace's cursor."""
-        tile, cursor = zero_tile(panel, height, registers), pace.cursor
-        lines, entries = row_pointers(tile, values, starts), inputs
-        for _ in range(count >> 2):
-            fetch_run(pace.addresses[cursor >> 16], True)
-            tile = _plus_inputs(tile, lines, panel, entries)
-            entries, cursor = in_register(entries + STEPS_PER_FETCH), cursor + pace.step
+        """Stores a tile's sums, or `adds` them. Returns how many runs it has asked for."""
+        tile, asked, wait = zero_tile(panel, height, registers), 0, 1 if pace.runs else -1
+        lines, entries, end = row_pointers(tile, values, starts), inputs, address_of(inputs + (count & -4))
+        while address_of(entries) != end:
+            tile, entries, wait = _plus_inputs(tile, lines, panel, entries), entries + _STEPS_AT_ONCE, wait - 1
+            if wait == 0:
+                stop = minimum(asked + pace.burst, pace.runs)
+                while asked < stop:
+                    fetch_run(pace.addresses[asked])
+                    asked += 1
+                wait = pace.period if asked < pace.runs else -1
         for step in range(count & 3):
             tile = _plus_input(tile, lines, panel, entries + step)
         if adds:
             _put(sums, pitch, tile, True)
         else:
             _put(sums, pitch, tile, False)
-        return cursor
+        return asked
 
     return routine(multiply_listed)
 
 
 def tile_loops(dtype: np.dtype[Any], widths: set[int]) -> NDArray[np.int64]:
-    """Addresses for panels of these widths, at `2 * registers` for a whole tile and one further for a short one."""
+    """Addresses for panels of these widths, at `2 * registers` for a whole tile and one further for a short one.
+
+    The first is that of the routine which lists a tile's live inputs.
+    """
     table = np.zeros(2 * tuning().tile_registers + 2, np.int64)
+    table[0] = list_live.address(element=dtype)
     for registers in {width * dtype.itemsize // vector_bytes() for width in widths} - {0}:
         for kind, height in enumerate([tuning().tile_rows, SHORT_TILE]):
             table[2 * registers + kind] = _tile_loop(height, registers).address(element=dtype)

@@ -50,7 +50,7 @@ from .tiling import in_place_tiling, panels_of, run_length, table_bytes, tiling_
 
 EVERY_INPUT, LIVE_INPUTS = TILES.named("engine/every_input"), TILES.named("engine/live_inputs")
 _MOST_WINDOWS, _FEWEST_WINDOWS = 256, 96  # in a tile, over which each panel's first reading is spread
-_SHALLOWEST_BLOCK = 256
+_SHALLOWEST_BLOCK, _CHUNK_REGISTERS = 128, 8
 
 
 class Prepared(NamedTuple):
@@ -72,7 +72,6 @@ def _finishing_address(activation: str | None, dtype: DType) -> int:
 def epilogue_of(
     dtype: DType, activation: str | None = None, scale: Any = None, bias: Any = None, residual: Any = None
 ) -> Epilogue:
-    """A `scale` needs a `bias`."""
     arrays = [no_bias(dtype) if array is None else array for array in (scale, bias, residual)]
     address = _finishing_address(activation, dtype)
     return Epilogue(address, *arrays, scale is not None, bias is not None, residual is not None)  # type: ignore[call-arg, arg-type]
@@ -87,11 +86,16 @@ class Packer(NamedTuple):
 AS_IT_LIES = Packer({}, 0, lambda weight: weight)
 
 
+def chunk_outputs(dtype: DType) -> int:
+    return _CHUNK_REGISTERS * lanes_for(dtype)
+
+
 def packing_of(gather: Gather, dtype: DType, widest: int = 0) -> Packing:
-    """In strips, by default as wide as a register tile."""
+    """In equal chunks, by default as wide as `by_rows` likes them. A register tile reads part of one."""
     lanes, channels = lanes_for(dtype), gather.channels
-    strip = evenly(channels.outputs, round_up(widest, lanes) or tuning().tile_registers * lanes, lanes)
-    return Packing(lanes, 1, taps_of(gather) * channels.inputs, strip, ceil_divide(channels.outputs, strip), strip)
+    chunk = min(round_up(channels.outputs, lanes), round_up(widest, lanes) or chunk_outputs(dtype))
+    depth, unit = taps_of(gather) * channels.inputs, 1 << chunk.bit_length()
+    return Packing(unit, 1, depth, chunk, ceil_divide(channels.outputs, chunk), chunk)
 
 
 def packer(gather: Gather, packing: Packing, dtype: DType) -> Packer:
@@ -128,7 +132,8 @@ def _fewest_tiles(gather: Gather, packing: Packing, dtype: DType) -> int:
     columns = packing.chunks * gather.channels.groups
     products = windows_of(gather) * packing.depth * packing.spread * packing.chunk * columns / lanes_for(dtype)
     for_threads = ceil_divide(min(WANTED_JOBS, int(products / SMALLEST_JOB) + 1), columns)
-    return min(for_threads, ceil_divide(windows_of(gather), _FEWEST_WINDOWS))
+    tiles = min(for_threads, ceil_divide(windows_of(gather), _FEWEST_WINDOWS))
+    return max(tiles - tiles % 2, 1)
 
 
 def _most_staged(packing: Packing, dtype: DType) -> int:
@@ -137,7 +142,7 @@ def _most_staged(packing: Packing, dtype: DType) -> int:
     return min(max(2 * weights, block_cells(dtype) // 4), 3 * block_cells(dtype) // 2)
 
 
-def _even_chunks(fewest: int, strips: int, others: int) -> int:
+def even_chunks(fewest: int, strips: int, others: int) -> int:
     """Cuts the strips until the threads get equal shares, or so many that it doesn't matter."""
     chunks, threads = fewest, get_num_threads()
     while chunks < strips and chunks * others < 8 * threads and (chunks * others % threads or strips % chunks):
@@ -149,37 +154,44 @@ def by_lists(gather: Gather, packing: Packing, dtype: DType, live_share: float |
     """Dense, or skipping the inputs that are zero in a whole register tile, if about `live_share` of them aren't."""
     channels, height, fewest = gather.channels, tuning().tile_rows, _fewest_tiles(gather, packing, dtype)
     in_place = in_place_tiling(gather, _MOST_WINDOWS, fewest)
-    tiling = in_place or tiling_for(gather, _MOST_WINDOWS, channels.inputs, _most_staged(packing, dtype), fewest)
+    tiling = in_place or tiling_for(
+        gather, _MOST_WINDOWS, channels.inputs, _most_staged(packing, dtype), fewest, height
+    )
 
     # A block of weights shares the cache with the next. Its depth decides the rounding, so it ignores the threads.
-    weights = block_cells(dtype) // 2
-    block = evenly(
-        packing.depth, max(min(weights // packing.chunk // packing.chunks, lists.LONGEST), _SHALLOWEST_BLOCK), 16
+    weights, lanes = block_cells(dtype) // 4, lanes_for(dtype)
+    block = evenly(packing.depth, max(min(weights // channels.outputs, lists.LONGEST), _SHALLOWEST_BLOCK), 16)
+    widest = tuning().tile_registers * lanes
+    strip = evenly(channels.outputs, widest, lanes) if packing.chunks == 1 else widest
+    strips, most_strips = (
+        ceil_divide(channels.outputs, strip),
+        max(weights // max(block, _SHALLOWEST_BLOCK) // strip, 1),
     )
-    most_strips = max(weights // max(block, _SHALLOWEST_BLOCK) // packing.chunk, 1)
-    chunks = _even_chunks(ceil_divide(packing.chunks, most_strips), packing.chunks, tiling.tiles * channels.groups)
-    pitch = ceil_divide(packing.chunks, chunks) * packing.chunk + packing.unit
-    jobs = sharing.Jobs(tiling.tiles, chunks, height, tiling.windows, pitch, tiling.staged, live_share is not None)
+    chunks = even_chunks(ceil_divide(strips, most_strips), strips, tiling.tiles * channels.groups)
+    pitch, skips = ceil_divide(strips, chunks) * strip + lanes, live_share is not None
+    jobs = sharing.Jobs(tiling.tiles, chunks, strip, height, tiling.windows, pitch, tiling.staged, skips)
     count, rooms = tiling.tiles * channels.groups * chunks, sharing.workspace(jobs, dtype)
 
     rows = tiling.tiles * channels.groups * (tiling.windows + 1)
-    registers, inputs = ceil_divide(channels.outputs, packing.unit), packing.depth * (live_share or 1)
+    registers, inputs = ceil_divide(channels.outputs, lanes), packing.depth * (live_share or 1)
+    width = 0.8 * (registers + strips)  # a strip's broadcasts cost as much as one more register, a fifth of a wide tile
     work = add_work(
-        {"overhead": 1, "jobs": count, "products": rows * inputs * registers, "steps": rows * inputs * packing.chunks},
+        {"overhead": 1, "jobs": count, "products": rows * inputs * width, "steps": rows * inputs * strips},
         {"sums": rows * registers * ceil_divide(packing.depth, block)},
+        {"scanned": scaled(dtype, channels.groups * inputs * channels.outputs)},  # the weights, read at least once
         {} if live_share is None else {"marked": scaled(dtype, rows * packing.depth * chunks)},
         {} if in_place else tiling.source_work(channels.inputs, channels.groups, dtype),
         tiling.target_work(min(pitch, channels.outputs), rows * channels.outputs, dtype),
     )
 
     def prepare(seconds: float) -> Prepared:
-        last_strip = round_up(channels.outputs - (packing.chunks - 1) * packing.chunk, packing.unit)
-        blocks, loops = (
-            panels_of(tiling.gather, 1, block, block, True),
-            lists.tile_loops(dtype, {packing.chunk, last_strip}),
+        loops = lists.tile_loops(dtype, {strip, round_up(channels.outputs - (strips - 1) * strip, lanes)})
+        blocks, set_bits = (
+            panels_of(tiling.gather, 1, block, block, True, True),
+            lists.set_bits(packing.chunk * dtype.itemsize),
         )
         workers = Workers(sharing.gather_by_lists, count, seconds, *rooms)
-        return Prepared(workers, tiling.gather, (packing, blocks, jobs, loops, lists.SET_BITS))
+        return Prepared(workers, tiling.gather, (packing, blocks, jobs, loops, set_bits))
 
     model = EVERY_INPUT if live_share is None else LIVE_INPUTS
     return Method(model, work, room_bytes(count, *rooms), prepare, table_bytes(tiling.gather, 1, block))
@@ -194,7 +206,7 @@ def live_share(density: float, windows: int, likeness: float) -> float:
 def by_rows(gather: Gather, packing: Packing, dtype: DType, density: float) -> Method:
     """Each window skips its own zeros."""
     channels, spread, chunk = gather.channels, packing.spread, packing.chunk
-    paneling = Paneling.skipping(packing.unit, spread * chunk, packing.strip, dtype)
+    paneling = Paneling.skipping(lanes_for(dtype), spread * chunk, packing.strip, dtype)
     fewest = _fewest_tiles(gather, packing, dtype)
     tiling = tiling_for(gather, _MOST_WINDOWS, channels.inputs, _most_staged(packing, dtype), fewest)
     gather, gap, jobs = tiling.gather, spread - 1, tiling.tiles * channels.groups * packing.chunks
@@ -205,7 +217,7 @@ def by_rows(gather: Gather, packing: Packing, dtype: DType, density: float) -> M
     halo = gap / gather.width.tile if gather.width.tile < gather.width.windows else 0
     rows, run = windows_of(gather) * channels.groups * (1 + halo), run_length(gather, spread)
     whole_chunks, last_chunk = divmod(channels.outputs, chunk)
-    last_paneling = paneling._replace(columns=spread * round_up(last_chunk, packing.unit))
+    last_paneling = paneling._replace(columns=spread * min(round_up(last_chunk, packing.unit), chunk))
     work = add_work(
         {"overhead": 2, "jobs": jobs, "marked": scaled(dtype, tiling.tiles * channels.groups * tiling.staged)},
         paneling.work(rows * whole_chunks, packing.depth, density, run) if whole_chunks else {},

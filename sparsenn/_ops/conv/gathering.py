@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from sparsenn_kernels.conv import depthwise, entries, pruned
+from sparsenn_kernels.conv import depthwise, entries, narrow, pruned
 from sparsenn_kernels.conv.geometry import Gather, taps_of
 from sparsenn_kernels.conv.packing import Packing
-from sparsenn_kernels.products.panels import SPARE_ROWS
+from sparsenn_kernels.lang.jit import Fixed
 
 from ..._planning.costs import Model, Work, add_work
 from ..._storage.forms import Form
@@ -13,16 +13,15 @@ from ..._storage.operands import DType
 from ..drivers.routes import scaled
 from ..products.panels import WANTED_JOBS, block_cells, ceil_divide, copy_work, evenly, lanes_for, round_up
 from ..products.workers import Workers, room_bytes, with_tables
-from .engine import Prepared
+from .engine import Prepared, even_chunks
 from .geometry import windows_of
 from .method import Method
 from .tiling import Tiling, tiling_for
 
 DEPTHWISE = Model("conv/depthwise", overhead=1e-5, jobs=1e-6, products=3e-10)
-IN_PLACE = Model("conv/depthwise_in_place", overhead=8e-6, products=2e-10, cells=1.5e-10)
+NARROW = DEPTHWISE.named("conv/narrow_groups")
 PRUNED = Model("conv/pruned", overhead=3e-5, products=3.5e-10, unfolded=1.2e-9, sums=4e-9)
 ENTRIES = Model("conv/entries", overhead=2e-5, entries=1e-8, taps=1e-9, pairs=2e-9, products=5e-10)
-_MOST_WINDOWS = 256  # in a tile
 _DEPTHWISE_BYTES = 512  # of a staged cell
 
 
@@ -43,7 +42,7 @@ def depthwise_work(tiling: Tiling, blocks: depthwise.Blocks, dtype: DType) -> Wo
     )
 
 
-def _across_groups(gather: Gather, dtype: DType) -> Method:
+def _depthwise(gather: Gather, dtype: DType) -> Method:
     tiling, blocks = depthwise_tiling(gather, dtype)
     jobs, rooms = blocks.number * tiling.tiles, with_tables(depthwise.workspace(tiling.gather, blocks), dtype)
 
@@ -53,38 +52,41 @@ def _across_groups(gather: Gather, dtype: DType) -> Method:
     return Method(DEPTHWISE, depthwise_work(tiling, blocks, dtype), room_bytes(jobs, *rooms), prepare)
 
 
-def _across_groups_in_place(gather: Gather, dtype: DType) -> Method:
-    width, pitch = gather.width, round_up(gather.channels.groups, lanes_for(dtype))
-    lines, room = windows_of(gather) // width.windows, ((SPARE_ROWS + taps_of(gather)) * pitch, dtype)
-    first, last = depthwise.inside_windows(width)
-    inside = last - first if last - first >= SPARE_ROWS else 0
-    steps = width.windows - inside + ceil_divide(inside, SPARE_ROWS)
-    work = {"overhead": 1, "products": lines * steps * SPARE_ROWS * taps_of(gather) * pitch / lanes_for(dtype)}
-    work |= {"cells": scaled(dtype, windows_of(gather) * pitch), "picked": 8 * taps_of(gather) * pitch}
+def _side_by_side(gather: Gather, dtype: DType) -> Method:
+    size, lines = gather.channels.inputs, windows_of(gather) // gather.width.windows
+    pitch = round_up(gather.channels.groups * size, lanes_for(dtype))
+    rooms, cells = with_tables(narrow.workspace(gather, pitch), dtype), windows_of(gather) * pitch
+    work = {"overhead": 1, "products": cells * taps_of(gather) * size / lanes_for(dtype), "moved": scaled(dtype, cells)}
+    work["picked"] = 8 * taps_of(gather) * (size - 1) * pitch
 
     def prepare(seconds: float) -> Prepared:
-        return Prepared(Workers(depthwise.gather_depthwise_in_place, lines, seconds, room), gather, (pitch,))
+        return Prepared(Workers(narrow.gather_narrow_groups, lines, seconds, *rooms), gather, (Fixed(size), pitch))
 
-    return Method(IN_PLACE, work, room_bytes(lines, room), prepare)
-
-
-def depthwise_methods(gather: Gather, dtype: DType) -> Iterator[Method]:
-    yield _across_groups(gather, dtype)
-    channels = gather.channels
-    if channels.source_step == channels.target_step == 1 and channels.groups >= lanes_for(dtype):
-        yield _across_groups_in_place(gather, dtype)
+    return Method(NARROW, work, room_bytes(lines, *rooms), prepare)
 
 
-def unfolded_tiling(gather: Gather, dtype: DType) -> tuple[Tiling, pruned.Unfolding]:
-    channels, width = gather.channels, pruned.PANEL_REGISTERS * lanes_for(dtype)
-    most_windows = min(max(block_cells(dtype) // 2 // channels.outputs, width), _MOST_WINDOWS)
-    tiling = tiling_for(
-        gather,
-        most_windows,
-        channels.inputs,
-        block_cells(dtype),
-        min(WANTED_JOBS, ceil_divide(windows_of(gather), width)),
-    )
+def is_depthwise(gather: Gather) -> bool:
+    return gather.channels.inputs == gather.channels.outputs == 1 and gather.channels.groups > 1
+
+
+def has_narrow_groups(gather: Gather, dtype: DType) -> bool:
+    groups, inputs, outputs, *_ = gather.channels
+    return groups > 1 and inputs == outputs and lanes_for(dtype) % inputs == 0 and groups * inputs >= lanes_for(dtype)
+
+
+def across_groups(gather: Gather, dtype: DType) -> Iterator[Method]:
+    """The methods whose vectors lie along the groups. They read the weight where it lies."""
+    if is_depthwise(gather):
+        yield _depthwise(gather, dtype)
+    if has_narrow_groups(gather, dtype) and gather.channels.source_step == gather.channels.target_step == 1:
+        yield _side_by_side(gather, dtype)
+
+
+def unfolded_tiling(gather: Gather, dtype: DType, most_windows: int = 0) -> tuple[Tiling, pruned.Unfolding]:
+    """By default a tile is one panel."""
+    lanes, width = lanes_for(dtype), pruned.PANEL_REGISTERS * lanes_for(dtype)
+    fewest = min(WANTED_JOBS, ceil_divide(windows_of(gather), width)) if most_windows else 1
+    tiling = tiling_for(gather, max(most_windows, width), gather.channels.inputs, block_cells(dtype), fewest, lanes)
     return tiling, pruned.Unfolding(tiling.staged, round_up(tiling.windows, width), tiling.tiles, 1)
 
 
@@ -99,10 +101,9 @@ def unfolding_work(tiling: Tiling, unfolding: pruned.Unfolding, entries: float, 
 
 def by_weight_entries(gather: Gather, dtype: DType, density: float) -> Method:
     (tiling, unfolding), channels = unfolded_tiling(gather, dtype), gather.channels
-    jobs, rooms = (
-        tiling.tiles * channels.groups,
-        with_tables(pruned.workspace(gather, unfolding, lanes_for(dtype)), dtype),
-    )
+    parts = even_chunks(1, ceil_divide(channels.outputs, pruned.BAND), tiling.tiles * channels.groups)
+    unfolding, jobs = unfolding._replace(parts=parts), tiling.tiles * channels.groups * parts
+    rooms = with_tables(pruned.workspace(gather, unfolding, lanes_for(dtype), pruned.BAND), dtype)
     entries = density * channels.groups * channels.outputs * channels.inputs * taps_of(gather)
 
     def prepare(seconds: float) -> Prepared:

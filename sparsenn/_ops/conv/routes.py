@@ -43,10 +43,6 @@ def as_csr(view: View, layout: tuple[int, int] | None = None) -> Reader:
     return Reader(read, work, form.csr_copy_bytes(dtype) + is_refolded * 4 * csr_bytes(form.rows, form.entries, dtype))
 
 
-def _is_depthwise(gather: Gather) -> bool:
-    return gather.channels.inputs == gather.channels.outputs == 1 and gather.channels.groups > 1
-
-
 def _as_matrices(gather: Gather, source: View) -> tuple[Matrix, tuple[int, int]] | None:
     """If the gather is a plain product, its source as (windows, inputs), and the target's steps."""
     tracks, channels = tracks_of(gather), gather.channels
@@ -113,9 +109,8 @@ def gather_routes(
         for skipping in (engine.listing, engine.row_by_row):
             methods = [skipping(gather, dtype, source.form.density) for gather in joined]
             yield route_of(methods, readers, held_bytes, source.form)
-    if _is_depthwise(gathers[0]):
-        for phases in zip(*[gathering.depthwise_methods(gather, dtype) for gather in gathers], strict=True):
-            yield route_of([for_one_call(method, AS_IT_LIES, dtype) for method in phases], readers, held_bytes)
+    for phases in zip(*[gathering.across_groups(gather, dtype) for gather in gathers], strict=True):
+        yield route_of([for_one_call(method, AS_IT_LIES, dtype) for method in phases], readers, held_bytes)
     if source.form.is_sparse:
         methods = [_by_source_entries(gather, dtype, source.form, convolution.x.channels_last) for gather in gathers]
         yield route_of(methods, [as_csr(source), dense(weight)], held_bytes, source.form)
@@ -165,7 +160,7 @@ def weight_routes(
         upstream = Matrix(dy, windows_of(forward), channels.outputs, *plain[1])
         product = Product(upstream.T, plain[0], (channels.output_step, channels.input_step), (0, 0), held_bytes)
         yield from _without_densifying(dense_storage_routes(request, product), x, dy)
-    if _is_depthwise(forward):
+    if gathering.is_depthwise(forward):
         yield route_of([weighing.across_groups(forward, dtype, size)], [dense(x), dense(dy)], held_bytes)
     if not plain:
         yield from _panel_weight_routes(request, forward, phases, x, dy, size, held_bytes)

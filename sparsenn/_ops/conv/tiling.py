@@ -8,6 +8,7 @@ import numpy as np
 
 from sparsenn_kernels.conv.geometry import Gather, Track, staged_cells, tap_pitch, taps_of, tiles_along
 from sparsenn_kernels.conv.packing import Panels
+from sparsenn_kernels.products.lists import REACH
 from sparsenn_kernels.products.panels import WORD
 from sparsenn_kernels.targets import tuning
 
@@ -73,14 +74,14 @@ class Tiling(NamedTuple):
         return copy_work(cells, dtype, (1, 0) if is_transposed else (0, 1), steps, (length, channels))
 
 
-def _tiled(gather: Gather, most_windows: int, pitch: int) -> Tiling:
+def _tiled(gather: Gather, most_windows: int, pitch: int, unit: int) -> Tiling:
     """Takes as many windows as it may along the width, then the height, and so on."""
     tracks, left = [], most_windows
     is_tall = gather.height.taps > 1 and gather.height.windows > 1  # long, flat tiles would be mostly halo
     for axis, track in enumerate(reversed(tracks_of(gather))):
         most = min(left, max(most_windows // 8, _SHORTEST_CUT_LINE)) if axis == 0 and is_tall else left
-        is_cut_line = axis == 0 and track.windows > most >= _SHORTEST_CUT_LINE  # into whole register tiles
-        track = track._replace(tile=evenly(track.windows, max(most, 1), tuning().tile_rows if is_cut_line else 1))
+        is_cut_line = axis == 0 and track.windows > most >= 2 * unit
+        track = track._replace(tile=evenly(track.windows, max(most, 1), unit if is_cut_line else 1))
         track = track._replace(pitch=pitch, by_tap=track.taps * track.tile < staged_cells(track, track.tile))
         tracks.append(track)
         left, pitch = left // track.tile, pitch * staged_cells(track, track.tile)
@@ -88,10 +89,12 @@ def _tiled(gather: Gather, most_windows: int, pitch: int) -> Tiling:
     return Tiling(Gather(*reversed(tracks), *gather[4:]), tiles, windows, round_up(pitch, WORD) + WORD)  # type: ignore[call-arg, arg-type]
 
 
-def tiling_for(gather: Gather, most_windows: int, pitch: int, most_staged: int, fewest_tiles: int = 1) -> Tiling:
-    """The largest tiles within these bounds, for staged cells of `pitch` elements."""
+def tiling_for(
+    gather: Gather, most_windows: int, pitch: int, most_staged: int, fewest_tiles: int = 1, unit: int = 1
+) -> Tiling:
+    """The largest tiles within these bounds, for staged cells of `pitch` elements. Lines are cut in whole `unit`s."""
     most_windows = max(min(most_windows, ceil_divide(windows_of(gather), fewest_tiles)), 1)
-    while (tiling := _tiled(gather, most_windows, pitch)).staged > most_staged and most_windows > 1:
+    while (tiling := _tiled(gather, most_windows, pitch, unit)).staged > most_staged and most_windows > 1:
         most_windows = min(most_windows, tiling.windows) * 3 // 4
     return tiling
 
@@ -102,10 +105,9 @@ def _meets_padding(track: Track) -> bool:
 
 def in_place_tiling(gather: Gather, most_windows: int, fewest_tiles: int) -> Tiling | None:
     """For reading the windows where they lie, if their channels are contiguous and none meets the padding."""
-    reach = sum([abs(track.source_step) * track.dilation * (track.taps - 1) for track in tracks_of(gather)])
-    if gather.channels.source_step != 1 or any(map(_meets_padding, tracks_of(gather))) or reach >= 1 << 30:
+    if gather.channels.source_step != 1 or any(map(_meets_padding, tracks_of(gather))):
         return None
-    tiling = tiling_for(gather, most_windows, 0, WORD, fewest_tiles)
+    tiling = tiling_for(gather, most_windows, 0, WORD, fewest_tiles, tuning().tile_rows)
     tracks = [track._replace(pitch=track.source_step, by_tap=False) for track in tracks_of(tiling.gather)]
     return tiling._replace(gather=Gather(*tracks, *gather[4:]), staged=0)  # type: ignore[call-arg, arg-type]
 
@@ -130,10 +132,12 @@ def table_bytes(gather: Gather, spread: int, longest: int) -> int:
     return _BYTES_PER_SEGMENT * segments
 
 
-def panels_of(gather: Gather, spread: int, panel_size: int, longest: int, is_filled: bool) -> Panels:
+def panels_of(
+    gather: Gather, spread: int, panel_size: int, longest: int, is_filled: bool, is_listed: bool = False
+) -> Panels:
     """Cuts (tap, input) into segments of at most `longest`, and groups those in panels of at most `panel_size`.
 
-    If each `is_filled`, a segment is cut where a panel ends.
+    If each `is_filled`, a segment is cut where a panel ends. If it `is_listed`, its offsets fit a list's entries.
     """
     segments: list[tuple[int, int]] = []
     edges, done, length = [(0, 0)], 0, run_length(gather, spread)
@@ -141,7 +145,8 @@ def panels_of(gather: Gather, spread: int, panel_size: int, longest: int, is_fil
         end = offset + length
         while offset < end:
             size, room = min(end - offset, longest), edges[-1][1] + panel_size - done
-            if room == 0 or (size > room and not is_filled):
+            is_too_far = done > edges[-1][1] and not 0 <= offset - segments[edges[-1][0]][0] <= REACH - size
+            if room == 0 or (size > room and not is_filled) or (is_too_far and is_listed):
                 edges.append((len(segments), done))
                 room = panel_size
             segments.append((offset, min(size, room)))

@@ -152,11 +152,13 @@ def by_source_entries(gather: Gather, dtype: DType, size: int, source: Form, cha
 
 def on_pattern(gather: Gather, dtype: DType, weight: Form) -> Method:
     """Its gradient is a CSR matrix, whose values it sets."""
-    tiling, unfolding = gathering.unfolded_tiling(gather, dtype)
+    tiling, unfolding = gathering.unfolded_tiling(
+        gather, dtype, min(block_cells(dtype) // 2 // gather.channels.outputs, _MOST_WINDOWS)
+    )
     work, groups = gathering.unfolding_work(tiling, unfolding, weight.entries, dtype), gather.channels.groups
     parts = parts_for(groups, tiling.tiles, 0, 8 * (work["products"] + work["unfolded"]), 8 * weight.entries + 1)
     unfolding = unfolding._replace(parts=parts)
-    rooms = with_tables(pruned.workspace(gather, unfolding, lanes_for(dtype)), dtype)
+    rooms = with_tables(pruned.workspace(gather, unfolding, lanes_for(dtype), gather.channels.outputs), dtype)
 
     def prepare(seconds: float) -> Run:
         workers = Workers(pruned.weigh_pruned, parts * groups, seconds, *rooms)

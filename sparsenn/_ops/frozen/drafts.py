@@ -47,7 +47,8 @@ def _routes(
         by_rows = Convolution.of_matrices((rows, inputs), outputs)
         gather = by_rows.forward((row_step, column_step), (outputs, 1), filters.steps)
     else:
-        view = View.of(x, dtype)
+        is_copied = filters.needs_adjacent_channels and not x.is_contiguous
+        view = View.copied(x, dtype) if is_copied else View.of(x, dtype)
         gather = convolution.forward(view.steps, c_steps(shape), filters.steps)
 
     def route(method: Method, source: Reader, lead: Form | None) -> Route:

@@ -89,7 +89,9 @@ class FrozenLayer:
         require_memory(
             "packing the weight", (weight.entries if isinstance(weight, Sparse) else weight.size) * compute.itemsize
         )
-        self._weight = PackedWeight.of(weight, shape, self._options.get("groups", 1), compute)
+        self._weight = PackedWeight.of(
+            weight, shape, self._options.get("groups", 1), compute, self._options.get("channels_last", True)
+        )
         self._bias = None if bias is None else np.broadcast_to(to_dense(bias, compute), shape[:1]).copy()
         self._epilogue = epilogue_of(compute, activation, bias=self._bias)
         self._planner, self._key = (

@@ -11,6 +11,7 @@ from sparsenn_kernels.conv.geometry import Gather
 from sparsenn_kernels.conv.packing import Packing
 from sparsenn_kernels.csr import Csr
 from sparsenn_kernels.lang.memory import CACHE_LINE
+from sparsenn_kernels.targets import tuning
 
 from ..._storage.convert import to_csr, to_dense
 from ..._storage.forms import Form
@@ -23,7 +24,7 @@ from ..conv.method import Method
 from ..conv.tiling import with_long_lines
 from ..products.views import View, c_steps, steps_in_order
 
-STRIPS, TAPS_FIRST, ENTRIES = range(3)  # how a weight is held: packed, as it is for depthwise kernels, or as CSR
+STRIPS, TAPS_FIRST, ENTRIES = range(3)  # how a weight is held: packed, plain for narrow groups, or as CSR
 _DENSEST_ENTRIES = 0.27  # the share of nonzeros up to which following them beats the register tiles
 _LIKENESS = 0.7  # of neighbouring pixels' zeros, in a trained network
 
@@ -54,20 +55,26 @@ class Filters(NamedTuple):
     def packing(self, gather: Gather) -> Packing:
         return engine.packing_of(gather, self.dtype)
 
+    @property
+    def needs_adjacent_channels(self) -> bool:
+        return self.storage == TAPS_FIRST and self.shape[1] > 1
+
     def methods(self, gather: Gather) -> Iterator[Method]:
         """Those that take no notice of the source's zeros."""
         if self.storage == TAPS_FIRST:
-            yield from gathering.depthwise_methods(gather, self.dtype)
+            yield from gathering.across_groups(gather, self.dtype)
         elif self.storage == ENTRIES:
             yield gathering.by_weight_entries(with_long_lines(gather), self.dtype, self.entries / math.prod(self.shape))
         else:
             yield engine.by_lists(with_long_lines(gather), self.packing(gather), self.dtype)
 
     def skipping_methods(self, gather: Gather, density: float) -> Iterator[Method]:
+        """By shared lists; and row by row, if there are the outputs to repay finding each nonzero."""
         if self.storage == STRIPS:
             gather, share = with_long_lines(gather), engine.live_share(density, windows_of(gather), _LIKENESS)
             yield engine.by_lists(gather, self.packing(gather), self.dtype, share)
-            yield engine.by_rows(gather, self.packing(gather), self.dtype, density)
+            if windows_of(gather) > tuning().tile_rows and gather.channels.outputs >= engine.chunk_outputs(self.dtype):
+                yield engine.by_rows(gather, self.packing(gather), self.dtype, density)
 
 
 def _one_window(shape: Shape, groups: int, weight_steps: Shape) -> Gather:
@@ -77,10 +84,15 @@ def _one_window(shape: Shape, groups: int, weight_steps: Shape) -> Gather:
     return Convolution.of(len(shape) - 2, x_shape, shape, options).forward(steps, steps, weight_steps)
 
 
-def _storage(shape: Shape, groups: int, entries: int) -> int:
-    if entries <= _DENSEST_ENTRIES * math.prod(shape) and not (shape[1] == 1 and shape[0] == groups > 1 and entries):
+def _storage(shape: Shape, groups: int, entries: int, dtype: DType, channels_last: bool) -> int:
+    if 0 in shape:
         return ENTRIES
-    return TAPS_FIRST if shape[1] == 1 and shape[0] == groups > 1 else STRIPS
+    gather = _one_window(shape, groups, c_steps(shape))
+    if gathering.is_depthwise(gather):
+        return TAPS_FIRST
+    if entries <= _DENSEST_ENTRIES * math.prod(shape):
+        return ENTRIES
+    return TAPS_FIRST if channels_last and gathering.has_narrow_groups(gather, dtype) else STRIPS
 
 
 class PackedWeight(NamedTuple):
@@ -88,10 +100,12 @@ class PackedWeight(NamedTuple):
     data: Any
 
     @classmethod
-    def of(cls, weight: Operand, shape: Shape, groups: int, dtype: DType) -> "PackedWeight":
+    def of(cls, weight: Operand, shape: Shape, groups: int, dtype: DType, channels_last: bool) -> "PackedWeight":
         """It shares no memory with `weight`, which has the elements of `shape` in row-major order."""
         entries = count_nonzeros(weight.csr.data if isinstance(weight, Sparse) else weight)
-        filters = Filters(shape, groups, _storage(shape, groups, entries), entries, dtype.itemsize)
+        filters = Filters(
+            shape, groups, _storage(shape, groups, entries, dtype, channels_last), entries, dtype.itemsize
+        )
         if filters.storage == ENTRIES:
             csr = to_csr(weight, dtype, (shape[0], math.prod(shape[1:])))
             return cls(filters, Csr(csr.indptr.copy(), csr.indices.copy(), csr.data.copy(), csr.rows, csr.columns))
@@ -115,17 +129,12 @@ class PackedWeight(NamedTuple):
         if filters.storage == TAPS_FIRST:
             picked = self.data.transpose(np.argsort(filters.order))[numbers]
             return np.ascontiguousarray(picked)
-        unit, _, depth, width, strips, _ = filters.packing(_one_window(filters.shape, filters.groups, filters.steps))
+        _, _, depth, width, chunks, _ = filters.packing(_one_window(filters.shape, filters.groups, filters.steps))
+        cells = self.data[-self.data.ctypes.data % CACHE_LINE // filters.itemsize :][
+            : filters.groups * chunks * depth * width
+        ]
         group, output = np.divmod(numbers, outputs // filters.groups)
-        strip, column = np.divmod(output, width)
-        pitch = np.minimum(-(-(outputs // filters.groups - strip * width) // unit) * unit, width)
-        start = (
-            -self.data.ctypes.data % CACHE_LINE // filters.itemsize + (group * strips + strip) * depth * width + column
-        )
-        picked = np.empty((len(numbers), depth), filters.dtype)
-        for step in np.unique(pitch):  # a group's last strip may be narrower than the others
-            columns = np.lib.stride_tricks.sliding_window_view(self.data, (depth - 1) * step + 1)[:, ::step]
-            picked[pitch == step] = columns[start[pitch == step]]
+        picked = cells.reshape(filters.groups, chunks, depth, width)[group, output // width, :, output % width]
         return np.ascontiguousarray(np.moveaxis(picked.reshape(len(numbers), *kernel, inputs), -1, 1))
 
     def as_scipy(self) -> Any:

@@ -33,7 +33,7 @@ KERNELS = {
     "engine/live_inputs": "gather_by_lists",
     "product/skipping": "gather_by_panels",
     "conv/depthwise": "gather_depthwise",
-    "conv/depthwise_in_place": "gather_depthwise_in_place",
+    "conv/narrow_groups": "gather_narrow_groups",
     "conv/pruned": "gather_pruned",
     "conv/entries": "gather_entries",
 }
@@ -99,7 +99,7 @@ def test_convolution(data, axes, density, activation, store, rng):
         ((2, 14, 14), (330, 600, 1, 1), {"stride": 2}, 1, {"engine/live_inputs", "engine/every_input"}),
         ((1, 9, 40), (40, 35, 2, 3), {"dilation": 2, "groups": 2}, 1, {"engine/live_inputs"}),
         ((2, 20, 21), (140, 1, 3, 3), {"padding": 1, "groups": 140}, 1, {"conv/depthwise"}),
-        ((2, 20, 21), (96, 4, 3, 3), {"padding": 1, "groups": 24}, 1, {"engine/every_input"}),
+        ((2, 20, 21), (96, 4, 3, 3), {"padding": 1, "groups": 24}, 1, set()),
         ((2, 20, 21), (150, 70, 3, 3), {"padding": "same"}, 0.1, {"conv/pruned"}),
     ],
 )

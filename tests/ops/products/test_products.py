@@ -31,7 +31,7 @@ KERNELS = {  # any one of these shows that a method ran
     "sampled/dots": {"sample_dense_dense"},
     "sampled/lists": {"sample_csr_dense", "sample_dense_csr", "sample_csr_csr"},
     "conv/depthwise": {"gather_depthwise"},
-    "conv/depthwise_in_place": {"gather_depthwise_in_place"},
+    "conv/narrow_groups": {"gather_narrow_groups"},
     "conv/pruned": {"gather_pruned"},
     "conv/entries": {"gather_entries"},
     "conv_backward/depthwise": {"weigh_depthwise"},
@@ -188,6 +188,8 @@ def test_a_large_product_may_be_left_to_blas(bias, rng):
         (2, (40, 41), (20, 3, 7, 7), {"padding": 3, "stride": 2}),
         (3, (28, 28), (140, 1, 3, 3), {"padding": 1, "groups": 140}),
         (2, (5, 45), (35, 1, 2, 4), {"padding": (2, 5), "stride": (1, 2), "dilation": (3, 2), "groups": 35}),
+        (2, (9, 19), (86, 2, 3, 3), {"padding": 1, "groups": 43}),
+        (2, (9, 19), (104, 8, 2, 3), {"padding": 2, "stride": 2, "groups": 13}),
         (3, (20, 20), (70, 200, 1, 1), {}),
         (2, (2500,), (30, 25, 7), {"padding": "causal", "dilation": 300}),
         (1, (12, 11, 10), (24, 9, 3, 3, 3), {"padding": 1, "groups": 2}),
@@ -209,7 +211,8 @@ def test_every_convolution_kernel_over_several_tiles(batch, spatial, weight, opt
     for stores in [{}, {"x": sparse, "dy": sparse, "weight": sparse}]:
         methods |= check_layer(record, arrays, stores, options | {"channels_last": channels_last})
     everything = {name for name in KERNELS if name.startswith("conv") and (weight[1] == 1 or "depthwise" not in name)}
-    everything -= set() if channels_last else {"conv/depthwise_in_place"}
+    is_narrow = channels_last and weight[0] == channels > weight[1] and weight[1] in (1, 2)
+    everything -= set() if is_narrow else {"conv/narrow_groups"}
     assert (
         methods >= everything | {"engine/every_input", "engine/live_inputs", "product/skipping"}
         or 0 in (batch, *weight)
