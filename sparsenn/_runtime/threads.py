@@ -27,7 +27,7 @@ Returned = TypeVar("Returned")
 _HANDOFF_SECONDS = 80e-6  # a thread is worth this much work in Python tasks, which pass the GIL around
 _SEAT_SECONDS = 12e-6  # and this much in one kernel
 _SMALLEST_CHUNK_SECONDS = 4e-6
-_LONGEST_LAUNCH_SECONDS = 0.1  # Python sees Ctrl-C only between launches, and between pieces
+LONGEST_LAUNCH_SECONDS = 0.1  # Python sees Ctrl-C only between launches, and between pieces
 _GOOD_PIECE_SECONDS = 200e-6  # pieces of this size balance the load, and their overhead doesn't show
 _LONGEST_PIECE_SECONDS = 20e-3
 _PIECES_PER_THREAD = 4
@@ -59,6 +59,7 @@ class _Job:
 class _ThreadState(threading.local):
     job: _Job | None = None
     is_serial = False
+    recorder: Callable[..., None] | None = None
 
 
 class _Helpers:
@@ -119,6 +120,16 @@ def serially() -> Iterator[None]:
         yield
     finally:
         _state.is_serial = before
+
+
+@contextmanager
+def recording(recorder: Callable[..., None] | None) -> Iterator[None]:
+    """Hands this thread's launches to `recorder` instead of running them. With None, they run again."""
+    before, _state.recorder = _state.recorder, recorder
+    try:
+        yield
+    finally:
+        _state.recorder = before
 
 
 def _task_threads(seconds: float) -> int:
@@ -207,15 +218,22 @@ class Launch:
     def __call__(self, arguments: tuple[Any, ...], threads: int = 0, indptr: Any = None) -> None:
         kernel, count, seconds = self.kernel, self._count, self._seconds
         if seconds < 2 * _SEAT_SECONDS or count == 0:
-            if kernel.enter(arguments, 0, count) is NotImplemented:
+            if _state.recorder is not None:
+                _state.recorder(kernel, arguments, (0, count, 1, 1), seconds)
+            elif kernel.enter(arguments, 0, count) is NotImplemented:
                 kernel.enter_new(arguments, 0, count)
             return
         threads = min(threads or kernel_threads(seconds), count)
         smallest = int(count * _SMALLEST_CHUNK_SECONDS / seconds) + 1
-        step = max(int(count * threads * _LONGEST_LAUNCH_SECONDS / seconds), threads)
+        step = max(int(count * threads * LONGEST_LAUNCH_SECONDS / seconds), threads)
         for first, last in [(0, count)] if step >= count else pairwise(_cuts(count, step, indptr)):
             _stop_if_abandoned()
-            work = (first, last, *_sharing(threads, smallest))
+            if _state.recorder is not None:
+                _state.recorder(
+                    kernel, arguments, (first, last, threads, smallest), seconds * (last - first) / count / threads
+                )
+                continue
+            work = (first, last, *sharing(threads, smallest))
             if kernel.enter(arguments, *work) is NotImplemented:
                 kernel.enter_new(arguments, *work)
 
@@ -234,7 +252,7 @@ def _cuts(count: int, step: int, indptr: Any) -> Iterator[int]:
     yield count
 
 
-def _sharing(threads: int, smallest: int) -> tuple[int, ...]:
+def sharing(threads: int, smallest: int) -> tuple[int, ...]:
     """The fields of `board.Sharing`, or none to work alone."""
     if threads == 1:
         return ()

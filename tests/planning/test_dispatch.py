@@ -170,7 +170,7 @@ def test_a_trace_sees_only_its_own_thread_or_task():
 
 def test_a_large_overhead_brings_no_threads_to_a_tiny_call(monkeypatch):
     shared = []
-    monkeypatch.setattr("sparsenn._runtime.threads._sharing", lambda *arguments: shared.append(arguments) or ())
+    monkeypatch.setattr("sparsenn._runtime.threads.sharing", lambda *arguments: shared.append(arguments) or ())
     sparsenn.set_num_threads(2)
     costs.use({"relu/dense": {"overhead": 1e-3}}, "a test")
     try:

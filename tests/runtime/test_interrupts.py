@@ -172,7 +172,7 @@ def test_heavy_rows_that_lie_together_are_not_one_launch(monkeypatch, rng):
         return True
 
     sparsenn.set_num_threads(1)
-    monkeypatch.setattr(threads, "_LONGEST_LAUNCH_SECONDS", 2e-5)
+    monkeypatch.setattr(threads, "LONGEST_LAUNCH_SECONDS", 2e-5)
     with launches(count):
         y = sparsenn.linear(sp.csr_array(x), weight.T, path=Method("product/entry_rows"))
     assert 0 < max(sizes) <= 1000

@@ -1,6 +1,7 @@
 """Entry points: compiled on first use, once for each set of argument types."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -31,6 +32,7 @@ class EntryPoint:
         self._failure = f"out-of-bounds access in {self.name}"  # only bounds checks can fail
         self._record = np.zeros(launcher.RECORD_WORDS, np.int64)
         self._variants: dict[tuple[Any, ...], tuple[Any, Layout]] = {}
+        self._addresses: dict[Hashable, int] = {}
         self.enter: Callable[..., Any] = lambda *call: NotImplemented
 
     def enter_new(self, arguments: tuple[Any, ...], *rest: int) -> Any:
@@ -40,17 +42,24 @@ class EntryPoint:
             raise RuntimeError(f"sparsenn can't read the arrays of NumPy {np.__version__}")
         return result
 
+    def _loaded(self, types: Any) -> code.Loaded:
+        return code.loaded(
+            self._function, repr(types), partial(machine_code.of_kernel, self._function, types, self.has_range)
+        )
+
+    def address(self, arguments: tuple[Any, ...], key: Hashable) -> int:
+        """Of the code for arguments of these types, which `key` stands for."""
+        if key not in self._addresses:
+            self._addresses[key] = self._loaded(Layout(arguments).numba_type).address
+        return self._addresses[key]
+
     def prepare(self, arguments: tuple[Any, ...]) -> None:
         """Loads or compiles the variant for arguments of these types."""
         layout, record = Layout(arguments), self._record
         with compiler_lock:
             if tuple(layout.steps) in self._variants:  # another thread came first
                 return
-            entry, returns = code.loaded(
-                self._function,
-                repr(layout.numba_type),
-                lambda name: machine_code.of_kernel(self._function, layout.numba_type, self.has_range, name),
-            )
+            entry, returns = self._loaded(layout.numba_type)
             if not self._variants:
                 record[launcher.NONE :] = [id(each) for each in (None, NotImplemented, IndexError, self._failure)]
                 self.enter = cpython.builtin(launcher.call_kernel.address, record)
