@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .lang.jit import inlined
 from .lang.memory import load_like
 from .lang.staging import primitive
 from .lang.values import Pointer, as_vector
@@ -28,8 +29,8 @@ def _jitter(number: int, span: int) -> int:
     return offset
 
 
-@kernel
-def sample_nonzeros(x: Pointer, size: int) -> int:
+@inlined
+def estimated_nonzeros(x: Pointer, size: int) -> int:
     """Exactly if the array is no larger than the sample. Otherwise it reads a run in each of equal strata."""
     count = 0
     if size <= RUNS * RUN:
@@ -44,3 +45,8 @@ def sample_nonzeros(x: Pointer, size: int) -> int:
             return size
     estimate: int = quotient(count * size, RUNS * RUN)
     return estimate
+
+
+@kernel
+def sample_nonzeros(x: Pointer, size: int) -> int:
+    return estimated_nonzeros(x, size)
