@@ -13,6 +13,7 @@ except ImportError as error:
 
 from ._accelerate import accelerate
 from ._convolutions import conv1d, conv2d, conv3d
+from ._frozen.model import freeze
 from ._layers import (
     cross_entropy,
     dropout,
@@ -39,6 +40,7 @@ __all__ = [
     "conv3d",
     "cross_entropy",
     "dropout",
+    "freeze",
     "gelu",
     "layer_norm",
     "linear",

@@ -1,13 +1,14 @@
 """What PyTorch is doing around a call. All that the adapter reads of PyTorch's private state is read here."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
+from torch._dynamo.exc import TorchDynamoException
 from torch._functorch import config as compiler_config
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
@@ -17,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+CaptureError = TorchDynamoException
 
 PLAIN = (Tensor, torch.nn.Parameter)
 SYMBOLIC = (FakeTensor, FunctionalTensor)  # what tracers hold in place of data
@@ -152,3 +154,44 @@ def fuses_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
     """Whether PyTorch would take its fused kernel for this call, without dropout."""
     backend = torch._fused_sdp_choice(query, key, value, mask, enable_gqa=options.get("enable_gqa", False))
     return bool(backend != torch.nn.attention.SDPBackend.MATH.value)
+
+
+def never_compiled(function: Function) -> Function:
+    """Another's compiler breaks its graph here. Ours is turned on again within."""
+    return torch.compiler.disable(function)  # type: ignore[no-untyped-call,no-any-return]
+
+
+def is_being_lowered() -> bool:
+    """Whether a compiler's backend, and not only Dynamo, is following the calls."""
+    return get_proxy_mode() is not None
+
+
+def graph_break(module: torch.fx.GraphModule) -> str | None:
+    """Why Dynamo ended a graph before its function's end."""
+    cause: Any = module.compile_subgraph_reason
+    return cause.reason.strip().splitlines()[0] if cause.graph_break else None
+
+
+def without_subclass_guards(guards: Sequence[Any]) -> list[bool]:
+    """Which of Dynamo's guards to keep. Those on a frozen weight's insides run in Python, and can never fail."""
+
+    def is_needless(guard: Any) -> bool:
+        is_inside = guard.guard_type == "TENSOR_SUBCLASS_METADATA_MATCH" or guard.name.endswith(
+            (".inner", "flatten__()[0]")
+        )
+        return is_inside and "._parameters[" in guard.name
+
+    return [not is_needless(guard) for guard in guards]
+
+
+def forward_hooks(model: torch.nn.Module) -> Iterator[int]:
+    """The numbers of those that a call of the model runs."""
+    everyones = torch.nn.modules.module
+    yield from (*everyones._global_forward_pre_hooks, *everyones._global_forward_hooks)
+    for module in model.modules():
+        yield from (*module._forward_pre_hooks, *module._forward_hooks)
+
+
+def is_outermost(name: str) -> bool:
+    """Whether the graph that Dynamo is handing over starts in a function whose name starts so."""
+    return bool(torch._guards.TracingContext.get().traced_code[0].co_name.startswith(name))

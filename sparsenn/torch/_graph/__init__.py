@@ -1,0 +1,51 @@
+"""Turns a graph that Dynamo captured into programs of our launches, with PyTorch's own calls between them.
+
+    opening -> sizes -> effects -> formulas -> matching -> fusing -> padding -> stretches    once for each graph
+    binding -> steps, products, attention, tokens                                            once for each set of sizes
+
+The passes rewrite the graph in place. A call that is taken becomes a call of one of the steps.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from ..._planning.trace import is_tracing
+from .._context import graph_break, is_outermost
+from .._frozen.session import ENTRY_NAME, current
+from . import effects, formulas, fusing, matching, opening, padding, sizes, stretches
+from .running import run_traced
+
+
+def backend(module: fx.GraphModule, inputs: list[Any], **unused: Any) -> Callable[..., Any]:
+    graph = module.graph
+    reason = None if effects.keeps_its_shapes(graph) else "the graph changes a tensor's shape in place"
+    unskipped = reason if current.skips_padding else None
+    if reason is None:
+        opening.spell_out(graph)
+        symbols = sizes.Sizes(graph)
+        effects.drop_identities(graph)
+        effects.mark(graph)
+        formulas.replace(graph, symbols)
+        for node in list(graph.nodes):
+            matching.replace(node, symbols)
+            fusing.fuse(node, symbols)
+        fusing.join_siblings(graph, symbols)
+        if current.skips_padding:
+            is_whole = is_outermost(ENTRY_NAME) and not graph_break(module)
+            unskipped = padding.skip(graph) if is_whole else "its graph breaks, so not every use of a token can be seen"
+        stretches.gather(graph, symbols)
+        symbols.drop_unused()
+    compiled = fx.GraphModule(module, graph)
+    compiled.meta |= {"reason": reason, "interruption": graph_break(module), "unskipped": unskipped}
+    forward = compiled.forward
+
+    def run(*values: Any) -> Any:
+        current.has_run_a_graph = current.is_in_a_graph = True
+        try:
+            return run_traced(compiled, values) if is_tracing() else forward(*values)
+        finally:
+            current.is_in_a_graph = False
+
+    return run
