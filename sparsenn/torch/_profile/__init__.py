@@ -1,6 +1,8 @@
-"""Shows, layer by layer, what `accelerate` gains on a model."""
+"""Shows, layer by layer, what `accelerate` or `freeze` gains on a model."""
 
+import copy
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +11,8 @@ from torch import nn
 
 from ..._planning.trace import untraced
 from .._accelerate import accelerate
+from .._frozen.model import is_frozen, stock_view
+from .frozen import frozen_rows, timed_steps
 from .report import Profile, Times
 from .rows import make_rows
 from .state import Attributes, lazy_twin, left_as_it_was
@@ -29,14 +33,47 @@ def _first_step(model: nn.Module, stock: Attributes, args: tuple[Any, ...], kwar
     return forward_only
 
 
+def _turns() -> Iterator[str]:
+    """The sides, round after round, each first in turn."""
+    order, deadline = list(_SIDES), time.perf_counter() + _BUDGET_SECONDS
+    for rounds in range(1, _MOST_ROUNDS + 1):
+        yield from order
+        order.reverse()
+        if rounds >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            return
+
+
+def _profile_frozen(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Profile:
+    models = {"torch": copy.deepcopy(stock_view(model)), "sparsenn": model}
+    steps = {side: Step(each, args, kwargs, has_graph=False, has_backward=False) for side, each in models.items()}
+    totals, ours, theirs = {side: list[float]() for side in _SIDES}, [], []
+    buffers = [(tensor, tensor.clone()) for tensor in model.buffers() if type(tensor) is torch.Tensor]
+    with torch.random.fork_rng(devices=[]), untraced():
+        for step in steps.values():
+            step.run()
+        for side in _turns():
+            totals[side].append(steps[side].run())
+            if side == "torch":
+                steps[side].run(clocks := Watchers(models[side], observes=False))
+                theirs.append(clocks.seconds)
+            else:
+                ours.append(timed_steps(steps[side]))
+    for tensor, values in buffers:
+        tensor.data.copy_(values)
+    return Profile(totals, frozen_rows(ours, theirs), "Forward")
+
+
 def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
     """Time `model(*args, **kwargs)` with and without `accelerate`, and leave the model as it was.
 
     A model that is training also gets a backward pass: from its loss if it returns one, else from random gradients.
+    A frozen model is timed against the stock one.
     The result prints as a verdict and a table of layers, and has `.seconds`, with the keys "torch" and "sparsenn".
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"profile: model must be a torch.nn.Module, got {type(model).__name__}")
+    if is_frozen(model):
+        return _profile_frozen(model, args, kwargs)
     if (twin := lazy_twin(model)) is not None:
         with torch.random.fork_rng(devices=[]), untraced():
             Step(twin, args, kwargs, has_graph=True, has_backward=False).run()
@@ -54,14 +91,9 @@ def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:
 
         run("sparsenn")  # compiles the kernels, and warms the allocator
         run("sparsenn", findings := Watchers(model, observes=True))
-        order, deadline = list(_SIDES), time.perf_counter() + _BUDGET_SECONDS
-        for rounds in range(1, _MOST_ROUNDS + 1):
-            for side in order:
-                totals[side].append(run(side))  # without the clocks, which cost time
-                run(side, clocks := Watchers(model, observes=False))
-                layers[side].append(clocks.seconds)
-            order.reverse()
-            if rounds >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
-                break
+        for side in _turns():
+            totals[side].append(run(side))  # without the clocks, which cost time
+            run(side, clocks := Watchers(model, observes=False))
+            layers[side].append(clocks.seconds)
     passes = "Forward and backward" if step.has_backward else "Forward"
     return Profile(totals, make_rows(model, findings, layers), passes)

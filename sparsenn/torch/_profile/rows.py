@@ -11,10 +11,10 @@ from .._context import is_compiled, is_scripted
 from .report import Densities, Row
 from .steps import Watchers
 
-_MORE_ZEROS = "more zeros in the products, from pruned weights or ReLU inputs"
+MORE_ZEROS = "more zeros in the products, from pruned weights or ReLU inputs"
 _REMEDIES = {  # by a part of the reason
-    NO_ZEROS: _MORE_ZEROS,
-    "no clear gain": _MORE_ZEROS,
+    NO_ZEROS: MORE_ZEROS,
+    "no clear gain": MORE_ZEROS,
     TOO_SMALL: "a larger batch or input",
     "too few rows": "a larger batch or input",
     "float32": "float32 throughout",
