@@ -177,7 +177,7 @@ def without_subclass_guards(guards: Sequence[Any]) -> list[bool]:
 
     def is_needless(guard: Any) -> bool:
         is_inside = guard.guard_type == "TENSOR_SUBCLASS_METADATA_MATCH" or guard.name.endswith(
-            (".inner", "flatten__()[0]")
+            (".wrapped", "flatten__()[0]")
         )
         return is_inside and "._parameters[" in guard.name
 

@@ -61,7 +61,8 @@ def _eight(entry: Any) -> Vector:
 
 @primitive
 def _eight_from(entry: Any, step: Any) -> Vector:
-    return count_up(_INT32, _GROUP) * step + entry
+    entries: Vector = count_up(_INT32, _GROUP) * step + entry
+    return entries
 
 
 @primitive

@@ -9,6 +9,7 @@ An ordinary call packs and runs, and a frozen layer packs once. Both loops read 
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -53,7 +54,8 @@ _MOST_WINDOWS, _FEWEST_WINDOWS = 256, 96  # in a tile, over which each panel's f
 _SHALLOWEST_BLOCK, _CHUNK_REGISTERS = 128, 8
 
 
-class Prepared(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Prepared:
     """A gather that is ready to run. All their kernels start with the same five parameters."""
 
     workers: Workers

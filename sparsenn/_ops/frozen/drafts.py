@@ -91,7 +91,7 @@ def forward(
     def filling(step: Callable[..., None] | Step) -> Run:
         def run(out: Array | None, added: Any, source: Any, packed: Any, epilogue: Epilogue) -> Any:
             if added is not None:
-                epilogue = Epilogue(*epilogue[:3], to_dense(added, result.compute), *epilogue[4:6], True)  # type: ignore[call-arg, arg-type]
+                epilogue = Epilogue(*epilogue[:3], to_dense(added, result.compute), *epilogue[4:6], True)
             step(buffer := result.buffer(out), (added, source, packed), epilogue)  # type: ignore[arg-type]
             return result.from_buffer(buffer, out)
 

@@ -62,8 +62,8 @@ def _convolution_options(axes: int, shape: Shape, given: dict[str, Any]) -> dict
     along = steppings(axes, shape[2:], given["stride"], given["padding"], given["dilation"], allow_causal=axes == 1)
     _, stride, padding, dilation, _ = zip(*along, strict=True)
     layout = flag("channels_last", given["channels_last"])
-    padding = padding[0] if isinstance(padding[0], str) else padding
-    return {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "channels_last": layout}
+    pads = padding[0] if isinstance(padding[0], str) else padding
+    return {"stride": stride, "padding": pads, "dilation": dilation, "groups": groups, "channels_last": layout}
 
 
 class FrozenLayer:

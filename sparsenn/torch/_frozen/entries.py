@@ -29,13 +29,8 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     code = call.__code__.replace(co_name=f"{ENTRY_NAME}{next(_numbers)}")
     own = FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__}, closure=call.__closure__)
-    return torch.compile(
-        own,
-        backend=backend,
-        recompile_limit=_MOST_GRAPHS,
-        isolate_recompiles=True,
-        options={"guard_filter_fn": _context.without_subclass_guards},
-    )
+    limits: dict[str, Any] = {"recompile_limit": _MOST_GRAPHS, "isolate_recompiles": True}
+    return torch.compile(own, backend=backend, options={"guard_filter_fn": _context.without_subclass_guards}, **limits)
 
 
 def _needs_gradient(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """`freeze`: copies a model, and makes the copy refuse whatever would change its weights."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -57,7 +58,7 @@ def _reduce(model: nn.Module, protocol: int) -> tuple[Any, ...]:
     return partial(freeze, skip_padding=vars(model)["forward"].skips_padding), (stock_view(model),)
 
 
-_OVERRIDES = {
+_OVERRIDES: dict[str, Callable[..., Any]] = {
     "train": _train,
     "load_state_dict": _load_state_dict,
     "_apply": _apply,
@@ -106,7 +107,7 @@ def _apply_pruning(module: nn.Module) -> None:
         if isinstance(hook, prune.BasePruningMethod) and type(hook).apply_mask is prune.BasePruningMethod.apply_mask:
             name = hook._tensor_name
             if isinstance(getattr(module, f"{name}_orig"), FrozenWeight):
-                setattr(module, name, FrozenWeight.of(hook.apply_mask(module)))
+                setattr(module, name, FrozenWeight.of(hook.apply_mask(module)))  # type: ignore[no-untyped-call]
                 module._buffers[f"{name}_mask"] = FrozenWeight.of(getattr(module, f"{name}_mask"))
                 del module._forward_pre_hooks[number]
 

@@ -53,7 +53,7 @@ class _Held:
 class FrozenWeight(Tensor):
     """Reading it, or a view of it, gives its values. Writing raises.
 
-    Dynamo sees a tensor subclass by its `inner` tensor. For our own capture that is an empty stand-in.
+    Dynamo sees a tensor subclass by its `wrapped` tensor. For our own capture that is an empty stand-in.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -71,17 +71,17 @@ class FrozenWeight(Tensor):
         return cls._wrapping(plain.new_empty(0), _Held(plain), plain.shape, plain.stride())
 
     @property
-    def inner(self) -> Tensor:
+    def wrapped(self) -> Tensor:
         return self._inner if self._held is None or current.is_captured else self._held.values()
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["inner"], None
+        return ["wrapped"], None
 
     @classmethod
     def __tensor_unflatten__(
         cls, tensors: dict[str, Tensor], context: None, shape: Any, strides: Any
     ) -> "FrozenWeight":
-        return cls._wrapping(tensors["inner"], None, shape, strides)
+        return cls._wrapping(tensors["wrapped"], None, shape, strides)
 
     def _plain(self) -> Tensor:
         if self._held is not None:
@@ -123,7 +123,7 @@ class FrozenWeight(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return torch.nn.Parameter(self._copy(), False) if isinstance(self, torch.nn.Parameter) else self._copy()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"frozen {self._plain()!r}"
 
     def numpy(self, *, force: bool = False) -> Any:

@@ -20,6 +20,7 @@ from ..._runtime.program import Buffer, Program, Recorder
 from ..._runtime.threads import recording, run_kernel
 from ..._storage.copying import SECONDS_PER_BYTE
 from ..._storage.sparse import Shape
+from .nodes import substituted
 
 Value = TypeVar("Value")
 
@@ -107,9 +108,9 @@ class Binding:
                 axes.append([size, to, origin])
         across, *others = axes or [[1, 1, 1]]
         down, *outer = sorted(others, key=lambda axis: axis[2] != 1) or [[1, 0, 0]]
-        to, origin = (Strided(x.numpy(), down[side], across[side]) for side, x in [(1, target), (2, source)])
+        sides = [Strided(x.numpy(), down[side], across[side]) for side, x in [(1, target), (2, source)]]
         count = -(-down[0] // ROWS_AT_ONCE) * math.prod([axis[0] for axis in outer]) if across[0] else 0
-        arguments = to, origin, down[0], across[0], np.array(outer, np.int64), len(outer)
+        arguments = *sides, down[0], across[0], np.array(outer, np.int64), len(outer)
         run_kernel(copy_strided, arguments, count, 4 * target.nbytes * SECONDS_PER_BYTE)
         return target
 
@@ -154,11 +155,11 @@ def bind(graph: fx.Graph, inputs: Inputs[fx.Node], given: Inputs[Any]) -> Bound:
     with untraced(), recording(binding.recorder.add):
         for node in graph.nodes:
             if node.op.startswith("call"):
-                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                args, kwargs = substituted((node.args, node.kwargs), values.__getitem__)
                 function = getattr(Tensor, node.target) if node.op == "call_method" else node.target
                 values[node] = function(*args, **kwargs)
                 end_step(node.meta["layers"], node.meta["fused"], kwargs.get("x"))
-        wanted = fx.map_arg(end.args[0], values.__getitem__)
+        wanted = substituted(end.args[0], values.__getitem__)
         external = [binding.buffer_of(x) for x in tensors]
         external += _results(binding, wanted, external)
         end_step([], ["copy"], None)
@@ -166,7 +167,7 @@ def bind(graph: fx.Graph, inputs: Inputs[fx.Node], given: Inputs[Any]) -> Bound:
 
     def place(x: Tensor) -> Place:
         base, offset = places[binding.buffer_of(x)]
-        return Place(base, offset + x.storage_offset() * x.itemsize, tuple(x.shape), x.stride())
+        return Place(base, offset + int(x.storage_offset()) * x.itemsize, tuple(x.shape), x.stride())
 
     notes = [note if note.source is None else note._replace(source=place(note.source)) for note in notes]
     return Bound(program, [(tuple(x.shape), tuple(strides)) for x, strides in wanted], notes, given.weights)

@@ -47,7 +47,7 @@ def drop_identities(graph: fx.Graph) -> None:
 
 def _storages(value: Any) -> set[Any]:
     tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
-    return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}  # type: ignore[no-untyped-call]
 
 
 def _may_write_secretly(node: fx.Node, name: str) -> bool:

@@ -71,7 +71,7 @@ def _is_last_axis(axis: Any, node: Any) -> bool:
 
 
 def _attention(node: fx.Node, found: Found) -> Found | None:
-    """Takes the scores apart, from the outside in: up to two additions, scalings, and the product of queries and keys."""
+    """Takes the scores apart from the outside: up to two additions, scalings, and the product of queries and keys."""
     scores, scale, masks, epoch = found["scores"], 1.0, list[Any](), node.meta["epoch"]
     if len(node.args[0].users) > 1 or not _is_last_axis(found["axis"], scores):  # type: ignore[union-attr]
         return None

@@ -31,7 +31,7 @@ def _absorb(node: fx.Node, earlier: fx.Node, arguments: dict[str, Any]) -> None:
 
 
 def _join_epilogue(node: fx.Node) -> None:
-    own = dict(node.kwargs)
+    own: dict[str, Any] = dict(node.kwargs)
     sides = [own]
     if "residual" in own:
         sides.append(own | {"x": own["residual"], "residual": own["x"]})
@@ -63,16 +63,11 @@ def _zero_pads(input: Any, pad: Any, mode: Any = "constant", value: Any = None) 
     return list(pad) if is_plain and mode == "constant" and value in (None, 0) else None
 
 
-def _join_padding(node: fx.Node) -> None:
-    x: Any = node.kwargs["x"]
-    stride, padding, *others = node.kwargs["geometry"]  # type: ignore[misc]
-    if (
-        name_of(x) != "pad"
-        or not x.args
-        or not _is_only_for(x, node)
-        or isinstance(padding, str)
-        or obstacle(x.args[0])
-    ):
+def _join_padding(node: Any) -> None:
+    x = node.kwargs["x"]
+    stride, padding, *others = node.kwargs["geometry"]
+    is_padded = name_of(x) == "pad" and x.args and _is_only_for(x, node)
+    if not is_padded or isinstance(padding, str) or obstacle(x.args[0]):
         return
     if (pads := _zero_pads(*x.args, **x.kwargs)) is not None and len(pads) <= 2 * len(stride):
         pads += [0] * (2 * len(stride) - len(pads))  # they count from the last axis

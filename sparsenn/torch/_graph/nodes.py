@@ -3,12 +3,13 @@
 import math
 import operator
 import re
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.nn import functional
 
 from .._context import SYMBOLIC
@@ -94,3 +95,8 @@ def layers_of(node: Node) -> list[str]:
         node.meta["layers"] = [".".join(word for word in words if word not in _NOT_NAMES)]
     layers: list[str] = node.meta["layers"]
     return layers
+
+
+def substituted(arguments: Any, value_of: Callable[[Node], Any]) -> Any:
+    """Nested arguments, with a value in each node's place."""
+    return map_arg(arguments, value_of)

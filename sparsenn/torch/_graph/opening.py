@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from .nodes import example, obstacle
+from .nodes import example, obstacle, substituted
 
 
 def _attention(x: Any, width: int, heads: int, weights: list[Any], allowed: Any) -> Any:
-    parts = functional.linear(x, *weights[:2]).unflatten(2, (3 * heads, width // heads)).transpose(1, 2)
+    joint: Any = functional.linear(x, *weights[:2])
+    parts = joint.unflatten(2, (3 * heads, width // heads)).transpose(1, 2)
     query, key, value = (parts[:, start : start + heads] for start in (0, heads, 2 * heads))
     attended = functional.scaled_dot_product_attention(query, key, value, allowed)
     return functional.linear(attended.transpose(1, 2).flatten(2), *weights[2:])
@@ -28,11 +29,11 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
         wide = functional.linear(x, *widening)
         return functional.linear(functional.gelu(wide) if uses_gelu else functional.relu(wide), *narrowing)
 
-    for block, norm in [(attend, first_norm), (feed_forward, second_norm)]:
+    for block, (scale, shift) in [(attend, first_norm), (feed_forward, second_norm)]:
         if is_norm_first:
-            x = block(functional.layer_norm(x, (width,), *norm, eps)) + x
+            x = block(functional.layer_norm(x, (width,), scale, shift, eps)) + x
         else:
-            x = functional.layer_norm(block(x) + x, (width,), *norm, eps)
+            x = functional.layer_norm(block(x) + x, (width,), scale, shift, eps)
     return x
 
 
@@ -58,7 +59,7 @@ class _WithExamples(fx.proxy.GraphAppendingTracer):
 def _spell_out(node: fx.Node, function: Callable[..., Any], mask_at: int, mask_type: Any, known: dict[Any, Any]) -> Any:
     """The fused calls take any nonzero in a mask for True, which excludes. Layers share a mask until a write."""
     tracer = _WithExamples(node)
-    arguments: list[Any] = list(fx.map_arg(node.args, lambda used: fx.Proxy(used, tracer)))
+    arguments: list[Any] = list(substituted(node.args, lambda used: fx.Proxy(used, tracer)))
     with node.graph.inserting_before(node), example(node.args[0]).fake_mode:
         if (mask := node.args[mask_at]) is not None:
             if (mask, mask_type) not in known:

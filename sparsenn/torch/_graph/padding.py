@@ -140,9 +140,9 @@ class _Proof:
         is_copy = name == "cat" and node.args and len(_parts(node)) == 1
         if (is_copy or name in _CELL_BY_CELL) and len(axes) == 1 and shapes == {shape_of(node)}:
             return axes.pop()
-        if name in _ALONG_THE_LAST and wrong == [node.args[0]] and axes == {self.rows(wrong[0])}:
-            if name == "linear" or len(node.args[1]) == 1:  # type: ignore[arg-type]
-                return self.rows(node)
+        is_by_rows = name in _ALONG_THE_LAST and wrong == [node.args[0]] and axes == {self.rows(wrong[0])}
+        if is_by_rows and (name == "linear" or len(node.args[1]) == 1):  # type: ignore[arg-type]
+            return self.rows(node)
         raise _Unproven
 
 
@@ -179,16 +179,14 @@ def skip(graph: fx.Graph) -> str | None:
                 if shape_of(node)[0:3:2] != proof.sizes or any(proof.rows(each) is None for each in _projections(node)):
                     raise _Unproven
                 node.meta["masks_itself"] = True
-            if node.op != "output" and (
-                node in sources or node in layers or any(x in proof.axes for x in node.all_input_nodes)
-            ):
-                if (axes := proof.follow(node)) is not None:
-                    proof.axes[node] = axes
+            is_reached = node in sources or node in layers or any(x in proof.axes for x in node.all_input_nodes)
+            if is_reached and node.op != "output" and (axes := proof.follow(node)) is not None:
+                proof.axes[node] = axes
         except _Unproven:
             name = node.meta["fused"][0] if node.meta.get("fused") else name_of(node) or node.target
             return f"a padded token may reach another's output through {name}"
 
-    samples, _, length, _ = first.kwargs["shape"]  # type: ignore[misc]
+    samples, _, length, _ = first.kwargs["shape"]
     with graph.inserting_before(ready.next):
         kept = graph.call_function(tokens.to_keep, (samples, length, masks, proof.positions))
         table, count = (graph.call_function(operator.getitem, (kept, at)) for at in (0, 1))

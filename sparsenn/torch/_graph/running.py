@@ -30,7 +30,7 @@ class Timed(NamedTuple):
 
 def _density(place: Place, bases: list[int]) -> float:
     cells = (ctypes.c_float * span(place.shape, place.strides)).from_address(bases[place.base - 1] + place.offset)
-    x = np.ndarray(place.shape, np.float32, cells, 0, [4 * stride for stride in place.strides])
+    x = np.ndarray(place.shape, np.float32, memoryview(cells), 0, [4 * stride for stride in place.strides])
     return estimate_nonzeros(x) / x.size
 
 
@@ -82,6 +82,8 @@ class Stretch:
 
 
 class _Tracing(fx.Interpreter):
+    module: fx.GraphModule
+
     def run_node(self, node: fx.Node) -> Any:
         start, value = time.perf_counter(), super().run_node(node)
         name = name_of(node) or getattr(node.target, "__name__", str(node.target))

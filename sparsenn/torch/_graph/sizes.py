@@ -29,8 +29,8 @@ class Sizes:
             if isinstance(value := example(node), torch.SymInt):
                 self._nodes[value.node.expr] = node
             elif isinstance(value, Tensor) and not value.is_nested:
-                symbolic = [(axis, size) for axis, size in enumerate(value.shape) if isinstance(size, torch.SymInt)]
-                self._axes |= {size.node.expr: (node, axis) for axis, size in symbolic}
+                shape: Iterable[Any] = value.shape
+                self._axes |= {size.node.expr: (node, axis) for axis, size in enumerate(shape) if type(size) is not int}
         for node in nodes:
             is_size = isinstance(example(node), torch.SymInt) and name_of(node) and self.are_known([example(node)])
             if is_size and node.users:

@@ -68,11 +68,11 @@ def _finish(x: Tensor, last_step: Epilogue, y: Tensor, channels: int, inner: int
 
 def rows_of(binding: Binding, x: Tensor, tokens: Any) -> Tensor:
     """As a matrix. If padding is skipped, only the rows of the kept tokens."""
-    return reshape(binding, x=x, shape=(-1, x.shape[-1]))[: Kept(*tokens).count if tokens else None]
+    return reshape(binding, x=x, shape=(-1, x.shape[-1]))[: Kept(*tokens).computed if tokens else None]
 
 
 def _memory_order(x: Tensor) -> list[int]:
-    return sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
+    return sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
 
 
 def pointwise(

@@ -27,13 +27,13 @@ _ROW_UNIT = 6
 
 class Kept(NamedTuple):
     table: Tensor
-    count: int
+    computed: int
     samples: int
     length: int
 
     @property
     def skips(self) -> bool:
-        return self.count < self.samples * self.length
+        return self.computed < self.samples * self.length
 
     def parts(self) -> list[Array]:
         """For each kept token, its place among all; for each token, its place among the kept or -1; for each kept
@@ -59,7 +59,7 @@ def to_keep(samples: int, length: int, masks: Sequence[Any], positions: Sequence
     for position in positions:
         kept[:, position] = True
     for live in pairs:  # a query whose keys all have the lowest score weighs them evenly, padding included
-        kept[(kept & ~live.any(3).all(1)).any(1) | ~kept.any(1)] = True
+        kept[(kept & ~np.all(live.any(3), axis=1)).any(1) | ~kept.any(1)] = True
 
     # Some padding is computed after all, so that a few counts serve every batch.
     real, step = np.count_nonzero(kept), _ROW_UNIT * math.ceil(kept.size / _MOST_COUNTS / _ROW_UNIT)
@@ -85,7 +85,7 @@ def _moved(binding: Binding, x: Tensor, axes: tuple[int, ...], picks: Array, cou
 
 def pack(binding: Binding, *, x: Tensor, axes: tuple[int, ...] | None, tokens: Any) -> Tensor:
     kept = Kept(*tokens)
-    return _moved(binding, x, axes or tuple(range(x.dim() - 1)), kept.parts()[0], kept.count) if kept.skips else x
+    return _moved(binding, x, axes or tuple(range(x.dim() - 1)), kept.parts()[0], kept.computed) if kept.skips else x
 
 
 def unpack(binding: Binding, *, x: Tensor, axes: tuple[int, ...], tokens: Any) -> Tensor:
