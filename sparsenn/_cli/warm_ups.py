@@ -4,11 +4,14 @@ To cover something that isn't an op, add a function of the dtype to `WARM_UPS`. 
 """
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
+from .._ops.frozen.layer import ACTIVATIONS, freeze
+from .._ops.products.panels import lanes_for
 from .._ops.sampling import as_rows, normal, random_csr
 from .._planning.dispatch import Method
 from .._planning.spec import SPECS, Arguments, Op
@@ -76,4 +79,38 @@ def _transformer_layers(dtype: DType) -> None:
         _layer("linear", (256, inputs), (outputs, inputs), dtype)
 
 
-WARM_UPS: list[Callable[[DType], None]] = [_image_layers, _narrow_layers, _transformer_layers]
+def _frozen_layers(dtype: DType) -> None:
+    """A frozen layer's kernels follow from its activation, how its weight is held, and its last strip's width."""
+    lanes, x = lanes_for(dtype), normal((8, 16), dtype)
+    for activation in ACTIVATIONS:
+        freeze(SPECS["linear"].forward, normal((lanes, 16), dtype), activation=activation)(x)
+
+    def run(inputs: int, outputs: int, kernel: int, groups: int = 1, kept: float = 1.0) -> None:
+        weight = _activations((outputs, inputs // groups, kernel, kernel), kept, dtype)
+        layer = freeze(SPECS["conv2d"].forward, weight, groups=groups, channels_last=True)
+        for density in _ACTIVATION_DENSITIES:
+            layer(_activations((1, 12, 12, inputs), density, dtype))
+
+    for registers in range(1, 9):
+        run(16, registers * lanes, 1)
+    for inputs, kernel in ((256, 1), (16, 3), (256, 3)):
+        run(inputs, 8 * lanes, kernel)
+    for size in (1, 2, 4, 8, 16):
+        run(32, 32, 3, groups=32 // size)
+    run(16, 16, 3, kept=0.1)
+
+
+def _frozen_models(dtype: DType) -> None:
+    if dtype == np.float32 and find_spec("torch"):
+        from ..torch._frozen.warm_up import run_every_step
+
+        run_every_step()
+
+
+WARM_UPS: list[Callable[[DType], None]] = [
+    _image_layers,
+    _narrow_layers,
+    _transformer_layers,
+    _frozen_layers,
+    _frozen_models,
+]

@@ -18,25 +18,34 @@ from . import effects, formulas, fusing, matching, opening, padding, sizes, stre
 from .running import run_traced
 
 
+def _rewrite(module: fx.GraphModule) -> str | None:
+    """Returns why no padding is skipped, if that was asked for."""
+    graph, unskipped = module.graph, None
+    opening.spell_out(graph)
+    symbols = sizes.Sizes(graph)
+    effects.drop_identities(graph)
+    effects.mark(graph)
+    formulas.replace(graph, symbols)
+    for node in list(graph.nodes):
+        matching.replace(node, symbols)
+        fusing.fuse(node, symbols)
+    fusing.join_siblings(graph, symbols)
+    if current.skips_padding:
+        is_whole = is_outermost(ENTRY_NAME) and not graph_break(module)
+        unskipped = padding.skip(graph) if is_whole else "its graph breaks, so not every use of a token can be seen"
+    stretches.gather(graph, symbols)
+    symbols.drop_unused()
+    return unskipped
+
+
 def backend(module: fx.GraphModule, inputs: list[Any], **unused: Any) -> Callable[..., Any]:
     graph = module.graph
     reason = None if effects.keeps_its_shapes(graph) else "the graph changes a tensor's shape in place"
     unskipped = reason if current.skips_padding else None
-    if reason is None:
-        opening.spell_out(graph)
-        symbols = sizes.Sizes(graph)
-        effects.drop_identities(graph)
-        effects.mark(graph)
-        formulas.replace(graph, symbols)
-        for node in list(graph.nodes):
-            matching.replace(node, symbols)
-            fusing.fuse(node, symbols)
-        fusing.join_siblings(graph, symbols)
-        if current.skips_padding:
-            is_whole = is_outermost(ENTRY_NAME) and not graph_break(module)
-            unskipped = padding.skip(graph) if is_whole else "its graph breaks, so not every use of a token can be seen"
-        stretches.gather(graph, symbols)
-        symbols.drop_unused()
+    try:
+        unskipped = unskipped if reason else _rewrite(module)
+    except LookupError as error:  # which Dynamo would pass on as the model's own
+        raise RuntimeError(repr(error)) from error
     compiled = fx.GraphModule(module, graph)
     compiled.meta |= {"reason": reason, "interruption": graph_break(module), "unskipped": unskipped}
     forward = compiled.forward

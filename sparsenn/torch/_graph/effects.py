@@ -58,6 +58,14 @@ def _may_write_secretly(node: fx.Node, name: str) -> bool:
     return name.startswith("_") or any(word in name for word in _SECRET_WRITERS)
 
 
+def _always_copies(node: fx.Node, name: str) -> bool:
+    source, *others = map(example, node.all_input_nodes)
+    if name == "getitem":
+        return isinstance(source, Tensor) and any(isinstance(index, Tensor) and index.dim() for index in others)
+    is_static = name == "contiguous" and all(type(size) is int for size in (*source.shape, *source.stride()))
+    return is_static and len(node.args) == 1 and not node.kwargs and not source.is_contiguous()
+
+
 def _is_barrier(node: fx.Node) -> bool:
     name, value = name_of(node), example(node)
     if node.op in ("placeholder", "get_attr") or node.meta.get("is_size"):
@@ -67,7 +75,8 @@ def _is_barrier(node: fx.Node) -> bool:
     is_aliased = bool(_storages(value) & _storages(list(map(example, node.all_input_nodes))))
     is_in_place = name in _AUGMENTED or (name.endswith("_") and not hasattr(operator, name))
     if not is_in_place and (not is_aliased or name in VIEWS or name in _CONVERSIONS or name == "getattr"):
-        node.meta["is_fresh"] = not is_aliased and name not in VIEWS and name not in _CONVERSIONS
+        may_be_a_view = name in _CONVERSIONS or (name in VIEWS and not _always_copies(node, name))
+        node.meta["is_fresh"] = not is_aliased and not may_be_a_view
         return False
     # It writes to its first argument. If nothing else ever sees that, it might as well make a new tensor.
     target = node.args[0] if node.args else None

@@ -37,7 +37,7 @@ _WEIGHED = ("matmul", ("softmax", "scores", "axis"), "value")
 
 def _arguments(node: fx.Node) -> list[Any] | None:
     keywords = {name: value for name, value in node.kwargs.items() if value is not None and name != "_stacklevel"}
-    if name_of(node) == "softmax" and keywords.get("dtype") is getattr(example(node.args[0]), "dtype", 0):
+    if name_of(node) == "softmax" and node.args and keywords.get("dtype") is getattr(example(node.args[0]), "dtype", 0):
         del keywords["dtype"]
     in_order = [keywords.pop(name) for name in ("dim", "keepdim") if name in keywords]
     return None if keywords else [*node.args, *in_order]

@@ -5,6 +5,7 @@ stretch is always a new tensor with PyTorch's strides: a view that PyTorch's cal
 """
 
 import operator
+from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from .sizes import Sizes
 
 
 def _is_integer(node: fx.Node) -> bool:
-    return bool(node.meta.get("is_size")) or isinstance(example(node), int | torch.SymInt)
+    return bool(node.meta.get("is_size")) or type(example(node)) in (int, torch.SymInt)
 
 
 def _is_view_of(node: fx.Node, members: dict[fx.Node, None], sizes: Sizes) -> bool:
@@ -27,9 +28,9 @@ def _is_view_of(node: fx.Node, members: dict[fx.Node, None], sizes: Sizes) -> bo
         return False
     if node.meta.get("reads_padded"):  # and so needs its tokens back in their places
         return False
-    if name_of(node) == "getitem":  # a list or a truth value among the indices would make a copy
+    if name_of(node) == "getitem":  # any other index, such as a list or a truth value, makes a copy
         indices = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
-        if any(isinstance(index, list | tuple | bool) for index in indices):
+        if not all(type(index) in (int, slice, NoneType, EllipsisType, fx.Node) for index in indices):
             return False
     has_parts = isinstance(example(node), tuple | list)
     is_plain = has_parts or (not obstacle(node) and sizes.are_known(example(node).shape))
