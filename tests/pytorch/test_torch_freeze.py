@@ -99,6 +99,7 @@ ROWS = {
     "residual and activation": (lambda m, x: F.gelu(m.a(x) + x), "linear + add + gelu"),
     "one layer twice": (lambda m, x: m.a(m.a(x).relu()), "linear + relu"),
     "siblings": (lambda m, x: m.a(x) - m.b(x), "linear + linear"),
+    "siblings with a call between": (lambda m, x: m.a(x).tanh() * m.b(x), "linear + linear"),
     "transposed weight": (lambda m, x: m.a(x) @ m.a.weight, "matmul"),
     "results that are views": (lambda m, x: m.b(m.a(x).transpose(0, 1))[1:, :, ::2], "linear"),
     "index by a list": (lambda m, x: m.b(m.a(x)[:, [1, 0]]), "linear"),
@@ -126,7 +127,7 @@ def every_image_step(m, x):
     x = F.max_pool2d(F.relu(m.bn(m.stem(F.pad(x, (0, 1, 0, 1))))), 3, 2, 1)
     y = F.relu6(m.depthwise(x))
     y = y * F.hardsigmoid(m.squeeze(y.mean((2, 3), True)))
-    return torch.cat([F.hardswish(m.grouped(y) + x), m.wide((x - 1).relu())], 1), m.pruned(x).view(-1)
+    return torch.cat([F.hardswish(m.grouped(y) + x), m.wide((x - 1).relu())], 1), m.pruned(x).reshape(-1)
 
 
 @pytest.mark.kernels
@@ -234,6 +235,11 @@ def test_changes_are_refused(change):
     frozen = freeze(small_network()).eval().float().to("cpu")
     with pytest.raises(ValueError, match="accelerate"):
         change(frozen)
+
+
+def test_a_weight_shares_no_memory():
+    with pytest.raises((BufferError, RuntimeError)):
+        torch.from_dlpack(freeze(small_network())[0].weight.detach()).zero_()
 
 
 def test_a_write_to_a_small_parameter_takes_effect():
@@ -345,6 +351,24 @@ def test_pytorchs_own_encoder_skips_padding():
         expected = copy.deepcopy(stock).double()(x.double(), src_key_padding_mask=~mask)
         torch.testing.assert_close(found[mask], expected[mask].float(), rtol=1e-4, atol=2e-5)
         assert decision.path == "sparse"
+
+
+def test_pytorchs_own_encoder_takes_a_mask():
+    stock, x = encoder(), torch.randn(2, 12, 32)
+    assert "linear + relu" in assert_same(freeze(stock), stock, x, mask=torch.randn(12, 12) > 1)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_layer_that_breaks_the_graph():
+    stock = nn.Sequential(nn.Linear(16, 16), nn.LSTM(16, 8))
+    assert_same(freeze(stock), stock, torch.randn(3, 2, 16))
+
+
+def test_whispers_encoder():
+    whisper = pytest.importorskip("transformers.models.whisper.modeling_whisper")
+    sizes = {"d_model": 32, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 64}
+    stock = whisper.WhisperEncoder(whisper.WhisperConfig(**sizes, num_mel_bins=8, max_source_positions=10))
+    assert "linear + linear + linear" in assert_same(freeze(stock), stock, torch.randn(2, 8, 20))
 
 
 def test_a_model_that_reads_its_padding_keeps_its_answer():

@@ -31,7 +31,7 @@ class EncoderForward:
         self, src: Tensor, mask: Tensor | None = None, src_key_padding_mask: Tensor | None = None, is_causal: Any = None
     ) -> Tensor:
         encoder, padding = self._encoder, src_key_padding_mask
-        arguments = encoder, src, mask, padding, is_causal
+        arguments = encoder, src, mask, padding, bool(is_causal)  # only a hint, and finding it breaks the graph
         may_nest = (
             encoder.use_nested_tensor and torch.backends.mha.get_fastpath_enabled() and not encoder.layers[0].training
         )

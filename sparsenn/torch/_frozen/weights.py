@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..._ops.frozen.weights import PackedWeight
 from ..._storage.operands import FLOAT32
-from .._context import is_being_lowered
+from .._context import is_being_lowered, never_compiled
 from .session import current
 
 ADVICE = "freeze the changed model again, or use sparsenn.torch.accelerate"
@@ -64,6 +64,7 @@ class FrozenWeight(Tensor):
     def _wrapping(cls, inner: Tensor, held: _Held | None, shape: Any, strides: Any) -> "FrozenWeight":
         weight = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=inner.dtype, device=inner.device)
         weight._inner, weight._held = inner, held
+        torch._C._set_throw_on_mutable_data_ptr(weight)  # or a writer in C++ would be given a null pointer
         return weight
 
     @classmethod
@@ -93,6 +94,7 @@ class FrozenWeight(Tensor):
         return self._inner.new_empty_strided(self.shape, self.stride())
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0] if args else None, kwargs or {}
         for at, parameter in enumerate(func._schema.arguments):
@@ -114,6 +116,7 @@ class FrozenWeight(Tensor):
             else result
         )
 
+    @never_compiled
     def _copy(self) -> Tensor:
         return self._plain().clone()
 
@@ -132,7 +135,10 @@ class FrozenWeight(Tensor):
         return array
 
     def tolist(self) -> Any:
-        return self._plain().tolist()
+        return self._copy().tolist()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        raise BufferError("a frozen model's weight has no memory to share; pass weight.clone()")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":

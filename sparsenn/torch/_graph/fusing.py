@@ -107,3 +107,4 @@ def join_siblings(graph: fx.Graph, sizes: Sizes) -> None:
         joint.meta["layers"] = [layer for node in family for layer in layers_of(node)]
         for node, (start, stop) in zip(family, pairwise(edges), strict=True):
             become(node, steps.columns, [], x=joint, start=start, stop=stop)
+            joint.append(node)  # so that no stretch ends between them: `joint` has no example of its own

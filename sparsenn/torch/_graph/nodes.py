@@ -22,7 +22,7 @@ _NOT_NAMES = ("_modules", "__self__", "getattr", "L", "function", "_encoder")
 @cache
 def _names() -> dict[int, str]:
     """Of the functions whose effects their names tell. Where two modules share one, `functional`'s name counts."""
-    modules = (math, operator, torch.linalg, torch.special, torch, functional)
+    modules = (math, operator, torch._C._nn, torch.linalg, torch.special, torch, functional)
     functions = {id(value): name for module in modules for name, value in vars(module).items() if callable(value)}
     return {key: name.strip("_") if name.endswith("__") else name for key, name in functions.items()} | {
         id(getattr): "getattr"
