@@ -42,7 +42,7 @@ def inference(model, *args, **kwargs):
     return Workload(model, run, partial(engines.as_peers, model, *args, **kwargs))
 
 
-def _load(kind, name):
+def load(kind, name):
     return getattr(pytest.importorskip("transformers"), kind).from_pretrained(name)
 
 
@@ -50,28 +50,28 @@ def _tokens(name, length, batch=2):
     """Passages of Python's language reference."""
     chosen = ("execmodel", "types", "assignment", "calls", "comparisons", "exceptions", "function", "import")
     texts = [" ".join(topics[topic].split()) for topic in chosen[:batch]]
-    return dict(_load("AutoTokenizer", name)(texts, max_length=length, truncation=True, return_tensors="pt"))
+    return dict(load("AutoTokenizer", name)(texts, max_length=length, truncation=True, return_tensors="pt"))
 
 
 def _encoder(kind, name, batch, length):
-    return inference(_load(kind, name), **_tokens(name, length, batch))
+    return inference(load(kind, name), **_tokens(name, length, batch))
 
 
 def _encoder_loss(kind, name):
-    inputs, model = _tokens(name, 512), _load(kind, name)
+    inputs, model = _tokens(name, 512), load(kind, name)
     weights = torch.randn(2, 512, model.config.hidden_size)  # a loss to which every output matters
     return Workload(model, lambda model: model(**inputs).last_hidden_state * weights)
 
 
 def _language_model(name):
     inputs = _tokens(name, 512)
-    return Workload(_load("AutoModelForCausalLM", name), lambda model: model(**inputs, labels=inputs["input_ids"]).loss)
+    return Workload(load("AutoModelForCausalLM", name), lambda model: model(**inputs, labels=inputs["input_ids"]).loss)
 
 
 def _generator(kind, name, batch):
     import generation
 
-    inputs, model = _tokens(name, 16, batch), _load(kind, name)
+    inputs, model = _tokens(name, 16, batch), load(kind, name)
     return Workload(
         model,
         lambda model: [model.generate(**inputs, min_new_tokens=16, max_new_tokens=16)],
@@ -90,7 +90,7 @@ def photographs(batch):
 
 
 def _resnet(batch):
-    return inference(_load("AutoModelForImageClassification", "microsoft/resnet-50"), photographs(batch))
+    return inference(load("AutoModelForImageClassification", "microsoft/resnet-50"), photographs(batch))
 
 
 def _lenet():
@@ -118,8 +118,8 @@ def _small_network(batch):
     return inference(nn.Sequential(*layers), torch.randn(batch, 16))
 
 
-_t5, _minilm = partial(_encoder, "T5EncoderModel", T5), partial(_encoder, "AutoModel", MINILM)
-_gpt2_text, _t5_text = (
+t5, minilm = partial(_encoder, "T5EncoderModel", T5), partial(_encoder, "AutoModel", MINILM)
+gpt2_text, t5_text = (
     partial(_generator, "AutoModelForCausalLM", GPT2),
     partial(_generator, "AutoModelForSeq2SeqLM", T5),
 )
@@ -133,15 +133,15 @@ TRAINING = {
 INFERENCE = {
     "ResNet-50, inference, one image": (0.95, partial(_resnet, 1)),
     "ResNet-50, inference, batch 8": (1.15, partial(_resnet, 8)),
-    "T5-small encoder, inference, 1 × 128 tokens": (0.95, partial(_t5, 1, 128)),
-    "T5-small encoder, inference": (1.2, partial(_t5, 2, 512)),
-    "MiniLM, inference, 1 × 12 tokens": (0.95, partial(_minilm, 1, 12)),
-    "MiniLM, inference, 2 × 12 tokens": (0.95, partial(_minilm, 2, 12)),
-    "MiniLM, inference": (0.95, partial(_minilm, 2, 512)),
-    "DistilGPT-2, generating 16 tokens": (0.95, partial(_gpt2_text, 1)),
-    "DistilGPT-2, generating 16 tokens, batch 8": (0.95, partial(_gpt2_text, 8)),
-    "T5-small, generating 16 tokens": (0.95, partial(_t5_text, 1)),
-    "T5-small, generating 16 tokens, batch 8": (0.95, partial(_t5_text, 8)),
+    "T5-small encoder, inference, 1 × 128 tokens": (0.95, partial(t5, 1, 128)),
+    "T5-small encoder, inference": (1.2, partial(t5, 2, 512)),
+    "MiniLM, inference, 1 × 12 tokens": (0.95, partial(minilm, 1, 12)),
+    "MiniLM, inference, 2 × 12 tokens": (0.95, partial(minilm, 2, 12)),
+    "MiniLM, inference": (0.95, partial(minilm, 2, 512)),
+    "DistilGPT-2, generating 16 tokens": (0.95, partial(gpt2_text, 1)),
+    "DistilGPT-2, generating 16 tokens, batch 8": (0.95, partial(gpt2_text, 8)),
+    "T5-small, generating 16 tokens": (0.95, partial(t5_text, 1)),
+    "T5-small, generating 16 tokens, batch 8": (0.95, partial(t5_text, 8)),
     "five layers of width 16, one sample": (0.95, partial(_small_network, 1)),
     "five layers of width 16, batch 256": (0.95, partial(_small_network, 256)),
 }
@@ -165,8 +165,8 @@ def _build(name):
     return workload, partial(_step, run=workload.run, trains=trains)
 
 
-def _peak(name, side):
-    command = [sys.executable, __file__, name, side]
+def peak(script, name, side):
+    command = [sys.executable, script, name, side]
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout.split("\n")[-2]
 
 
@@ -186,13 +186,14 @@ def whole_model(name):
     step(fast)  # so that the measured process loads the kernels and doesn't compile them
     note = ""
     if MODELS[name][0] > 1 and sys.platform == "linux":
-        note = f"{name}: a step grows the process by {_peak(name, 'sparsenn')}, and by {_peak(name, 'torch')} without."
+        ours, theirs = (peak(__file__, name, side) for side in ("sparsenn", "torch"))
+        note = f"{name}: a step grows the process by {ours}, and by {theirs} without."
     return Sides(lambda: step(fast), peers, check=check, note=note)
 
 
 TABLES = {
     "pretrained": [
-        row(name, floor, whole_model, name, headline=floor > 1, infers=name in INFERENCE)
+        row(name, floor, whole_model, name, headline=name in TRAINING, infers=name in INFERENCE)
         for name, (floor, _) in MODELS.items()
     ]
 }
@@ -202,13 +203,17 @@ def _resident_mib(field):
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
+def print_growth(call):
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # or the call would reuse what building the model freed
+    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
+    before = _resident_mib("VmRSS")
+    call()
+    print(f"{_resident_mib('VmHWM') - before:.0f} MiB")
+
+
 if __name__ == "__main__":
     (network, _, _), take_step = _build(sys.argv[1])
     sparsenn.torch.accelerate(network, sys.argv[2] == "sparsenn")
     for weight in network.parameters():  # which may still be only mapped
         weight.detach().sum()
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # or the step would reuse what building the model freed
-    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
-    before = _resident_mib("VmRSS")
-    take_step(network)
-    print(f"{_resident_mib('VmHWM') - before:.0f} MiB")
+    print_growth(partial(take_step, network))

@@ -208,6 +208,10 @@ TABLES = {
             padding=1,
             groups=128,
         ),
+        *[
+            row(f"C in groups of {size}, full", 0.9, convolution, C, (128, size, 3, 3), padding=1, groups=128 // size)
+            for size in (4, 8, 32)
+        ],
         row(
             "7×7, stride 2, 3 to 64 channels, 8 of 224×224, full",
             0.9,

@@ -5,9 +5,9 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import DATA
 
 import sparsenn
+from support import DATA
 
 torch = pytest.importorskip("torch")
 nn, F, freeze = torch.nn, torch.nn.functional, pytest.importorskip("sparsenn.torch").freeze
@@ -174,7 +174,8 @@ def test_new_sizes_are_not_captured_again():
 def test_hooks_run_whenever_they_were_added():
     stock, x = small_network(), torch.randn(2, 3, 8, 8)
     stock[0].register_forward_hook(lambda layer, args, y: 2 * y)
-    assert assert_same(frozen := freeze(stock), stock, x)
+    frozen = freeze(stock)
+    assert assert_same(frozen, stock, x)
     handles = [model[1].register_forward_pre_hook(lambda layer, args: -args[0]) for model in (frozen, stock)]
     assert assert_same(frozen, stock, x)
     for handle in handles:
@@ -202,7 +203,8 @@ def test_pruned_weights(pattern):
         stock[0].weight.data *= frozen_from[0].weight_mask
     else:
         stock[0].weight.data.view(48, -1, 4 if pattern == "2:4" else 16)[:, :, 2:] = 0
-    assert assert_same(frozen := freeze(frozen_from), stock, x) == ["linear"]
+    frozen = freeze(frozen_from)
+    assert assert_same(frozen, stock, x) == ["linear"]
     with sparsenn.trace() as decisions:
         frozen(x.abs())
     assert decisions[0].path == "sparse"
@@ -211,7 +213,9 @@ def test_pruned_weights(pattern):
 def test_it_is_a_snapshot():
     stock, x = small_network(), torch.randn(2, 3, 8, 8)
     frozen, before = freeze(stock), copy.deepcopy(stock)
-    assert stock.training and not frozen.training and type(frozen) is type(stock)
+    assert stock.training
+    assert not frozen.training
+    assert type(frozen) is type(stock)
     for parameter in stock.parameters():
         parameter.data.zero_()
     assert assert_same(frozen, before, x)
@@ -298,7 +302,8 @@ def test_what_stays_pytorchs_has_its_reason():
 def test_the_profile_shows_what_was_fused():
     stock = nn.Sequential(*small_network(), nn.Softplus())
     report = str(sparsenn.torch.profile(freeze(stock), torch.randn(2, 3, 8, 8)))
-    assert "conv2d + batch_norm + relu" in report and "softplus" in report
+    assert "conv2d + batch_norm + relu" in report
+    assert "softplus" in report
 
 
 MASKS = {
@@ -335,7 +340,8 @@ def test_skipping_padding_changes_no_other_output(name):
         expected = stock(input_ids=ids, attention_mask=mask.long())
         torch.testing.assert_close(found[0][mask], expected[0][mask], rtol=1e-4, atol=2e-5)
         torch.testing.assert_close(found.get("pooler_output"), expected.get("pooler_output"), rtol=1e-4, atol=2e-5)
-        assert found[0].shape == expected[0].shape and found[0].isfinite().all()
+        assert found[0].shape == expected[0].shape
+        assert found[0].isfinite().all()
         assert decision.path == "sparse" or kind == "all padding", decision
 
 
@@ -376,7 +382,8 @@ def test_a_model_that_reads_its_padding_keeps_its_answer():
     ids, mask = torch.randint(3, 50, (2, 24)), padded_masks()[0].long()
     found, decision = skipping(freeze(stock, skip_padding=True), ids, mask)
     torch.testing.assert_close(found, stock(ids, mask), rtol=1e-4, atol=2e-5)
-    assert decision.path == "dense" and "through mean" in decision.reason
+    assert decision.path == "dense"
+    assert "through mean" in decision.reason
 
 
 def test_generate_gives_the_same_tokens():
