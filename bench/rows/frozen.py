@@ -81,7 +81,7 @@ def whole_model(name):
 
 def _sentences():
     """The first 32 sentences of ordinary length in a part of Python's language reference."""
-    return re.findall(r"(?<=\. )[A-Z][^.*=]{20,180}\.", " ".join(topics["types"].split()))[:32]
+    return re.findall(r"(?<=\. )[A-Z][^.*=]{60,180}\.", " ".join(topics["types"].split()))[:32]
 
 
 def padded(peer_batches):

@@ -108,6 +108,9 @@ ROWS = {
     "write to the input": (changes_its_input, "linear"),
     "write to copies of a weight": (changes_copies_of_a_weight, "linear"),
     "branch on data": (lambda m, x: m.b(y) if (y := m.a(x)).sum() > 0 else y.relu(), "linear"),
+    "torch.cond": (lambda m, x: m.a(torch.cond(x.sum() > 0, lambda x: m.a(x), lambda x: m.b(x), (x,))), "linear"),
+    "transposed pool": (lambda m, x: F.max_pool1d(m.a(x).mT, 2).relu(), "linear"),
+    "transposed norm": (lambda m, x: F.batch_norm(m.a(x).mT, m.a.bias, m.b.bias.exp()).mT.relu(), "linear"),
     "keywords": (lambda m, x: torch.softmax(input=m.a(x), dim=-1) @ x.mT, "linear"),
     "spelled RMS norm": (lambda m, x: (y := m.a(x)) * torch.rsqrt(y.pow(2).mean(-1, True) + 1e-6), "rms_norm"),
     "spelled SiLU": (lambda m, x: (y := m.a(x)) * torch.sigmoid(y), "linear + silu"),
@@ -183,12 +186,13 @@ def test_hooks_run_whenever_they_were_added():
     assert assert_same(frozen, stock, x)
 
 
-def test_tied_weights_stay_tied():
-    stock = nn.Sequential(nn.Embedding(20, 16), nn.Linear(16, 20, bias=False))
+@pytest.mark.parametrize(("max_norm", "steps"), [(None, ["linear"]), (100.0, [])])
+def test_tied_weights_stay_tied(max_norm, steps):
+    stock = nn.Sequential(nn.Embedding(20, 16, max_norm=max_norm), nn.Linear(16, 20, bias=False))
     stock[1].weight = stock[0].weight
     frozen = freeze(stock)
     for _ in range(2):
-        assert assert_same(frozen, stock, torch.randint(20, (2, 3))) == ["linear"]
+        assert assert_same(frozen, stock, torch.randint(20, (2, 3))) == steps
     assert frozen[0].weight is frozen[1].weight
 
 

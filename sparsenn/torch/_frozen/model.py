@@ -17,6 +17,7 @@ from .encoder import EncoderForward
 from .weights import ADVICE, FrozenWeight
 
 Model = TypeVar("Model", bound=nn.Module)
+_TABLES = nn.Embedding | nn.EmbeddingBag
 
 
 def _train(model: nn.Module, mode: bool = True) -> nn.Module:
@@ -82,11 +83,10 @@ def stock_view(model: Model) -> Model:
 
 def _snapshot(model: Model) -> Model:
     """A copy whose matrices and filters may be packed. Tables that are only looked up in stay as they are."""
-    memo: dict[int, Any] = {}
+    renormed = [module.weight for module in model.modules() if isinstance(module, _TABLES) and module.max_norm]
+    memo: dict[int, Any] = {id(weight): copy.deepcopy(weight) for weight in renormed}  # which each call writes to
     for module in model.modules():
-        may_pack = not isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.RNNBase) and not _context.is_scripted(
-            module
-        )
+        may_pack = not (isinstance(module, _TABLES | nn.RNNBase) or _context.is_scripted(module))
         for weight in module.parameters(recurse=False):
             if may_pack and id(weight) not in memo and _is_packable(weight):
                 memo[id(weight)] = nn.Parameter(FrozenWeight.of(weight.detach().clone()), False)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -148,6 +149,15 @@ class FrozenWeight(Tensor):
 
 class _View(FrozenWeight):
     """It is made anew on each call, and so is never packed."""
+
+
+def _on_plain_weights(control_flow: Any, *args: Any) -> Any:
+    return control_flow(*tree_map_only(FrozenWeight, FrozenWeight._plain, args))
+
+
+for _flow in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop):  # they don't ask `__torch_dispatch__`
+    for _kind in (FrozenWeight, _View):
+        _flow.py_impl(_kind)(partial(_on_plain_weights, _flow))
 
 
 def packed_together(weights: Sequence[FrozenWeight], is_flipped: bool, groups: int) -> PackedWeight:

@@ -19,6 +19,7 @@ _RESHAPING = {"t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "resize_a
 _RESHAPING |= {"swapaxes_", "swapdims_"}
 _CONVERSIONS = {"to", "float", "type", "type_as", "long", "int", "bool", "cpu"}
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
+_ALWAYS_CONTIGUOUS = {"linear", "addmm", "matmul", "conv1d", "layer_norm"}
 # These may return a new tensor and still change one that they were given.
 _SECRET_WRITERS = ("batch_norm", "instance_norm", "embedding", "fake_quant", "rrelu", "update")
 
@@ -91,6 +92,18 @@ def _is_view_of_a_weight(node: Any) -> bool:
     return isinstance(example(node.args[0]), FrozenWeight) or _is_view_of_a_weight(node.args[0])
 
 
+def _has_other_strides(node: fx.Node) -> bool:
+    """Than its example. Dynamo expects some calls to keep a transposed input's order, and they don't."""
+    name, value = name_of(node), example(node)
+    if name in _ALWAYS_CONTIGUOUS:
+        return False
+    if name in ("batch_norm", "instance_norm", "max_pool1d", "avg_pool1d") and isinstance(value, Tensor):
+        formats = {4: [torch.channels_last], 5: [torch.channels_last_3d]}.get(value.dim(), [])
+        if not any(value.is_contiguous(memory_format=each) for each in [torch.contiguous_format, *formats]):
+            return True
+    return any(used.meta.get("has_other_strides") for used in node.all_input_nodes)
+
+
 def mark(graph: fx.Graph) -> None:
     epoch = 0
     for node in graph.nodes:
@@ -100,3 +113,4 @@ def mark(graph: fx.Graph) -> None:
             if name_of(node) and node.args and _is_view_of_a_weight(node.args[0]):
                 raise RuntimeError("it may write to a weight through a view")  # outside a graph, the view refuses that
         node.meta["epoch"] = epoch
+        node.meta["has_other_strides"] = _has_other_strides(node)

@@ -330,6 +330,7 @@ def take(node: fx.Node, sizes: Sizes, name: str, rule: Callable[..., Step], args
         kwargs = {**kwargs, "epoch": node.meta["epoch"]}
     try:
         _require(not node.meta["is_barrier"], "it writes to a tensor that something else reads")
+        _require(not node.meta["has_other_strides"], "its strides can't be foreseen")
         _floats(node)
         _require(sizes.are_known([*example(node).shape, *example(node).stride()]), "its sizes depend on the data")
         try:
