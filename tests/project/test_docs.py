@@ -14,6 +14,7 @@ from sparsenn._tools import calibrate
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OPTIONAL = ("torch", "dask", "autograd", "transformers", "sentence_transformers")
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -26,7 +27,7 @@ def snippets(page, language):
 def test_python_snippets(page):
     namespace = {}
     for code in snippets(page, "python"):
-        if all(importlib.util.find_spec(name) for name in ("torch", "dask", "autograd") if f"import {name}" in code):
+        if all(importlib.util.find_spec(name) for name in OPTIONAL if re.search(rf"import .*\b{name}\b", code)):
             exec(code, namespace)
     assert "sparsenn" in namespace or pytest.skip("needs an extra")
 

@@ -33,3 +33,17 @@ def test_graph():
     output, accuracy = run_example("graph.py", "--nodes", "4000")
     assert accuracy > 0.85
     assert "sparse path" in output
+
+
+def test_classify():
+    pytest.importorskip("transformers"), pytest.importorskip("skimage")
+    output, difference = run_example("classify.py")
+    assert re.search("chelsea: .*cat", output)
+    assert difference < 1e-3
+
+
+def test_embed():
+    pytest.importorskip("transformers")
+    output, difference = run_example("embed.py")
+    assert re.search(r"nearest: Knead.*\nit computes \d+ of", output)
+    assert difference < 1e-5
