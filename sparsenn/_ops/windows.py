@@ -27,7 +27,7 @@ def is_sequence(value: Any) -> bool:
     )
 
 
-def _per_axis(name: str, value: Any, axes: int) -> list[Any]:
+def per_axis(name: str, value: Any, axes: int) -> list[Any]:
     if not is_sequence(value):
         return [value] * axes
     if len(value) not in (1, axes):
@@ -38,7 +38,7 @@ def _per_axis(name: str, value: Any, axes: int) -> list[Any]:
 
 def axis_sizes(name: str, value: Any, axes: int) -> tuple[int, ...]:
     """A positive integer for each axis."""
-    return tuple([integer(name, size, 1) for size in _per_axis(name, value, axes)])
+    return tuple([integer(name, size, 1) for size in per_axis(name, value, axes)])
 
 
 def _paddings(padding: Any, axes: int, allow_causal: bool) -> list[tuple[int, int] | str]:
@@ -47,7 +47,7 @@ def _paddings(padding: Any, axes: int, allow_causal: bool) -> list[tuple[int, in
             words = "'valid', 'same' or 'causal'" if allow_causal else "'valid' or 'same'"
             raise ValueError(f"padding must be integers, {words}, got {padding!r}")
         return [(0, 0) if padding == "valid" else padding] * axes
-    pairs = [item if is_sequence(item) else (item, item) for item in _per_axis("padding", padding, axes)]
+    pairs = [item if is_sequence(item) else (item, item) for item in per_axis("padding", padding, axes)]
     if any(len(pair) != 2 for pair in pairs):
         raise ValueError(f"padding must have an integer or a (before, after) pair for each axis, got {padding!r}")
     return [(integer("padding", before, 0), integer("padding", after, 0)) for before, after in pairs]

@@ -21,6 +21,13 @@ class Gradient(NamedTuple):
     reads: tuple[str, ...] | None = None  # the arrays whose values it needs besides `dy`; None for all that are taken
 
 
+LAYER_GRADIENTS = (  # of a product with a weight and a bias
+    Gradient("x", "need_dx", reads=("weight",)),
+    Gradient("weight", "need_dweight", reads=("x",)),
+    Gradient("bias", reads=()),
+)
+
+
 class Extra(NamedTuple):
     """A second result of the forward op, which it returns if `flag` is set."""
 

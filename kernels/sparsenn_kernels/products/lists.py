@@ -144,7 +144,7 @@ def _plus_inputs(tile: Tile, lines: tuple[Pointer, ...], panel: Pointer, entries
 
 
 @primitive
-def _put(sums: Pointer, pitch: int, tile: Tile, adds: bool) -> None:
+def put(sums: Pointer, pitch: int, tile: Tile, adds: bool) -> None:
     for totals in tile:
         for index, total in enumerate(totals):
             at = sums + index * lanes_of(sums)
@@ -179,9 +179,9 @@ def _tile_loop(height: int, registers: int) -> Routine:
         for step in range(count & 3):
             tile = _plus_input(tile, lines, panel, entries + step)
         if adds:
-            _put(sums, pitch, tile, True)
+            put(sums, pitch, tile, True)
         else:
-            _put(sums, pitch, tile, False)
+            put(sums, pitch, tile, False)
         return asked
 
     return routine(multiply_listed)

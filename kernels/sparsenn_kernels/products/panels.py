@@ -150,7 +150,7 @@ def _by_tiles(registers: int, height: int) -> Routine:
 
 
 @primitive
-def _bits_of(bits: Pointer, position: Any, count: Any) -> Any:
+def bits_of(bits: Pointer, position: Any, count: Any) -> Any:
     """From 1 to 64 bits, from any position on."""
     words = [bits[(position >> 6) + 1].ir, bits[position >> 6].ir, as_vector(position, INT64, None).ir]
     lowest = reinterpret(as_vector(-1, INT64, None), "u") >> (WORD - count)
@@ -184,7 +184,7 @@ def _word_of(left: Left, depth: Depth, row: int, segment: int) -> tuple[int, Poi
     """
     start = left.starts[row] + depth.segments[2 * segment]
     _prefetch_word(left.values + start)
-    word = _bits_of(left.bits, start, depth.segments[2 * segment + 1])
+    word = bits_of(left.bits, start, depth.segments[2 * segment + 1])
     return select(row < left.rows, word, 0), left.values + start
 
 

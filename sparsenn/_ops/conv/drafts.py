@@ -1,26 +1,20 @@
 """The checks of a convolution, and the plans of its results."""
 
-import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from sparsenn_kernels.csr import Csr
-
 from ..._arguments import flag
 from ..._planning.costs import add_work
-from ..._planning.dispatch import Choice, Request, Run
-from ..._storage.convert import csr_bytes, to_csr, to_dense, values_at
+from ..._planning.dispatch import Choice, Request
 from ..._storage.forms import Form
 from ..._storage.operands import DType, compute_type, float_type, require_shape
 from ..._storage.result import Result
-from ..._storage.sparse import Array, on_copied_pattern
-from ..drivers.routes import finished, scan_work
+from ..drivers.routes import scan_work
 from ..products.bias import bias_route
-from ..products.routes import empty_sum_routes, no_bias
-from ..products.sampled import sparse_gradient
-from ..products.views import Step, View, c_steps, in_order, memory_order, steps_in_order
+from ..products.results import WeightGradient, filling_gradient, filling_result
+from ..products.routes import empty_sum_routes
+from ..products.views import View, c_steps, steps_in_order
 from . import unfolded
 from .geometry import Convolution, Options, windows_of
 from .routes import gather_routes, pattern_route, phase_rows, same_rows, weight_routes
@@ -34,15 +28,6 @@ def forward(axes: int, request: Request, x: Form, weight: Form, bias: Form | Non
     result = request.result(y.array_shape, float_type(x, weight, bias), [x, weight, bias])
     dtype, held = result.compute, result.buffered_nbytes
 
-    def filling(step: Step) -> Run:
-        def run(out: Array | None, *operands: Any) -> Any:
-            buffer = result.buffer(out)
-            biases = no_bias(dtype) if bias is None else to_dense(operands[2], dtype)
-            step(buffer.reshape(y.shape) if convolution.is_empty else buffer, operands, biases)
-            return result.from_buffer(buffer, out)
-
-        return run
-
     if convolution.is_empty:
         routes = empty_sum_routes(held, (-1, *[1] * axes * (not y.channels_last)))
     else:
@@ -53,7 +38,8 @@ def forward(axes: int, request: Request, x: Form, weight: Form, bias: Form | Non
             *gather_routes(request, [gather], source, filters, convolution, [same_rows], result.size, bias_step, held)
         ]
     compressing = scan_work(dtype, result.size, result.size * min(x.density * 8, 1)) if result.is_sparse else {}
-    routes = [finished(route._replace(work=add_work(route.work, compressing)), filling) for route in routes]
+    routes = [route._replace(work=add_work(route.work, compressing)) for route in routes]
+    routes = [filling_result(route, result, bias, y.shape if convolution.is_empty else None) for route in routes]
     if x.is_sparse and not convolution.is_empty and (bias is None or not result.is_sparse):
         routes.append(unfolded.forward_route(convolution, x, weight, result))
     could_be_sparse = x.is_sparse and bias is None and not result.is_sparse
@@ -69,18 +55,11 @@ def _draft_dx(request: Request, convolution: Convolution, dy: View, x: Form, wei
     written = sum([windows_of(gather) * gather.channels.outputs for gather in gathers]) * convolution.groups
     allocate = np.empty if written == x.size else np.zeros
 
-    def filling(step: Step) -> Run:
-        def run(operands: Sequence[Any]) -> Any:
-            step(buffer := allocate(x.shape, result.compute), operands, no_bias(result.compute))
-            return result.from_buffer(buffer, None)
-
-        return run
-
     routes = empty_sum_routes(result.buffered_nbytes)
     if gathers:
         as_rows = [] if is_by_patches else phase_rows(convolution, steps, dy.steps)
         routes = [*gather_routes(request, gathers, dy, weight, convolution, as_rows, x.size, 0, result.buffered_nbytes)]
-    routes = [finished(route, filling) for route in routes]
+    routes = [filling_gradient(route, result, allocate) for route in routes]
     if gathers and dy.form.is_sparse and weight.form.is_sparse:
         routes.append(unfolded.dx_route(convolution, dy.form, weight.form, result))
     return request.choose(x.shape, *routes)
@@ -89,47 +68,19 @@ def _draft_dx(request: Request, convolution: Convolution, dy: View, x: Form, wei
 def _draft_dweight(
     request: Request, convolution: Convolution, dy: View, x: View, weight: Form, dtype: DType, held_bytes: float
 ) -> Choice:
-    flat, order, zero = Result.of((weight.size,), dtype), memory_order(weight), no_bias(x.dtype)
-    stored_result = sparse_gradient(weight, dtype, dy.form, x.form, weight)
-    layout = (weight.shape[0], math.prod(weight.shape[1:]))
-    held_bytes += 2 * csr_bytes(layout[0], weight.entries, x.dtype) if weight.is_sparse else 0
-
-    def pattern_of(operands: Sequence[Any]) -> Csr:
-        stored = operands[weight.position]
-        return on_copied_pattern(to_csr(stored, stored.dtype, layout), np.empty(stored.entries, x.dtype))
-
-    def in_full(step: Step) -> Run:
-        def run(operands: Sequence[Any]) -> Any:
-            step(buffer := np.zeros(weight.size, x.dtype), operands, zero)
-            if not weight.is_sparse:
-                return in_order(flat.from_buffer(buffer, None), weight.shape, order)
-            pattern = pattern_of(operands)
-            return stored_result.from_csr(pattern._replace(data=values_at(pattern, buffer, x.dtype)), None)
-
-        return run
-
-    def at_entries(step: Callable[..., None]) -> Run:
-        def run(operands: Sequence[Any]) -> Any:
-            step(gradient := pattern_of(operands), operands, zero)
-            return stored_result.from_csr(gradient, None)
-
-        return run
-
-    held = held_bytes + flat.buffered_nbytes
+    gradient = WeightGradient(weight, dtype, dy.form, x.form, held_bytes)
     if convolution.is_empty:
-        return request.choose(weight.shape, *[finished(route, in_full) for route in empty_sum_routes(held)])
-    routes = [
-        finished(route, in_full)
-        for route in weight_routes(request, convolution, x, dy, steps_in_order(weight.shape, order), held)
-    ]
+        return request.choose(weight.shape, *map(gradient.in_full, empty_sum_routes(gradient.full_bytes)))
+    steps = steps_in_order(weight.shape, gradient.order)
+    routes = [*map(gradient.in_full, weight_routes(request, convolution, x, dy, steps, gradient.full_bytes))]
     if weight.is_sparse:
-        routes.append(finished(pattern_route(convolution, x, dy, weight, held_bytes), at_entries))
+        routes.append(gradient.at_entries(pattern_route(convolution, x, dy, weight, gradient.entries_bytes)))
     if x.form.is_sparse or dy.form.is_sparse:
         route = unfolded.dweight_route(convolution, dy.form, x.form, weight, x.dtype)
         if weight.is_sparse:
-            routes.append(finished(route._replace(nbytes=route.nbytes + held_bytes), at_entries))
+            routes.append(gradient.at_entries(route._replace(nbytes=route.nbytes + gradient.entries_bytes)))
         else:
-            routes.append(finished(route._replace(nbytes=route.nbytes + held), in_full))
+            routes.append(gradient.in_full(route._replace(nbytes=route.nbytes + gradient.full_bytes)))
     return request.choose(weight.shape, *routes)
 
 

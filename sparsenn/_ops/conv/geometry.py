@@ -186,6 +186,13 @@ class Convolution(NamedTuple):
         return gathers
 
 
+def one_window(shape: Shape, groups: int, weight_steps: Shape) -> Gather:
+    """A gather that says no more than how a weight lies."""
+    x_shape, options = (shape[1] * groups, *shape[2:]), Options(1, 0, 1, groups, False, None, None)
+    steps = c_steps(x_shape)
+    return Convolution.of(len(shape) - 2, x_shape, shape, options).forward(steps, steps, weight_steps)
+
+
 def tracks_of(gather: Gather) -> tuple[Track, ...]:
     return gather[:4]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._planning.spec import Arguments, Gradient, Op, OpSpec, Samples, Trial, declare
+from ..._planning.spec import LAYER_GRADIENTS, Arguments, Op, OpSpec, Samples, Trial, declare
 from ..._planning.splits import Windows
 from ..._storage.operands import FLOAT32, DType
 from ..._storage.sparse import Shape
@@ -97,11 +97,7 @@ def _declare(axes: int, forward: Op, backward: Op, shape: Shape, names: str) -> 
         forward=forward,
         backward=backward,
         arrays=("x", "weight", "bias"),
-        gradients=(
-            Gradient("x", "need_dx", reads=("weight",)),
-            Gradient("weight", "need_dweight", reads=("x",)),
-            Gradient("bias", reads=()),
-        ),
+        gradients=LAYER_GRADIENTS,
         shape=partial(_shape, axes),
         samples=Samples(shape, names, _per_sample, partial(_arguments, axes), partial(_trials, axes)),
         split=Windows(axes, shared=("weight", "bias")),

@@ -19,7 +19,7 @@ from ..._storage.operands import FLOAT32, FLOAT64, DType
 from ..._storage.sampling import count_nonzeros
 from ..._storage.sparse import Array, Operand, Shape, Sparse
 from ..conv import engine, gathering
-from ..conv.geometry import Convolution, Options, windows_of
+from ..conv.geometry import one_window, windows_of
 from ..conv.method import Method
 from ..conv.tiling import with_long_lines
 from ..products.views import View, c_steps, steps_in_order
@@ -77,17 +77,10 @@ class Filters(NamedTuple):
                 yield engine.by_rows(gather, self.packing(gather), self.dtype, density)
 
 
-def _one_window(shape: Shape, groups: int, weight_steps: Shape) -> Gather:
-    """A gather that says no more than how the weight lies."""
-    x_shape, options = (shape[1] * groups, *shape[2:]), Options(1, 0, 1, groups, False, None, None)
-    steps = c_steps(x_shape)
-    return Convolution.of(len(shape) - 2, x_shape, shape, options).forward(steps, steps, weight_steps)
-
-
 def _storage(shape: Shape, groups: int, entries: int, dtype: DType, channels_last: bool) -> int:
     if 0 in shape:
         return ENTRIES
-    gather = _one_window(shape, groups, c_steps(shape))
+    gather = one_window(shape, groups, c_steps(shape))
     if gathering.is_depthwise(gather):
         return TAPS_FIRST
     if entries <= _DENSEST_ENTRIES * math.prod(shape):
@@ -113,7 +106,7 @@ class PackedWeight(NamedTuple):
         if filters.storage == TAPS_FIRST:
             return cls(filters, np.array(dense.transpose(filters.order), dtype, order="C"))
         view = View.of(Form.of(dense), dtype)
-        gather = _one_window(shape, groups, view.steps)
+        gather = one_window(shape, groups, view.steps)
         return cls(filters, engine.packer(gather, filters.packing(gather), dtype).pack(view.read([dense])))
 
     @property
@@ -129,7 +122,7 @@ class PackedWeight(NamedTuple):
         if filters.storage == TAPS_FIRST:
             picked = self.data.transpose(np.argsort(filters.order))[numbers]
             return np.ascontiguousarray(picked)
-        _, _, depth, width, chunks, _ = filters.packing(_one_window(filters.shape, filters.groups, filters.steps))
+        _, _, depth, width, chunks, _ = filters.packing(one_window(filters.shape, filters.groups, filters.steps))
         cells = self.data[-self.data.ctypes.data % CACHE_LINE // filters.itemsize :][
             : filters.groups * chunks * depth * width
         ]

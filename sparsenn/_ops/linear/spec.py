@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._planning.spec import Arguments, Gradient, OpSpec, Samples, Trial, declare
+from ..._planning.spec import LAYER_GRADIENTS, Arguments, OpSpec, Samples, Trial, declare
 from ..._planning.splits import Rows
 from ..._storage.operands import FLOAT32, DType
 from ..._storage.sparse import Shape
@@ -57,11 +57,7 @@ declare(
     forward=linear,
     backward=linear_backward,
     arrays=("x", "weight", "bias"),
-    gradients=(
-        Gradient("x", "need_dx", reads=("weight",)),
-        Gradient("weight", "need_dweight", reads=("x",)),
-        Gradient("bias", reads=()),
-    ),
+    gradients=LAYER_GRADIENTS,
     shape=lambda arguments: (*arguments["x"].shape[:-1], arguments["weight"].shape[0]),
     samples=Samples((512, 2048, 256), "N,in,out", lambda shape: (shape[0], shape[1]), _arguments, _trials),
     split=Rows(shared=("weight", "bias")),
