@@ -11,6 +11,7 @@ from ._ops.linear import linear, linear_backward
 from ._ops.linear import spec as _linear_spec  # noqa: F401
 from ._ops.log_softmax import log_softmax, log_softmax_backward
 from ._ops.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
+from ._ops.points import NeighborMap, neighbor_map, sparse_conv, sparse_conv_backward
 from ._ops.pool import (
     avg_pool1d,
     avg_pool1d_backward,
@@ -42,6 +43,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Decision",
     "FrozenLayer",
+    "NeighborMap",
     "avg_pool1d",
     "avg_pool1d_backward",
     "avg_pool2d",
@@ -78,6 +80,7 @@ __all__ = [
     "max_pool2d_backward",
     "max_pool3d",
     "max_pool3d_backward",
+    "neighbor_map",
     "relu",
     "relu_backward",
     "rms_norm",
@@ -90,6 +93,8 @@ __all__ = [
     "silu_backward",
     "softmax",
     "softmax_backward",
+    "sparse_conv",
+    "sparse_conv_backward",
     "sparse_softmax",
     "trace",
     "vjp",

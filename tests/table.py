@@ -53,7 +53,7 @@ def _calls(op):
 
     inputs = {name: make(shape) for name, shape in shapes.items()}
     shape = op.reference(**widened(inputs), **options).shape
-    saved = {name: inputs[name] if name in inputs else np.abs(make(shape)) for name in op.saved}
+    saved = {name: inputs[name] if name in inputs else np.abs(make(shape)) for name in op.saved if name not in options}
     yield Call(op.forward, inputs, options, op.needs_sparse, op.in_place)
     if not op.needs_sparse:
         yield Call(op.backward, {"dy": make(shape), **saved}, options, False, op.in_place)

@@ -11,6 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from .._ops.frozen.layer import ACTIVATIONS, freeze
+from .._ops.points import neighbor_map
 from .._ops.products.panels import lanes_for
 from .._ops.sampling import as_rows, normal, random_csr
 from .._planning.dispatch import Method
@@ -100,6 +101,15 @@ def _frozen_layers(dtype: DType) -> None:
     run(16, 16, 3, kept=0.1)
 
 
+def _point_layers(dtype: DType) -> None:
+    """The usual widths, and a strided map."""
+    sites = np.argwhere(np.ones((1, 8, 8)))
+    neighbor_map(sites, 2, 2, spatial_shape=(8, 8))
+    for width in (16, 32, 48, 64, 96, 128):
+        options = {"neighbors": neighbor_map(sites, 3, submanifold=True)}
+        _layer("sparse_conv", (len(sites), width), (width, width, 3, 3), dtype, **options)
+
+
 def _frozen_models(dtype: DType) -> None:
     if dtype == np.float32 and find_spec("torch"):
         from ..torch._frozen.warm_up import run_every_step
@@ -111,6 +121,7 @@ WARM_UPS: list[Callable[[DType], None]] = [
     _image_layers,
     _narrow_layers,
     _transformer_layers,
+    _point_layers,
     _frozen_layers,
     _frozen_models,
 ]

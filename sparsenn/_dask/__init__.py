@@ -31,6 +31,6 @@ def _refuse_early_expressions() -> None:
 def build_graph(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     _refuse_early_expressions()
     call = LazyCall.of(op, args, kwargs)
-    if call.spec.split is None:
-        raise TypeError("it takes no Dask arrays, since its record has no split; call it on each block")
+    if isinstance(call.spec.split, splits.Whole):
+        raise TypeError(f"it takes no Dask arrays; {call.spec.split.advice}")
     return _RULES[type(call.spec.split)](call, call.spec.split)

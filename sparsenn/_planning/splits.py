@@ -37,4 +37,10 @@ class Losses(NamedTuple):
     shared: tuple[str, ...] = ()
 
 
-Split = Cells | Rows | Windows | Heads | Losses
+class Whole(NamedTuple):
+    """Nowhere."""
+
+    advice: str
+
+
+Split = Cells | Rows | Windows | Heads | Losses | Whole

@@ -14,6 +14,7 @@ from table import OPS, widened
 _BY_NAME = {op.name: op for op in OPS}
 _ALLOWED = np.random.default_rng(0).random((37, 150)) < 0.6
 _HEADS = {"query": (2, 37, 19), "key": (2, 150, 19), "value": (2, 150, 21)}
+_SITES = np.argwhere(_ALLOWED[None, :20, :30])
 _ROWS = {"x": (5, 301)}
 
 # In place of the records' examples, these span whole register tiles and whole words of bits, and end raggedly.
@@ -21,13 +22,14 @@ _LARGER = {
     "linear": ({"x": (37, 150), "weight": (53, 150), "bias": (53,)}, {}),
     "conv1d": ({"x": (2, 19, 37), "weight": (19, 1, 3), "bias": (19,)}, {"padding": 1, "groups": 19}),
     "conv2d": ({"x": (2, 19, 9, 11), "weight": (21, 19, 3, 3), "bias": (21,)}, {"padding": 1}),
+    "sparse_conv": ({"x": (len(_SITES), 70), "weight": (53, 70, 3, 3)}, {"neighbors": None}),
     "max_pool2d": ({"x": (2, 3, 9, 37)}, {"kernel_size": 3, "stride": 2, "padding": 1}),
     "avg_pool2d": ({"x": (2, 3, 9, 37)}, {"kernel_size": 2}),
     "scaled_dot_product_attention": (_HEADS, {"attn_mask": _ALLOWED}),
     "dropout": (_ROWS, {"p": 0.25, "seed": 7}),
     **dict.fromkeys(["relu", "gelu", "silu", "softmax", "log_softmax"], (_ROWS, {})),
 }
-_HAVE_SPARSE_KERNELS = ("relu", "linear", "conv2d", "max_pool2d", "scaled_dot_product_attention")
+_HAVE_SPARSE_KERNELS = ("relu", "linear", "conv2d", "sparse_conv", "max_pool2d", "scaled_dot_product_attention")
 _CASES = [(name, "dense") for name in _BY_NAME] + [(name, "sparse") for name in _HAVE_SPARSE_KERNELS]
 
 
@@ -35,6 +37,8 @@ _CASES = [(name, "dense") for name in _BY_NAME] + [(name, "sparse") for name in 
 def test_both_directions(name, path, rng):
     op = _BY_NAME[name]
     shapes, options = _LARGER.get(name, op.example)
+    if "neighbors" in options:
+        options = {"neighbors": sparsenn.neighbor_map(_SITES, 3, spatial_shape=(20, 30), submanifold=True)}
     inputs = {key: random_array(rng, shape, 0.3 if key == "x" else 1, np.float32) for key, shape in shapes.items()}
     stored = {key: sp.csr_array(x) if op.needs_sparse else x for key, x in inputs.items()}
     y = run(op.forward, **stored, **options, path=path)

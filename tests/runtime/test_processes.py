@@ -41,6 +41,9 @@ def enlarged(op):
         return shapes | {"x": (rows, columns)}, options | {"input_shape": tensor}
     if "normalized_shape" in options:
         return dict.fromkeys(shapes, (columns,)) | {"x": (rows, columns)}, options | {"normalized_shape": columns}
+    if "neighbors" in options:
+        neighbors = sparsenn.neighbor_map(np.argwhere(np.tri(150)[None]), 3, submanifold=True)
+        return {"x": (len(neighbors.coordinates), 64), "weight": (64, 64, 3, 3)}, {"neighbors": neighbors}
     large = {"weight": (300, columns), "bias": (300,)}
     return {name: large.get(name, (rows, columns)) for name in shapes}, options
 
@@ -50,10 +53,9 @@ def enlarged(op):
 @pytest.mark.parametrize("path", ["dense", "sparse", "auto"])
 def test_results_are_identical_for_any_thread_count(op, store, path, rng):
     shapes, options = enlarged(op)
-    inputs = {
-        name: (sp.csr_array if op.needs_sparse else store)(random_array(rng, shape, 0.1, np.float32))
-        for name, shape in shapes.items()
-    }
+    store = sp.csr_array if op.needs_sparse else store
+    inputs = {name: random_array(rng, shape, 0.1, np.float32) for name, shape in shapes.items()}
+    inputs = {name: store(x) if x.ndim <= 2 else x for name, x in inputs.items()}
     results = []
     for count in (1, 2, 7):
         sparsenn.set_num_threads(count)

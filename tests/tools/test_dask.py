@@ -46,6 +46,8 @@ def check(function, arrays, options, draw, must_be_sparse):
 @given(data=st.data())
 def test_any_chunking_gives_the_same_result(op, data):
     (shapes, options), rng = op.draw(data.draw), np.random.default_rng(0)
+    if "neighbors" in options:
+        pytest.skip("it refuses Dask's arrays")
     if op.needs_sparse:
         shapes, options = {"x": (7, 9)}, {"axis": options["axis"] % 2}
     inputs = {name: random_array(rng, shape, 0.5) for name, shape in shapes.items()}
