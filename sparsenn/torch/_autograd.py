@@ -38,7 +38,8 @@ def _gradients(ctx: Any, dy: Tensor, saved: dict[str, Tensor], wanted: tuple[boo
     if obstacle := "for a batch of upstream gradients" if _context.is_batched(dy) else _context.obstacle([dy]):
         raise RuntimeError(f"sparsenn.torch.{ctx.call.op} has no backward pass {obstacle}; use PyTorch's own function")
     is_dense = dy.layout == torch.strided and all(like.storage.layout == torch.strided for like in ctx.likes)
-    if is_dense and _context.is_recorded() and not _context.is_in_forward_mode():
+    is_operator = is_dense and "neighbors" not in ctx.call.options  # a map has no place in a graph
+    if is_operator and _context.is_recorded() and not _context.is_in_forward_mode():
         with torch.no_grad():
             return _operators.backward(_operators.encode(ctx.call), [], dy, saved, ctx.likes, wanted)
     _context.refuse_tracer(ctx.call.op)

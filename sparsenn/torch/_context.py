@@ -139,7 +139,7 @@ def refuse_tracer(op: str) -> None:
     """Before a call that no operator can stand for, whose result a tracer would take for a constant."""
     if not torch.compiler.is_dynamo_compiling() and (is_compiling() or get_proxy_mode() is not None):
         raise RuntimeError(
-            f"sparsenn.torch.{op} can't be traced or exported with a sparse tensor, nor within forward-mode "
+            f"sparsenn.torch.{op} can't be traced or exported with a sparse tensor or sites, nor within forward-mode "
             "differentiation; pass dense tensors, or use torch.compile"
         )
 

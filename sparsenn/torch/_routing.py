@@ -137,3 +137,13 @@ def apply(
     if subclass is not None:
         outputs = [output.as_subclass(subclass) for output in outputs]
     return tuple(outputs) if _calls.is_extra_asked(op, options) else outputs[0]
+
+
+def apply_eagerly(op: str, tensors: dict[str, Any], options: dict[str, Any]) -> Tensor:
+    """For an op that PyTorch lacks, and whose options no graph can hold."""
+    if obstacle := _obstacle(op, tensors):
+        raise RuntimeError(f"sparsenn's {op} can't run {obstacle}")
+    _context.refuse_tracer(op)
+    for name, tensor in tensors.items():
+        check(op, name, tensor)
+    return _run_now(Call(op, tuple(tensors), options), list(tensors.values()))[0]

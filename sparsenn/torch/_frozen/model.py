@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 from ..._arguments import flag
 from .. import _context
 from .._accelerate import accelerate
+from ..spconv.conv import SparseConvolution
 from . import entries
 from .encoder import EncoderForward
 from .weights import ADVICE, FrozenWeight
@@ -86,7 +87,7 @@ def _snapshot(model: Model) -> Model:
     renormed = [module.weight for module in model.modules() if isinstance(module, _TABLES) and module.max_norm]
     memo: dict[int, Any] = {id(weight): copy.deepcopy(weight) for weight in renormed}  # which each call writes to
     for module in model.modules():
-        may_pack = not (isinstance(module, _TABLES | nn.RNNBase) or _context.is_scripted(module))
+        may_pack = not (isinstance(module, _TABLES | nn.RNNBase | SparseConvolution) or _context.is_scripted(module))
         for weight in module.parameters(recurse=False):
             if may_pack and id(weight) not in memo and _is_packable(weight):
                 memo[id(weight)] = nn.Parameter(FrozenWeight.of(weight.detach().clone()), False)
