@@ -14,7 +14,7 @@ from rows import MODEL_TABLES, all_captions, all_tables
 from store import all_cpus
 
 ROOT = Path(__file__).parent.parent
-WORST_LOSSES = 3
+WORST_LOSSES, TRAINING_TABLES = 3, ("pretrained", "models")
 # The tables that aren't races of declared rows: how each is written, and its caption.
 STUDIES = {
     "density": (
@@ -31,6 +31,10 @@ STUDIES = {
     ),
     "first calls": (tables.first_calls, "One run of a whole process, from its start to its exit, imports included."),
     "scaling": (tables.scaling, "A 2×2 pooling step on a 100,000 × 100,000 CSR matrix."),
+    "growth": (
+        tables.growth,
+        "A 3×3×3 submanifold map and a step of 32 channels on it, for a part of the scan or copies of it side by side.",
+    ),
 }
 
 
@@ -81,8 +85,12 @@ class Measured(NamedTuple):
     """A row that has a peer other than sparsenn itself."""
 
     row: Row
-    is_model: bool
+    table: str
     records: dict  # by the CPU's name
+
+    @property
+    def is_model(self):
+        return self.table in MODEL_TABLES
 
     @property
     def latest(self):
@@ -98,7 +106,7 @@ def _measured(cpus):
                 if record and tables.has_real_peer(record):
                     records[cpu["name"]] = record | {"cpu": cpu["name"], "date": cpu["runs"][record["run"]]["date"]}
             if records:
-                yield Measured(row, name in MODEL_TABLES, records)
+                yield Measured(row, name, records)
 
 
 def _with_study(cpus, name):
@@ -114,7 +122,8 @@ def _page(cpus):
     raced = [(row, record) for row, record in inference if record["seconds"].keys() >= tables.ENGINES.keys()]
     raced_names = {row.name for row, _ in raced}
     shown = [race for race in inference if race in raced or race[0].name not in raced_names or tables.is_loss(race[1])]
-    training = [each for each in measured if each.is_model and not each.row.infers]
+    training = [each for each in measured if each.table in TRAINING_TABLES and not each.row.infers]
+    points = [each for each in measured if each.table == "points"]
     ops = [each for each in measured if not each.is_model]
     losses = [each for each in ops if any(map(tables.is_loss, each.records.values()))]
 
@@ -124,6 +133,9 @@ def _page(cpus):
 
     parts = [_hardware(cpus), "## Inference", tables.inference(shown)]
     parts += ["## Training", by_cpu("model", training)]
+    parts += ["## Point clouds", all_captions()["points"], by_cpu("case", points)]
+    for cpu in _with_study(cpus, "growth")[:1]:
+        parts += [f"{STUDIES['growth'][1]} On {cpu['name']}:", tables.growth(cpu["tables"]["growth"])]
     parts += ["## Memory", tables.notes(each.latest for each in measured if each.is_model)]
     parts += ["## Ops", by_cpu("op", [each for each in ops if each.row.headline])]
     parts += ["## Losses", "Each op row that loses on any CPU. The models' losses are marked above."]
@@ -146,7 +158,10 @@ def _headline(cpus):
     chosen = [each for each in measured if each.row.headline]
     parts = [
         tables.inference([each.latest for each in chosen if each.row.infers]),
-        tables.in_brief("training", [each.latest for each in chosen if each.is_model and not each.row.infers]),
+        tables.in_brief(
+            "training", [each.latest for each in chosen if each.table in TRAINING_TABLES and not each.row.infers]
+        ),
+        tables.in_brief("point clouds", [each.latest for each in chosen if each.table == "points"]),
         tables.in_brief("op", [each.latest for each in chosen if not each.is_model]),
         tables.in_brief("worst losses", losses[:WORST_LOSSES]),
         f"Of the {len(races)} rows that have a peer, sparsenn loses {len(losses)}. Each is shown as last measured.",

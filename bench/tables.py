@@ -143,3 +143,8 @@ def first_calls(records):
 
 def scaling(records):
     return table(("stored entries", "time"), [(name, duration(each["seconds"])) for name, each in records.items()])
+
+
+def growth(records):
+    rows = [(name, duration(each["seconds"]), f"{each['bytes'] / 2**20:.1f} MiB") for name, each in records.items()]
+    return table(("sites", "time", "peak memory"), rows)

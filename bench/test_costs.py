@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import scipy.sparse as sp
 
 import sparsenn
 from harness import on_threads, race
+from rows.points import voxels
 
 ATTEND = "sparsenn.scaled_dot_product_attention"
 
@@ -58,3 +60,33 @@ def test_pooling_scales_with_the_entries(benchmark, results):
         seconds = race(benchmark, {f"{entries:,}": stepper(entries) for entries in (10**4, 10**5, 10**6)})
     for entries, each in seconds.items():
         results.add("scaling", entries, {"seconds": each})
+
+
+def test_point_clouds_scale_with_the_sites(benchmark, results):
+    coordinates, _ = voxels(0.01)
+    weight = np.ones((32, 32, 3, 3, 3), np.float32)
+
+    def stepper(sites):
+        """Copies of the scan side by side, or a part of it, in random order."""
+        copies = [coordinates + [0, 0, 0, 400 * number] for number in range(sites // len(coordinates) + 1)]
+        cloud = np.random.default_rng(0).permutation(np.unique(np.concatenate(copies)[:, ::-1], axis=0)[:sites, ::-1])
+        x = np.ones((sites, 32), np.float32)
+
+        def step():
+            neighbors = sparsenn.neighbor_map(cloud, 3, submanifold=True)
+            y, backward = sparsenn.vjp(sparsenn.sparse_conv, x, weight, neighbors=neighbors)
+            return y, backward(y)
+
+        return step
+
+    def peak_bytes(step):
+        tracemalloc.start()
+        step()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    steps = {f"{sites:,}": stepper(sites) for sites in (10**4, 10**5, 10**6)}
+    with on_threads(2):
+        for sites, seconds in race(benchmark, steps).items():
+            results.add("growth", sites, {"seconds": seconds, "bytes": peak_bytes(steps[sites])})

@@ -47,3 +47,10 @@ def test_embed():
     output, difference = run_example("embed.py")
     assert re.search(r"nearest: Knead.*\nit computes \d+ of", output)
     assert difference < 1e-5
+
+
+def test_points(tmp_path):
+    pytest.importorskip("torch"), pytest.importorskip("skimage")
+    _, accuracy = run_example("points.py", "--voxel", "0.03", "--plot", tmp_path / "floor.png")
+    assert accuracy > 0.9
+    assert (tmp_path / "floor.png").stat().st_size > 10_000
