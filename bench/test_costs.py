@@ -68,7 +68,7 @@ def test_point_clouds_scale_with_the_sites(benchmark, results):
 
     def stepper(sites):
         """Copies of the scan side by side, or a part of it, in random order."""
-        copies = [coordinates + [0, 0, 0, 400 * number] for number in range(sites // len(coordinates) + 1)]
+        copies = [np.add(coordinates, [0, 0, 0, 400 * number]) for number in range(sites // len(coordinates) + 1)]
         cloud = np.random.default_rng(0).permutation(np.unique(np.concatenate(copies)[:, ::-1], axis=0)[:sites, ::-1])
         x = np.ones((sites, 32), np.float32)
 
