@@ -4,6 +4,14 @@ from ._ops.activations import gelu, gelu_backward, silu, silu_backward
 from ._ops.attention import scaled_dot_product_attention, scaled_dot_product_attention_backward
 from ._ops.attention import spec as _attention_spec  # noqa: F401
 from ._ops.conv import conv1d, conv1d_backward, conv2d, conv2d_backward, conv3d, conv3d_backward
+from ._ops.conv.transposed import (
+    conv_transpose1d,
+    conv_transpose1d_backward,
+    conv_transpose2d,
+    conv_transpose2d_backward,
+    conv_transpose3d,
+    conv_transpose3d_backward,
+)
 from ._ops.cross_entropy import cross_entropy, cross_entropy_backward
 from ._ops.dropout import dropout, dropout_backward
 from ._ops.frozen import FrozenLayer, freeze
@@ -11,6 +19,7 @@ from ._ops.linear import linear, linear_backward
 from ._ops.linear import spec as _linear_spec  # noqa: F401
 from ._ops.log_softmax import log_softmax, log_softmax_backward
 from ._ops.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
+from ._ops.norms.batch import batch_norm, batch_norm_backward
 from ._ops.points import NeighborMap, neighbor_map, sparse_conv, sparse_conv_backward
 from ._ops.pool import (
     avg_pool1d,
@@ -50,6 +59,8 @@ __all__ = [
     "avg_pool2d_backward",
     "avg_pool3d",
     "avg_pool3d_backward",
+    "batch_norm",
+    "batch_norm_backward",
     "calibrate",
     "compare",
     "conv1d",
@@ -58,6 +69,12 @@ __all__ = [
     "conv2d_backward",
     "conv3d",
     "conv3d_backward",
+    "conv_transpose1d",
+    "conv_transpose1d_backward",
+    "conv_transpose2d",
+    "conv_transpose2d_backward",
+    "conv_transpose3d",
+    "conv_transpose3d_backward",
     "cross_entropy",
     "cross_entropy_backward",
     "density",

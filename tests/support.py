@@ -19,7 +19,11 @@ ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 PATHS = ("dense", "sparse")
 ONE_ROUTE = {
-    *[name + suffix for name in ("layer_norm", "log_softmax", "cross_entropy") for suffix in ("", "_backward")],
+    *[
+        name + suffix
+        for name in ("layer_norm", "batch_norm", "log_softmax", "cross_entropy")
+        for suffix in ("", "_backward")
+    ],
     "rms_norm_backward",
 }
 TOLERANCE = {np.dtype(np.float16): 2e-3, np.dtype(np.float32): 2e-5, np.dtype(np.float64): 1e-12}

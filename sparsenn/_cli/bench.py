@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import scipy.sparse
 
-from .._ops.sampling import generated
+from .._ops.sampling import generated, per_sample
 from .._planning.spec import SPECS, Arguments, OpSpec
 from .._runtime.memory import require_memory
 from .._runtime.thread_count import get_num_threads
@@ -102,7 +102,7 @@ class _Bench:
         is_weight = options.role == "weight"
         if is_weight and not options.ops:
             self.selected = {name: wanted for name, wanted in self.selected.items() if weights.is_product(SPECS[name])}
-        self.data = None if self.x is None else Data(self.x, weights.per_output(self.x.shape) if is_weight else None)
+        self.data = None if self.x is None else Data(self.x, per_sample(self.x.shape) if is_weight else None)
         self.dtype = np.dtype(options.dtype or "float32") if self.x is None else self.x.dtype
         own_storage = "csr" if self.x is None or scipy.sparse.issparse(self.x) else "dense"
         self.storage = options.storage or own_storage

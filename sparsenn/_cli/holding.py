@@ -13,7 +13,7 @@ import scipy.sparse
 from .._ops.sampling import as_rows
 from .._planning.calls import parameters_of
 from .._planning.spec import Arguments, Op, OpSpec
-from .._planning.splits import Windows
+from .._planning.splits import Channels, Windows
 from .._runtime.memory import format_bytes, get_memory_limit
 from .._storage.sparse import Shape
 from .._tools.density import density
@@ -60,7 +60,7 @@ class Data:
 
     def arguments(self, spec: OpSpec, storage: str, shape: Shape | None) -> Arguments:
         x = self.held[storage]
-        if storage == "csr" and len(self.shape) > 2 and isinstance(spec.split, Windows):  # it needs the tensor's shape
+        if storage == "csr" and len(self.shape) > 2 and isinstance(spec.split, Windows | Channels):
             if shape is None and len(self.shape) == len(spec.samples.shape):
                 shape = self.shape
             x = x.reshape(self.shape) if shape is None else x.reshape(spec.samples.matrix_shape(shape)).tocsr()

@@ -1,26 +1,21 @@
 """`sparsenn bench --role weight`: calls around the user's weight, on a random input with no zeros."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 import scipy.sparse
 
-from .._ops.sampling import normal
-from .._planning.spec import Arguments, OpSpec
-from .._planning.splits import Windows
+from .._ops.sampling import normal, per_sample
+from .._planning.calls import parameters_of
+from .._planning.spec import LAYER_GRADIENTS, Arguments, OpSpec
+from .._planning.splits import Whole, Windows
 from .._storage.operands import DType
 from .._storage.sparse import Shape
 
 
 def is_product(spec: OpSpec) -> bool:
-    """Of the ops with a weight, only `linear` and the convolutions can be asked for its gradient alone."""
-    return any(gradient.of == "weight" and gradient.switch == "need_dweight" for gradient in spec.gradients)
-
-
-def per_output(shape: Shape) -> tuple[int, int]:
-    """A weight as a matrix."""
-    return shape[0], math.prod(shape[1:])
+    """`linear`, or a convolution over a full grid."""
+    return spec.gradients == LAYER_GRADIENTS and not isinstance(spec.split, Whole)
 
 
 def _linear_layer(spec: OpSpec, weight: Shape, shape: Shape | None) -> tuple[Shape, Arguments]:
@@ -33,7 +28,8 @@ def _linear_layer(spec: OpSpec, weight: Shape, shape: Shape | None) -> tuple[Sha
 
 def _convolution(spec: OpSpec, axes: int, weight: Shape, shape: Shape | None) -> tuple[Shape, Arguments]:
     """Only `shape` can tell the groups, or the kernel of a flattened weight, which is taken to be square."""
-    if len(weight) == 2 and shape:
+    is_transposed = "output_padding" in parameters_of(spec.forward)
+    if len(weight) == 2 and shape and not is_transposed:
         side = round((weight[1] / shape[1]) ** (1 / axes))
         if shape[1] * side**axes == weight[1]:
             weight = (weight[0], shape[1], *[side] * axes)
@@ -42,10 +38,10 @@ def _convolution(spec: OpSpec, axes: int, weight: Shape, shape: Shape | None) ->
             f"{spec.name}: a weight must have {axes + 2} axes, or be flattened and fit the channels in "
             f"--shape {spec.samples.axes}; got shape {weight}"
         )
-    outputs, inputs, *kernel = weight
+    outputs, inputs, *kernel = (weight[1], weight[0], *weight[2:]) if is_transposed else weight
     images, channels, *spatial = shape or (spec.samples.shape[0], inputs, *spec.samples.shape[2:])
     groups, remainder = divmod(channels, inputs)
-    if remainder or outputs % groups:
+    if remainder or outputs % groups or (is_transposed and groups > 1):
         raise ValueError(f"{spec.name}: the {channels} channels of --shape don't fit a weight of shape {weight}")
     padding = tuple(taps // 2 for taps in kernel)
     return (images, channels, *spatial), {"padding": padding, "groups": groups, "weight_shape": weight}
@@ -57,7 +53,7 @@ def around_weight(spec: OpSpec, weight_shape: Shape, shape: Shape | None) -> OpS
         x_shape, options = _convolution(spec, spec.split.axes, weight_shape, shape)
     else:
         x_shape, options = _linear_layer(spec, weight_shape, shape)
-    matrix_shape = per_output(weight_shape)
+    matrix_shape = per_sample(weight_shape)
 
     def arguments(weight: Any, _: Shape | None, dtype: DType) -> Arguments:
         if scipy.sparse.issparse(weight):

@@ -6,13 +6,14 @@ from typing import Any
 import dask.array
 
 from .._planning import splits
-from . import attention, losses, rules
+from . import attention, batch_norm, losses, rules
 from .call import LazyCall
 
 _RULES: dict[type, Callable[[LazyCall, Any], Any]] = {
     splits.Cells: rules.by_cells,
     splits.Rows: rules.by_rows,
     splits.Windows: rules.by_windows,
+    splits.Channels: batch_norm.by_channels,
     splits.Heads: attention.by_heads,
     splits.Losses: losses.by_samples,
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from .._arguments import integer
@@ -75,22 +76,30 @@ def _cut_flattened(call: LazyCall, arrays: dict[str, Lazy], tensor: Unflattened,
     return Cut(grid, aligned, {"input_shape": (-1, *tensor.shape[1:]) if is_divisible else tensor.shape})
 
 
-def by_windows(call: LazyCall, split: Windows) -> Any:
-    arrays, options, is_per_channel = call.make_lazy(*split.shared), call.options, not split.shared
-    layout = (options["input_shape"], split.axes, options.get("channels_last", False))
-    tensor = tensor_of(arrays["x"].shape, *layout, is_per_channel=is_per_channel)
+def by_samples(call: LazyCall, tensor: Unflattened, shared: tuple[str, ...]) -> Any:
+    """With nothing `shared`, between channels too."""
+    arrays, options = call.make_lazy(*shared), call.options
 
     # The results' types don't depend on the geometry.
-    unit: Arguments = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+    unit: Arguments = {"kernel_size": 1, "stride": 1, "padding": 0, "output_padding": 0, "dilation": 1, "groups": 1}
     unit["input_shape"] = None if tensor.split is None else (1,) * len(tensor.shape)
-    unit["weight_shape"] = None if options.get("weight_shape") is None else (1,) * (split.axes + 2)
+    unit["weight_shape"] = None if options.get("weight_shape") is None else (1,) * (tensor.axes + 2)
     examples = call.try_out(**unit)
 
-    spatial = range(tensor.first_spatial, tensor.first_spatial + split.axes)
-    whole = spatial if is_per_channel else range(len(tensor.batch), len(tensor.shape))
+    spatial = range(tensor.first_spatial, tensor.first_spatial + tensor.axes)
+    whole = range(len(tensor.batch), len(tensor.shape)) if shared else spatial
     if tensor.split is None:
         cut = _cut_around(call, arrays, whole)
         cut.options = {"input_shape": None}
     else:
         cut = _cut_flattened(call, arrays, tensor, 0 not in whole)
-    return call.run(cut, examples, call.arrays[split.shared[0]].shape[:1] if split.shared else ())
+    if not shared:
+        return call.run(cut, examples)
+    y = call.spec.shape(options | call.arrays | {"x": SimpleNamespace(shape=tensor.shape), "input_shape": None})
+    return call.run(cut, examples, (tensor._replace(shape=y).channels,))
+
+
+def by_windows(call: LazyCall, split: Windows) -> Any:
+    layout = (call.options["input_shape"], split.axes, call.options.get("channels_last", False))
+    tensor = tensor_of(call.make_lazy()["x"].shape, *layout, is_per_channel=not split.shared)
+    return by_samples(call, tensor, split.shared)

@@ -96,6 +96,10 @@ def as_rows(shape: Shape) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1]
 
 
+def per_sample(shape: Shape) -> tuple[int, int]:
+    return shape[0], math.prod(shape[1:])
+
+
 def _matrix_trials(spec: OpSpec, dice: Dice) -> Iterator[Trial]:
     cells, columns = dice.size(3e3, 8e6), dice.size(30, 8000)
     arguments = generated(spec, (-(-cells // columns), columns), dice.density(cells), FLOAT32, dice.chance(0.3))

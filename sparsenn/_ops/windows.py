@@ -15,7 +15,8 @@ from .._arguments import flag, integer
 from .._storage.sparse import INT64_MAX, Shape
 
 Sizes = int | Sequence[int]
-Padding = int | Sequence[int | Sequence[int]] | Literal["valid", "same"]
+Pads = int | Sequence[int | Sequence[int]]
+Padding = Pads | Literal["valid", "same"]
 _AXIS_NAMES = {1: "L", 2: "H, W", 3: "D, H, W"}
 
 
@@ -116,6 +117,25 @@ class Stepping(NamedTuple):
             raise ValueError(f"{described} make an axis of more than 2**63 positions")
         return slide
 
+    def spread(self, size: int, extra: int) -> int:
+        """The length of a transposed convolution's result. Unchecked: it may be less than 1."""
+        return (size - 1) * self.stride + self.extent + extra - sum(self.pads(size))
+
+    def under(self, size: int, extra: int) -> Slide:
+        """That of the convolution which takes a transposed one's result back to `size`."""
+        kernel, stride, pads, dilation, _ = self
+        described = f"kernel_size={kernel}, stride={stride}, padding={pads} and dilation={dilation}"
+        if size == 0:
+            raise ValueError("x must not be empty along a spatial axis")
+        if (length := self.spread(size, extra)) < 1:
+            raise ValueError(f"{described} leave nothing of an axis of length {size}; use less padding")
+        slide = Slide(
+            length, size, kernel, stride if size > 1 else 1, self.pads(size)[0], dilation if kernel > 1 else 1
+        )
+        if length + sum(self.pads(size)) + slide.stride > INT64_MAX:
+            raise ValueError(f"{described} make an axis of more than 2**63 positions")
+        return slide
+
 
 def steppings(
     axes: int,
@@ -136,6 +156,19 @@ def steppings(
         strict=True,
     )
     return tuple([Stepping(*option, flag("ceil_mode", ceil_mode)) for option in options])
+
+
+def transposed_steppings(
+    axes: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, output_padding: Any
+) -> list[tuple[Stepping, int]]:
+    """Checks a transposed convolution's options. Each axis's come with its output padding."""
+    if isinstance(padding, str):
+        raise ValueError(f"padding must be an integer, or an integer or a pair for each axis, got {padding!r}")
+    along = steppings(axes, kernel_size, stride, padding, dilation)
+    extras = [integer("output_padding", size, 0) for size in per_axis("output_padding", output_padding, axes)]
+    if any(extra >= max(step.stride, step.dilation) for step, extra in zip(along, extras, strict=True)):
+        raise ValueError(f"output_padding must be less than the stride or the dilation, got {output_padding!r}")
+    return list(zip(along, extras, strict=True))
 
 
 def in_three_axes(slides: Sequence[Slide]) -> tuple[Slide, Slide, Slide]:
@@ -191,7 +224,8 @@ class Unflattened(NamedTuple):
 
 def _spellings(axes: int, channels_last: bool) -> tuple[str, str]:
     """With and without a batch."""
-    sample = f"{_AXIS_NAMES[axes]}, C" if channels_last else f"C, {_AXIS_NAMES[axes]}"
+    spatial = _AXIS_NAMES.get(axes, "...")
+    sample = f"{spatial}, C" if channels_last else f"C, {spatial}"
     return f"(N, {sample})", f"({sample})"
 
 
@@ -215,7 +249,7 @@ def _checked_input_shape(input_shape: Any, shape: Shape, axes: int, channels_las
     given = tuple([integer("input_shape", size, -1) for size in input_shape])
     may_be_plane = is_per_channel and not channels_last
     if not axes + (not may_be_plane) <= len(given) <= axes + 2 or min(given[1:], default=0) < 0:
-        *forms, last = [*_spellings(axes, channels_last), *[f"({_AXIS_NAMES[axes]})"] * may_be_plane]
+        *forms, last = [*_spellings(axes, channels_last), *([f"({_AXIS_NAMES[axes]})"] if may_be_plane else [])]
         raise ValueError(f"input_shape must be {', '.join(forms)} or {last}, with -1 only first, got {given}")
     if given[0] == -1:
         rest = math.prod(given[1:])

@@ -2,14 +2,16 @@
 
 import inspect
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from .._arguments import flag
-from .public import OPS
-from .spec import Arguments, OpSpec, is_forward
+from .public import OPS, name_error
+from .spec import SPECS, Arguments, OpSpec, is_forward
 
 
 @cache
@@ -41,6 +43,22 @@ def fresh_seed() -> int:
     return secrets.randbits(64)  # the system's entropy, so that forked workers don't repeat each other
 
 
+def refuse_backward_keywords(spec: OpSpec, keywords: Iterable[str]) -> None:
+    """Given to the forward op."""
+    for name in keywords:
+        if name not in parameters_of(spec.forward) and name in parameters_of(spec.backward):
+            raise TypeError(
+                f"{spec.name}: {name} is a keyword of its backward pass; take `y, backward = sparsenn.vjp(sparsenn."
+                f"{spec.name}, ...)`, and call `backward(dy, {name}=...)`. docs/autograd.md shows that within a model"
+            )
+
+
+def with_spare_state(spec: OpSpec, arguments: Arguments) -> Arguments:
+    """With copies of the arrays that a call would update, for one that only repeats another."""
+    given = {name: arguments.get(name) for name in spec.updated}
+    return arguments | {name: x.copy() for name, x in given.items() if isinstance(x, np.ndarray)}
+
+
 def bind(caller: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that were given. A forward op that takes a seed gets one, so that calls can repeat."""
     if type(op) is not FunctionType or OPS.get(op.__name__) is not op:
@@ -49,9 +67,12 @@ def bind(caller: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     arguments = dict(zip(_positional(op), args, strict=False)) | kwargs
     if len(arguments) != len(args) + len(kwargs) or not _required(op) <= arguments.keys() <= parameters:
         try:
+            if is_forward(op):
+                refuse_backward_keywords(SPECS[op.__name__], kwargs)
             signature_of(op).bind(*args, **kwargs)  # slow, so it is asked only to word the error
         except TypeError as error:
-            raise TypeError(f"{caller}: {op.__name__}: {error}") from None
+            name_error(op.__name__, error)
+            raise TypeError(f"{caller}: {error}") from None
     if "seed" in parameters and arguments.get("seed") is None and is_forward(op):
         arguments["seed"] = fresh_seed()
     return arguments

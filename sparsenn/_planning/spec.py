@@ -64,6 +64,7 @@ class OpSpec:
     output_as: str | None = None  # the backward op's parameter that takes the forward op's result
     extra: Extra | None = None
     keeps_integers: bool = False
+    updated: tuple[str, ...] = ()  # the arrays that the forward op may write to
 
     @property
     def name(self) -> str:

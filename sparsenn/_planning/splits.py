@@ -27,6 +27,12 @@ class Windows(NamedTuple):
     shared: tuple[str, ...] = ()
 
 
+class Channels(NamedTuple):
+    """Between samples, once each channel's statistics over the whole batch are known."""
+
+    shared: tuple[str, ...]
+
+
 class Heads(NamedTuple):
     """Between attention's batches and heads."""
 
@@ -43,4 +49,4 @@ class Whole(NamedTuple):
     advice: str
 
 
-Split = Cells | Rows | Windows | Heads | Losses | Whole
+Split = Cells | Rows | Windows | Channels | Heads | Losses | Whole

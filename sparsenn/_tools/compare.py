@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from .._planning.calls import as_tuple, bind, fresh_seed, parameters_of, signature_of
+from .._planning.calls import as_tuple, bind, fresh_seed, parameters_of, signature_of, with_spare_state
+from .._planning.spec import spec_of
 from .._planning.trace import trace, untraced
 from .timing import format_seconds, time_in_turns
 
@@ -173,6 +174,7 @@ def compare(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Comparison:
         op, arguments = _on_tensors(op, args, kwargs)
     else:
         arguments = bind("compare", op, args, kwargs)
+        arguments = with_spare_state(spec_of(op), arguments)
     if "path" in arguments:
         raise TypeError(f"compare: it runs every path, so leave out path={arguments['path']!r}")
     if arguments.get("out") is not None:  # the caller's array may be an input, which repeated runs would change

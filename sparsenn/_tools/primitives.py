@@ -10,7 +10,15 @@ import numpy as np
 from autograd.extend import defvjp_argnums, primitive
 from autograd.tracer import getval, isbox
 
-from .._planning.calls import as_tuple, bind, keeping, parameters_of, signature_of
+from .._planning.calls import (
+    as_tuple,
+    bind,
+    keeping,
+    parameters_of,
+    refuse_backward_keywords,
+    signature_of,
+    with_spare_state,
+)
 from .._planning.spec import Arguments, Op, OpSpec
 from .._storage.halves import is_float
 from .._storage.operands import is_lazy
@@ -107,6 +115,9 @@ def differentiable(spec: OpSpec) -> Op:
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_random and _is_rerun():
             _require_repeatable(spec, args, kwargs)
+        if spec.updated and _is_rerun():
+            args, kwargs = (), with_spare_state(spec, bind("sparsenn.autograd", spec.forward, args, kwargs))
+        refuse_backward_keywords(spec, kwargs)
         if not any(map(isbox, (*args, *kwargs.values()))):
             return spec.forward(*args, **kwargs)
         arguments = bind("sparsenn.autograd", spec.forward, args, kwargs)

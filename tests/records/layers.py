@@ -1,5 +1,8 @@
 """Activations, norms, log-softmax and cross-entropy."""
 
+import math
+
+import numpy as np
 from hypothesis import strategies as st
 
 import sparsenn
@@ -28,6 +31,20 @@ def _norm(name, parameters, **fields):
     return _record(name, draw_norm, example, saved=("x", "weight"), keeps_weight_pattern=False, **fields)
 
 
+def _draw_batch_norm(draw):
+    shape, channels_last = (
+        (draw(st.sampled_from([2, 3, 40])), *draw(st.permutations(any_shape(draw)))),
+        draw(st.booleans()),
+    )
+    channels, training = shape[-1 if channels_last else 1], draw(st.booleans())
+    running = (None, None) if training else (np.linspace(-1, 1, channels), np.linspace(0.5, 2, channels))
+    options = dict(zip(("running_mean", "running_var"), running, strict=True), training=training, eps=0.01)
+    if draw(st.booleans()):
+        split = len(shape) - 1 if channels_last and draw(st.booleans()) else 1
+        shape, options["input_shape"] = (math.prod(shape[:split]), math.prod(shape[split:])), shape
+    return {"x": shape, "weight": (channels,), "bias": (channels,)}, options | {"channels_last": channels_last}
+
+
 def _draw_cross_entropy(draw):
     """With probabilities as the target. Classes have tests of their own."""
     shape = tuple(draw(st.permutations(any_shape(draw))))
@@ -41,6 +58,16 @@ OPS = [
     _record("silu", lambda draw: ({"x": any_shape(draw)}, {}), (_MATRIX, {}), **_KEEPS_ZEROS),
     _norm("layer_norm", ("weight", "bias")),
     _norm("rms_norm", ("weight",), sparse_if=("x",)),
+    _record(
+        "batch_norm",
+        _draw_batch_norm,
+        (
+            _MATRIX | {"weight": (2,), "bias": (2,)},
+            {"running_mean": None, "running_var": None, "training": True, "input_shape": (6, 2, 18)},
+        ),
+        saved=("x", "weight"),
+        keeps_weight_pattern=False,
+    ),
     _record("log_softmax", with_any_axis, (_MATRIX, {}), saved=("y",)),
     _record(
         "cross_entropy",

@@ -93,3 +93,44 @@ def conv_backward(axes, dy, x, weight, bias=0.0, **options):
         (..., *[slice(before, size - after) for (before, after), size in zip(layer.pads, dx.shape[3:], strict=True)])
     ]
     return layer.ungrouped(dx, layer.shape), dweight.reshape(weight.shape), dy.sum(axis=(0, 3)).ravel()
+
+
+def _transposed(axes, x, weight, output_padding=0, **options):
+    """The convolution that a transposed one is the `dx` of: its options, and zeros of its input's shape.
+
+    It may have more windows than `x` has cells, so `x` also comes with zeros after it, and the slices that undo that.
+    """
+    given = options.pop("input_shape", None) or x.shape
+    filters, channels_last = (
+        weight.reshape(options.pop("weight_shape", None) or weight.shape),
+        options.get("channels_last"),
+    )
+    stride, padding, dilation, extra = (
+        (value,) * axes if isinstance(value, int) else value
+        for value in (options.get("stride", 1), options.get("padding", 0), options.get("dilation", 1), output_padding)
+    )
+    spatial = range(len(given) - axes - bool(channels_last), len(given) - bool(channels_last))
+    shape, more = list(given), [(0, 0)] * len(given)
+    shape[-1 if channels_last else -axes - 1] = filters.shape[1] * options.get("groups", 1)
+    for at, axis in enumerate(spatial):
+        extent = (filters.shape[2 + at] - 1) * dilation[at] + 1
+        shape[axis] = (given[axis] - 1) * stride[at] + extent + extra[at] - sum(_pads(padding[at], 0, 0, 0))
+        more[axis] = (0, extra[at] // stride[at])
+    return np.zeros(shape), np.pad(x.reshape(given), more), tuple(map(slice, given)), filters, options
+
+
+def conv_transpose(axes, x, weight, bias=0.0, **options):
+    zeros, padded, _, filters, plain = _transposed(axes, x, weight, **options)
+    y = conv_backward(axes, padded, zeros, filters, **plain)[0]
+    y = y + np.reshape(bias, (-1, *[1] * axes * (not options.get("channels_last"))))
+    if x.shape == (given := options.get("input_shape") or x.shape):
+        return y
+    return y.reshape(-1, math.prod(y.shape[-axes - 1 :]) if len(x) == math.prod(given[: -axes - 1]) else y.shape[-1])
+
+
+def conv_transpose_backward(axes, dy, x, weight, bias=0.0, **options):
+    zeros, padded, real, filters, plain = _transposed(axes, x, weight, **options)
+    dy = dy.reshape(zeros.shape)
+    dx, dweight = conv(axes, dy, filters, **plain)[real], conv_backward(axes, padded, dy, filters, **plain)[1]
+    by_channel = np.moveaxis(dy, -1 if options.get("channels_last") else -axes - 1, 0)
+    return dx.reshape(x.shape), dweight.reshape(weight.shape), by_channel.reshape(len(by_channel), -1).sum(axis=1)

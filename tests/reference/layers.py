@@ -95,3 +95,41 @@ def cross_entropy_backward(dy, x, target, weight=None, ignore_index=-100, reduct
     shares, axis, divisor = _shares(x, target, weight, ignore_index, reduction, label_smoothing)
     slope = np.expand_dims(dy, axis) if reduction == "none" else dy / divisor
     return slope * (softmax(x, axis) * shares.sum(axis, keepdims=True) - shares)
+
+
+def _by_channel(x, channels_last, input_shape):
+    """(values, channels), and the function that undoes that."""
+    tensor = x.reshape(input_shape or x.shape)
+    last = tensor if channels_last else np.moveaxis(tensor, 1, -1)
+
+    def restored(y):
+        return (y.reshape(last.shape) if channels_last else np.moveaxis(y.reshape(last.shape), -1, 1)).reshape(x.shape)
+
+    return last.reshape(-1, last.shape[-1]), restored
+
+
+def batch_norm(
+    x, running_mean, running_var, weight=1.0, bias=0.0, training=False, eps=1e-5, channels_last=False, input_shape=None
+):
+    x, restored = _by_channel(x, channels_last, input_shape)
+    mean, variance = (x.mean(0), x.var(0)) if training else (running_mean, running_var)
+    return restored((x - mean) / np.sqrt(variance + eps) * weight + bias)
+
+
+def batch_norm_backward(
+    dy,
+    x,
+    running_mean,
+    running_var,
+    weight=1.0,
+    bias=0.0,
+    training=False,
+    eps=1e-5,
+    channels_last=False,
+    input_shape=None,
+):
+    (x, restored), (dy, _) = (_by_channel(each, channels_last, input_shape) for each in (x, dy))
+    mean, variance = (x.mean(0), x.var(0)) if training else (running_mean, running_var)
+    normalized = (x - mean) / np.sqrt(variance + eps)
+    slope = dy - dy.mean(0) - normalized * (dy * normalized).mean(0) if training else dy
+    return restored(slope * weight / np.sqrt(variance + eps)), (dy * normalized).sum(0), dy.sum(0)

@@ -282,8 +282,8 @@ def test_a_wrong_path_raises(call, value):
 @pytest.mark.parametrize("value", ["2", 1j, [[[1]]], {}, object(), float("nan"), -(2**70), np.ones((3, 3, 3, 3))])
 def test_a_nonsensical_option_raises_and_is_named(call, value):
     for name in inspect.signature(call.function).parameters.keys() - call.arrays.keys():
-        is_valid = (name in ("offset", "query_offset", "scale", "eps") and isinstance(value, int)) or (
-            name in ("attn_mask", "eps") and isinstance(value, float)
+        is_valid = (name in ("offset", "query_offset", "scale", "eps", "momentum") and isinstance(value, int)) or (
+            name in ("attn_mask", "eps", "momentum") and isinstance(value, float)
         )
         if not is_valid:
             with pytest.raises((TypeError, ValueError), match=f"^{call.function.__name__}: .*{name}"):

@@ -2,11 +2,13 @@
 
 import inspect
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
+import sparsenn
 from sparsenn._planning.spec import SPECS
 from support import assert_close, assert_same, dense
 from table import every_op
@@ -112,3 +114,17 @@ def test_checkpointed_dropout_repeats_its_mask_or_raises(drop, rng):
         assert np.sum(gradient * x) == pytest.approx(value)  # as it is linear in x
     with pytest.raises(ValueError, match=r"seed is None under autograd\.checkpoint"):
         value_and_gradient(0.5, None)
+
+
+def test_the_error_for_a_backward_keyword_shows_the_way():
+    x, weight = sp.eye_array(3, format="csr"), np.ones((2, 3))
+    for call in (nn.linear, partial(sparsenn.vjp, sparsenn.linear)):
+        with pytest.raises(TypeError, match=r"backward\(dy, dweight_columns=...\)`. docs/autograd.md"):
+            call(x, weight, dweight_columns=True)
+
+
+def test_a_checkpoint_updates_the_running_arrays_once():
+    mean, variance = np.zeros(1), np.ones(1)
+    norm = autograd.checkpoint(lambda x: nn.batch_norm(x, mean, variance, training=True))
+    autograd.grad(lambda x: anp.sum(norm(x) ** 3))(np.array([[0.0], [2.0]]))
+    assert_close(np.append(mean, variance), np.array([0.1, 1.1]))

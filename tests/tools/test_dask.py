@@ -227,3 +227,8 @@ def test_pydata_chunks_of_any_rank_stay_sparse(rng):
     y = sparsenn.max_pool1d(sparsenn.relu(da.from_array(x, 2).map_blocks(sparse.COO)), 2)
     assert type(y._meta) is type(y.compute()) is sparse.COO
     assert_same(y.compute().todense(), sparsenn.max_pool1d(sparsenn.relu(x), 2))
+
+
+def test_a_lazy_batch_norm_refuses_to_update():
+    with pytest.raises(ValueError, match="can't update running_mean"):
+        sparsenn.batch_norm(da.ones((4, 2), chunks=2), np.zeros(2), np.ones(2), training=True)

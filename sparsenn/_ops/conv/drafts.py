@@ -1,45 +1,92 @@
 """The checks of a convolution, and the plans of its results."""
 
+import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from ..._arguments import flag
 from ..._planning.costs import add_work
-from ..._planning.dispatch import Choice, Request
+from ..._planning.dispatch import Choice, Request, Route
 from ..._storage.forms import Form
-from ..._storage.operands import DType, compute_type, float_type, require_shape
+from ..._storage.operands import compute_type, float_type, require_shape
 from ..._storage.result import Result
-from ..drivers.routes import scan_work
+from ..._storage.sparse import Array
+from ..drivers.routes import finished, scan_work
 from ..products.bias import bias_route
 from ..products.results import WeightGradient, filling_gradient, filling_result
 from ..products.routes import empty_sum_routes
-from ..products.views import View, c_steps, steps_in_order
+from ..products.views import Step, View, c_steps, steps_in_order
+from ..windows import Unflattened
 from . import unfolded
 from .geometry import Convolution, Options, windows_of
 from .routes import gather_routes, pattern_route, phase_rows, same_rows, weight_routes
 
 
+def _forward_routes(
+    request: Request, convolution: Convolution, source: View, weight: View, bias: Form | None, held: float
+) -> list[Route]:
+    """Of the gather from the convolution's `x` to a contiguous `y`."""
+    if convolution.is_empty:
+        return _bias_routes(convolution.y, held)
+    y = convolution.y.array_shape
+    gather, bias_step = (
+        convolution.forward(source.steps, c_steps(y), weight.steps),
+        int(bias is not None and bias.size > 1),
+    )
+    return [*gather_routes(request, [gather], source, weight, convolution, [same_rows], math.prod(y), bias_step, held)]
+
+
+def _backward_routes(
+    request: Request, convolution: Convolution, source: View, weight: View, bias: Form | None, held: float
+) -> list[Route]:
+    """Of the gathers from its `y` to a contiguous `x`."""
+    x, steps = convolution.x, c_steps(convolution.x.array_shape)
+    is_by_patches = convolution.has_wide_patches and not weight.form.is_sparse and bias is None
+    phases = convolution.backward_by_patches if is_by_patches else convolution.backward
+    if convolution.is_empty or not (gathers := phases(steps, source.steps, weight.steps)):
+        return _bias_routes(x, held)
+    as_rows, size = [] if is_by_patches else phase_rows(convolution, steps, source.steps), math.prod(x.shape)
+    bias_step = int(bias is not None and bias.size > 1)
+    routes = [*gather_routes(request, gathers, source, weight, convolution, as_rows, size, bias_step, held)]
+    if sum([windows_of(gather) * gather.channels.outputs for gather in gathers]) * convolution.groups == size:
+        return routes
+
+    def after_the_bias(step: Step) -> Step:
+        """For the cells that no tap reaches."""
+
+        def run(out: Array, operands: Sequence[Any], bias: Array) -> None:
+            _fill_with_bias(x, out, operands, bias)
+            step(out, operands, bias)
+
+        return run
+
+    return [finished(route, after_the_bias) for route in routes]
+
+
+def _fill_with_bias(tensor: Unflattened, out: Array, operands: Sequence[Any], bias: Array) -> None:
+    out.reshape(tensor.shape)[...] = bias.reshape(-1, *[1] * tensor.axes * (not tensor.channels_last))
+
+
+def _bias_routes(tensor: Unflattened, held: float) -> list[Route]:
+    return [finished(route, lambda _: partial(_fill_with_bias, tensor)) for route in empty_sum_routes(held)]
+
+
+def _result(request: Request, y: Unflattened, x: Form, weight: Form, bias: Form | None) -> Result:
+    if bias is not None:
+        require_shape("bias", bias, (y.channels,), "the result's channels")
+    return request.result(y.array_shape, float_type(x, weight, bias), [x, weight, bias])
+
+
 def forward(axes: int, request: Request, x: Form, weight: Form, bias: Form | None, *options: Any) -> Choice:
     convolution = Convolution.of(axes, x.shape, weight.shape, Options(*options))
-    y = convolution.y
-    if bias is not None:
-        require_shape("bias", bias, weight.shape[:1], "the weight's first axis")
-    result = request.result(y.array_shape, float_type(x, weight, bias), [x, weight, bias])
-    dtype, held = result.compute, result.buffered_nbytes
-
-    if convolution.is_empty:
-        routes = empty_sum_routes(held, (-1, *[1] * axes * (not y.channels_last)))
-    else:
-        source, filters = View.of(x, dtype), View.of(weight, dtype)
-        gather = convolution.forward(source.steps, c_steps(result.shape), filters.steps)
-        bias_step = int(bias is not None and bias.size > 1)
-        routes = [
-            *gather_routes(request, [gather], source, filters, convolution, [same_rows], result.size, bias_step, held)
-        ]
+    result = _result(request, convolution.y, x, weight, bias)
+    dtype = result.compute
+    routes = _forward_routes(
+        request, convolution, View.of(x, dtype), View.of(weight, dtype), bias, result.buffered_nbytes
+    )
     compressing = scan_work(dtype, result.size, result.size * min(x.density * 8, 1)) if result.is_sparse else {}
-    routes = [route._replace(work=add_work(route.work, compressing)) for route in routes]
-    routes = [filling_result(route, result, bias, y.shape if convolution.is_empty else None) for route in routes]
+    routes = [filling_result(route._replace(work=add_work(route.work, compressing)), result, bias) for route in routes]
     if x.is_sparse and not convolution.is_empty and (bias is None or not result.is_sparse):
         routes.append(unfolded.forward_route(convolution, x, weight, result))
     could_be_sparse = x.is_sparse and bias is None and not result.is_sparse
@@ -47,28 +94,30 @@ def forward(axes: int, request: Request, x: Form, weight: Form, bias: Form | Non
     return request.produce(result, *routes, advice=advice)
 
 
-def _draft_dx(request: Request, convolution: Convolution, dy: View, x: Form, weight: View, dtype: DType) -> Choice:
-    result, steps = Result.of(x.shape, dtype), c_steps(x.shape)
-    is_by_patches = convolution.has_wide_patches and not weight.form.is_sparse
-    phases = convolution.backward_by_patches if is_by_patches else convolution.backward
-    gathers = [] if convolution.is_empty else phases(steps, dy.steps, weight.steps)
-    written = sum([windows_of(gather) * gather.channels.outputs for gather in gathers]) * convolution.groups
-    allocate = np.empty if written == x.size else np.zeros
+def transposed_forward(axes: int, request: Request, x: Form, weight: Form, bias: Form | None, *options: Any) -> Choice:
+    convolution = Convolution.of(axes, x.shape, weight.shape, Options(*options), is_transposed=True)
+    result = _result(request, convolution.x, x, weight, bias)
+    source, filters = View.of(x, result.compute), View.of(weight, result.compute)
+    routes = _backward_routes(request, convolution, source, filters, bias, result.buffered_nbytes)
+    return request.produce(result, *[filling_result(route, result, bias) for route in routes])
 
-    routes = empty_sum_routes(result.buffered_nbytes)
-    if gathers:
-        as_rows = [] if is_by_patches else phase_rows(convolution, steps, dy.steps)
-        routes = [*gather_routes(request, gathers, dy, weight, convolution, as_rows, x.size, 0, result.buffered_nbytes)]
-    routes = [filling_gradient(route, result, allocate) for route in routes]
-    if gathers and dy.form.is_sparse and weight.form.is_sparse:
+
+def _draft_dx(
+    request: Request, convolution: Convolution, dy: View, weight: View, result: Result, is_transposed: bool
+) -> Choice:
+    gathering = _forward_routes if is_transposed else _backward_routes
+    routes = [
+        filling_gradient(route, result)
+        for route in gathering(request, convolution, dy, weight, None, result.buffered_nbytes)
+    ]
+    if dy.form.is_sparse and weight.form.is_sparse and not (is_transposed or convolution.is_empty):
         routes.append(unfolded.dx_route(convolution, dy.form, weight.form, result))
-    return request.choose(x.shape, *routes)
+    return request.choose(result.shape, *routes)
 
 
 def _draft_dweight(
-    request: Request, convolution: Convolution, dy: View, x: View, weight: Form, dtype: DType, held_bytes: float
+    request: Request, convolution: Convolution, dy: View, x: View, weight: Form, gradient: WeightGradient
 ) -> Choice:
-    gradient = WeightGradient(weight, dtype, dy.form, x.form, held_bytes)
     if convolution.is_empty:
         return request.choose(weight.shape, *map(gradient.in_full, empty_sum_routes(gradient.full_bytes)))
     steps = steps_in_order(weight.shape, gradient.order)
@@ -85,20 +134,26 @@ def _draft_dweight(
 
 
 def backward(
-    axes: int, request: Request, dy: Form, x: Form, weight: Form, need_dx: Any, need_dweight: Any, *options: Any
+    axes: int,
+    request: Request,
+    dy: Form,
+    x: Form,
+    weight: Form,
+    need_dx: Any,
+    need_dweight: Any,
+    *options: Any,
+    is_transposed: bool = False,
 ) -> Choice:
-    convolution = Convolution.of(axes, x.shape, weight.shape, Options(*options))
-    y, dtype = convolution.y, float_type(dy, x, weight)
+    convolution = Convolution.of(axes, x.shape, weight.shape, Options(*options), is_transposed)
+    y, dtype = convolution.x if is_transposed else convolution.y, float_type(dy, x, weight)
     require_shape("dy", dy, y.array_shape, "the output")
     upstream, inputs, filters = (View.of(form, compute_type(dtype)) for form in (dy, x, weight))
-    dx = _draft_dx(request, convolution, upstream, x, filters, dtype) if flag("need_dx", need_dx) else None
-    held = x.size * dtype.itemsize if dx else 0
-    dweight = (
-        _draft_dweight(request, convolution, upstream, inputs, weight, dtype, held)
-        if flag("need_dweight", need_dweight)
-        else None
-    )
+    dx = dweight = None
+    if flag("need_dx", need_dx):
+        dx = _draft_dx(request, convolution, upstream, filters, Result.of(x.shape, dtype), is_transposed)
+    if flag("need_dweight", need_dweight):
+        gradient = WeightGradient(weight, dtype, dy, x, x.size * dtype.itemsize if dx else 0)
+        target, source = (inputs, upstream) if is_transposed else (upstream, inputs)
+        dweight = _draft_dweight(request, convolution, target, source, weight, gradient)
     channel_axis = len(y.shape) - 1 if y.channels_last else len(y.batch)
-    return request.gradients(
-        dx, dweight, request.choose(weight.shape[:1], bias_route(dy, y.shape, channel_axis, dtype))
-    )
+    return request.gradients(dx, dweight, request.choose((y.channels,), bias_route(dy, y.shape, channel_axis, dtype)))

@@ -12,7 +12,7 @@ from ..._arguments import integer
 from ..._storage.sparse import Shape
 from ..products.panels import ceil_divide
 from ..products.views import c_steps
-from ..windows import Unflattened, in_three_axes, is_sequence, steppings, tensor_of
+from ..windows import Unflattened, in_three_axes, is_sequence, steppings, tensor_of, transposed_steppings
 
 _KERNEL_NAMES = {1: "kL", 2: "kH, kW", 3: "kD, kH, kW"}
 
@@ -27,11 +27,13 @@ class Options(NamedTuple):
     channels_last: Any
     input_shape: Any
     weight_shape: Any
+    output_padding: Any = 0
 
 
-def filter_shape(axes: int, shape: Shape, given: Any) -> Shape:
+def filter_shape(axes: int, shape: Shape, given: Any, is_transposed: bool = False) -> Shape:
     """What a weight of this shape stands for."""
-    spelled = f"(out, in / groups, {_KERNEL_NAMES[axes]})"
+    first, second = ("in", "out") if is_transposed else ("out", "in")
+    spelled = f"({first}, {second} / groups, {_KERNEL_NAMES[axes]})"
     if given is None:
         if len(shape) != axes + 2:
             hint = "; for a flattened one, pass weight_shape" if len(shape) == 2 else ""
@@ -42,7 +44,7 @@ def filter_shape(axes: int, shape: Shape, given: Any) -> Shape:
     full = tuple([integer("weight_shape", size, 0) for size in given])
     if len(full) != axes + 2 or shape not in (full, (full[0], math.prod(full[1:]))):
         raise ValueError(
-            f"weight_shape={full} must be {spelled}, and weight that flattened after out, got shape {shape}"
+            f"weight_shape={full} must be {spelled}, and weight that flattened after {first}, got shape {shape}"
         )
     return full
 
@@ -69,7 +71,6 @@ class Steps(NamedTuple):
 def _phases(slide: Slide, dy_step: int, dx_step: int, weight_step: int) -> Iterator[tuple[Track, int, int]]:
     """The track of each phase of an axis's stride that a tap reaches, with its first cell and its first tap."""
     size, windows, kernel, stride, before, dilation = slide
-    stride = stride if windows > 1 else (kernel - 1) * dilation + 1  # then no cell meets a tap that it doesn't use
     common = math.gcd(stride, dilation)
     period = stride // common  # taps this far apart reach the same phase
     for first_tap in range(min(kernel, period)):
@@ -85,6 +86,21 @@ def _phases(slide: Slide, dy_step: int, dx_step: int, weight_step: int) -> Itera
             )
 
 
+def _apart(slide: Slide) -> Slide:
+    """A lone window gets a stride at which no cell meets a tap that it doesn't use."""
+    return slide if slide.windows > 1 else slide._replace(stride=(slide.kernel - 1) * slide.dilation + 1)
+
+
+def checked_groups(shape: Shape, groups: Any, is_transposed: bool) -> int:
+    groups = integer("groups", groups, 1)
+    if shape[0] % groups:
+        side = "input" if is_transposed else "output"
+        raise ValueError(f"groups={groups} must divide the weight's {shape[0]} {side} channels")
+    if 0 in shape[2:]:
+        raise ValueError(f"weight's kernel must be at least 1 along each axis, got shape {shape}")
+    return int(groups)
+
+
 class Convolution(NamedTuple):
     x: Unflattened
     y: Unflattened
@@ -93,29 +109,33 @@ class Convolution(NamedTuple):
     groups: int
 
     @classmethod
-    def of(cls, axes: int, x_shape: Shape, weight_shape: Shape, options: Options) -> "Convolution":
-        x = tensor_of(x_shape, options.input_shape, axes, options.channels_last, is_per_channel=False)
-        outputs, inputs, *kernel = full = filter_shape(axes, weight_shape, options.weight_shape)
-        groups = integer("groups", options.groups, 1)
-        if outputs % groups:
-            raise ValueError(f"groups={groups} must divide the weight's {outputs} output channels")
-        if inputs * groups != x.channels:
-            other = x.shape[len(x.batch) if x.channels_last else -1]
-            hint = f"; for the other layout, pass channels_last={not x.channels_last}" * (other == inputs * groups)
+    def of(
+        cls, axes: int, x_shape: Shape, weight_shape: Shape, options: Options, is_transposed: bool = False
+    ) -> "Convolution":
+        """For a transposed layer it is the convolution whose `y` is that layer's input, and whose `x` is its result."""
+        given = tensor_of(x_shape, options.input_shape, axes, options.channels_last, is_per_channel=False)
+        full = filter_shape(axes, weight_shape, options.weight_shape, is_transposed)
+        groups, sizes = checked_groups(full, options.groups, is_transposed), (full[2:], *options[:3])
+        inputs, outputs = (full[0], full[1] * groups) if is_transposed else (full[1] * groups, full[0])
+        if inputs != given.channels:
+            other = given.shape[len(given.batch) if given.channels_last else -1]
+            hint = f"; for the other layout, pass channels_last={not given.channels_last}" * (other == inputs)
             raise ValueError(
-                f"a weight of shape {full} with groups={groups} needs x to have {inputs * groups} channels, "
-                f"got {x.channels} in shape {x.shape}{hint}"
+                f"a weight of shape {full} with groups={groups} needs x to have {inputs} channels, "
+                f"got {given.channels} in shape {given.shape}{hint}"
             )
-        if 0 in kernel:
-            raise ValueError(f"weight's kernel must be at least 1 along each axis, got shape {full}")
-        along = steppings(axes, kernel, options.stride, options.padding, options.dilation, allow_causal=axes == 1)
-        slides = [step.over(size, allow_only_padding=True) for step, size in zip(along, x.spatial, strict=True)]
-        y = x.resized([slide.windows for slide in slides], outputs)
+        if is_transposed:
+            spreading = transposed_steppings(axes, *sizes, options.output_padding)
+            slides = [step.under(size, extra) for (step, extra), size in zip(spreading, given.spatial, strict=True)]
+            x, y = given.resized([slide.size for slide in slides], outputs), given
+        else:
+            along = steppings(axes, *sizes, allow_causal=axes == 1)
+            slides = [step.over(size, allow_only_padding=True) for step, size in zip(along, given.spatial, strict=True)]
+            x, y = given, given.resized([slide.windows for slide in slides], outputs)
         x.require_addressable()
         y.require_addressable()
-        return cls(
-            x, y, Unflattened(full, axes, False, 1 if len(weight_shape) == 2 else None), in_three_axes(slides), groups
-        )
+        weight = Unflattened(full, axes, False, 1 if len(weight_shape) == 2 else None)
+        return cls(x, y, weight, in_three_axes(slides), groups)
 
     @classmethod
     def of_matrices(cls, x_shape: Shape, outputs: int) -> "Convolution":
@@ -146,14 +166,20 @@ class Convolution(NamedTuple):
         )
         return Gather(self._batch(x, y), depth, height, width, channels, 0, 0)
 
-    def backward(self, x_steps: Shape, y_steps: Shape, weight_steps: Shape) -> list[Gather]:
-        """From `y` to `x`. Cells that no tap reaches, and taps that reach no cell, are in none of them."""
+    def backward(self, x_steps: Shape, y_steps: Shape, weight_steps: Shape, strides: Shape = ()) -> list[Gather]:
+        """From `y` to `x`. Cells that no tap reaches, and taps that reach no cell, are in none of them.
+
+        Given the layer's own `strides`, a phase has the same taps at any size.
+        """
+        slides = [*map(_apart, self.slides)]
+        for axis, stride in enumerate(strides, 3 - len(strides)):
+            slides[axis] = slides[axis]._replace(stride=stride)
         x, y, weight = self._steps(x_steps, y_steps, weight_steps)
         outputs, inputs = self.weight.shape[0] // self.groups, self.weight.shape[1]
         channels = Channels(
             self.groups, outputs, inputs, y.channel, x.channel, outputs * weight.batch, weight.batch, weight.channel
         )
-        by_axis = [_phases(*axis) for axis in zip(self.slides, y.spatial, x.spatial, weight.spatial, strict=True)]
+        by_axis = [_phases(*axis) for axis in zip(slides, y.spatial, x.spatial, weight.spatial, strict=True)]
         gathers = []
         for phases in itertools.product(*by_axis):
             (depth, height, width), cells, taps = zip(*phases, strict=True)
@@ -176,7 +202,10 @@ class Convolution(NamedTuple):
         width = Track(slide.windows, slide.windows, 1, 1, 0, 1, y.spatial[-1], window_step, 0)
         steps = (y.channel, cell_step * slide.dilation, 0, weight.batch, weight.spatial[-1])
         channels = Channels(1, self.weight.shape[0], slide.kernel, *steps)
-        by_axis = [_phases(*axis) for axis in zip(self.slides[:2], y.spatial, x.spatial, weight.spatial, strict=False)]
+        by_axis = [
+            _phases(*axis)
+            for axis in zip(map(_apart, self.slides[:2]), y.spatial, x.spatial, weight.spatial, strict=False)
+        ]
         gathers = []
         for phases in itertools.product(*by_axis):
             for channel in range(self.x.channels):

@@ -1,55 +1,63 @@
 """What the tools and adapters know of the convolutions."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ..._arguments import integer
 from ..._planning.spec import LAYER_GRADIENTS, Arguments, Op, OpSpec, Samples, Trial, declare
 from ..._planning.splits import Windows
 from ..._storage.operands import FLOAT32, DType
 from ..._storage.sparse import Shape
-from ..sampling import Dice, normal, random_csr
-from ..windows import steppings, tensor_of
-from . import ops
+from ..sampling import Dice, normal, per_sample, random_csr
+from ..windows import steppings, tensor_of, transposed_steppings
+from . import ops, transposed
 from .geometry import filter_shape
 
 _MOST_TRIAL_PRODUCTS = 4e8
 
 
-def _shape(axes: int, arguments: Arguments) -> Shape:
-    x = tensor_of(
-        tuple(arguments["x"].shape),
-        arguments.get("input_shape"),
-        axes,
-        arguments.get("channels_last", False),
-        is_per_channel=False,
-    )
-    outputs, _, *kernel = filter_shape(axes, tuple(arguments["weight"].shape), arguments.get("weight_shape"))
-    options = [arguments.get(name, default) for name, default in [("stride", 1), ("padding", 0), ("dilation", 1)]]
-    along = steppings(axes, 1, *options, allow_causal=axes == 1)
-    windows = [
-        step._replace(kernel=taps).windows(size) for step, taps, size in zip(along, kernel, x.spatial, strict=True)
-    ]
-    return x.resized(windows, outputs).array_shape
+def _shape(axes: int, is_transposed: bool, arguments: Arguments) -> Shape:
+    given: Arguments = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0, "groups": 1} | arguments
+    layout = (given.get("input_shape"), axes, given.get("channels_last", False))
+    x = tensor_of(tuple(given["x"].shape), *layout, is_per_channel=False)
+    first, second, *kernel = filter_shape(axes, tuple(given["weight"].shape), given.get("weight_shape"), is_transposed)
+    options = given["stride"], given["padding"], given["dilation"]
+    if is_transposed:
+        spreading = transposed_steppings(axes, kernel, *options, given["output_padding"])
+        sizes = [step.spread(size, extra) for (step, extra), size in zip(spreading, x.spatial, strict=True)]
+        return x.resized(sizes, second * integer("groups", given["groups"], 1)).array_shape
+    along = zip(steppings(axes, 1, *options, allow_causal=axes == 1), kernel, x.spatial, strict=True)
+    return x.resized([step._replace(kernel=taps).windows(size) for step, taps, size in along], first).array_shape
 
 
-def _arguments(axes: int, x: Any, shape: Shape | None, dtype: DType) -> Arguments:
-    """A padded kernel of 3, to as many channels but at least 32. A matrix is by default one channel of one image."""
+def _arguments(axes: int, is_transposed: bool, x: Any, shape: Shape | None, dtype: DType) -> Arguments:
+    """A padded kernel of 3, or if it is transposed one of 2 that doubles the size, to as many channels but at least 32.
+
+    A matrix is by default one channel of one image.
+    """
     tensor = shape or (
         (1, 1, *x.shape) if x.ndim == axes == 2 else (x.shape[0], 1, x.shape[1]) if x.ndim == 2 else x.shape
     )
     channels = tensor[-axes - 1] if len(tensor) > axes else 1
     if tensor == (1, 1, *x.shape):
         x = x.reshape((1, -1))
+    if is_transposed:
+        return {
+            "x": x,
+            "weight": normal((channels, max(channels, 32), *[2] * axes), dtype),
+            "stride": 2,
+            "input_shape": tensor,
+        }
     weight = normal((max(channels, 32), channels, *[3] * axes), dtype)
     return {"x": x, "weight": weight, "padding": 1, "input_shape": tensor}
 
 
-def _trials(axes: int, spec: OpSpec, dice: Dice) -> Iterator[Trial]:
-    for _ in range(3 if axes == 2 else 1):
+def _trials(axes: int, is_transposed: bool, spec: OpSpec, dice: Dice) -> Iterator[Trial]:
+    """A transposed convolution has no rates or kernels of its own."""
+    for _ in range(0 if is_transposed else 3 if axes == 2 else 1):
         yield from _layer_trials(axes, spec, dice)
 
 
@@ -71,9 +79,9 @@ def _layer_trials(axes: int, spec: OpSpec, dice: Dice) -> Iterator[Trial]:
 
     def make(shape: Shape, storage: str) -> Any:
         if storage == "full":
-            return normal(_per_sample(shape), FLOAT32)
+            return normal(per_sample(shape), FLOAT32)
         x = random_csr(
-            *_per_sample(shape), dice.spread(0.03, 1) if storage == "zeros" else dice.spread(1e-3, 0.3), FLOAT32
+            *per_sample(shape), dice.spread(0.03, 1) if storage == "zeros" else dice.spread(1e-3, 0.3), FLOAT32
         )
         return x if storage == "csr" else x.toarray()
 
@@ -88,22 +96,22 @@ def _layer_trials(axes: int, spec: OpSpec, dice: Dice) -> Iterator[Trial]:
     yield spec.backward, arguments | {"dy": dy, dice.pick("need_dx", "need_dx", "need_dweight"): False}
 
 
-def _per_sample(shape: Shape) -> tuple[int, int]:
-    return shape[0], math.prod(shape[1:])
-
-
-def _declare(axes: int, forward: Op, backward: Op, shape: Shape, names: str) -> None:
+def _declare(axes: int, forward: Op, backward: Op, shape: Shape, is_transposed: bool = False) -> None:
+    names, kind = "N,C," + ["L", "H,W", "D,H,W"][axes - 1], (axes, is_transposed)
     declare(
         forward=forward,
         backward=backward,
         arrays=("x", "weight", "bias"),
         gradients=LAYER_GRADIENTS,
-        shape=partial(_shape, axes),
-        samples=Samples(shape, names, _per_sample, partial(_arguments, axes), partial(_trials, axes)),
+        shape=partial(_shape, *kind),
+        samples=Samples(shape, names, per_sample, partial(_arguments, *kind), partial(_trials, *kind)),
         split=Windows(axes, shared=("weight", "bias")),
     )
 
 
-_declare(1, ops.conv1d, ops.conv1d_backward, (8, 64, 1024), "N,C,L")
-_declare(2, ops.conv2d, ops.conv2d_backward, (4, 128, 28, 28), "N,C,H,W")
-_declare(3, ops.conv3d, ops.conv3d_backward, (2, 32, 12, 12, 12), "N,C,D,H,W")
+_declare(1, ops.conv1d, ops.conv1d_backward, (8, 64, 1024))
+_declare(2, ops.conv2d, ops.conv2d_backward, (4, 128, 28, 28))
+_declare(3, ops.conv3d, ops.conv3d_backward, (2, 32, 12, 12, 12))
+_declare(1, transposed.conv_transpose1d, transposed.conv_transpose1d_backward, (8, 64, 512), is_transposed=True)
+_declare(2, transposed.conv_transpose2d, transposed.conv_transpose2d_backward, (4, 128, 14, 14), is_transposed=True)
+_declare(3, transposed.conv_transpose3d, transposed.conv_transpose3d_backward, (2, 32, 8, 8, 8), is_transposed=True)

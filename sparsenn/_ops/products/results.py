@@ -13,21 +13,21 @@ from ..._storage.convert import csr_bytes, to_csr, to_dense, values_at
 from ..._storage.forms import Form
 from ..._storage.operands import DType, compute_type
 from ..._storage.result import Result
-from ..._storage.sparse import Array, Shape, on_copied_pattern
+from ..._storage.sparse import Array, on_copied_pattern
 from ..drivers.routes import finished
 from .routes import no_bias
 from .sampled import sparse_gradient
 from .views import Step, in_order, memory_order
 
 
-def filling_result(route: Route, result: Result, bias: Form | None, shape: Shape | None = None) -> Route:
-    """Of a forward op. With a `shape`, the step sees the result in that one."""
+def filling_result(route: Route, result: Result, bias: Form | None) -> Route:
+    """Of a forward op."""
 
     def filling(step: Step) -> Run:
         def run(out: Array | None, *operands: Any) -> Any:
             buffer = result.buffer(out)
             biases = no_bias(result.compute) if bias is None else to_dense(operands[bias.position], result.compute)
-            step(buffer if shape is None else buffer.reshape(shape), operands, biases)
+            step(buffer, operands, biases)
             return result.from_buffer(buffer, out)
 
         return run
@@ -35,12 +35,12 @@ def filling_result(route: Route, result: Result, bias: Form | None, shape: Shape
     return finished(route, filling)
 
 
-def filling_gradient(route: Route, result: Result, allocate: Callable[..., Array] = np.empty) -> Route:
+def filling_gradient(route: Route, result: Result) -> Route:
     """Of the input."""
 
     def filling(step: Step) -> Run:
         def run(operands: Sequence[Any]) -> Any:
-            step(buffer := allocate(result.shape, result.compute), operands, no_bias(result.compute))
+            step(buffer := result.buffer(None), operands, no_bias(result.compute))
             return result.from_buffer(buffer, None)
 
         return run

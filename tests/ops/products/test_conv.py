@@ -143,3 +143,24 @@ def test_the_weights_gradient_has_the_weights_order(path):
 def test_bad_geometry_names_its_cause(x, weight, options, cause):
     with pytest.raises(ValueError, match=f"^conv2d: .*{cause}"):
         conv2d(np.ones(x), np.ones(weight), **options)
+
+
+def test_a_transposed_convolutions_known_answer(path):
+    y = sparsenn.conv_transpose1d([[1, 2]], [[[1, 10, 100]]], None, 2, 1, 1, path=path)
+    assert y.tolist() == [[10, 102, 20, 200]]
+    assert sparsenn.conv_transpose1d([[1, 2]], [[[10]]], [5], 3, path=path).tolist() == [[15, 5, 5, 25]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"padding": "same"}, "padding must be an integer"),
+        ({"output_padding": 1}, "less than the stride or the dilation"),
+        ({"padding": 2}, "leave nothing"),
+        ({"groups": 3}, "divide the weight's 2 input channels"),
+        ({"bias": np.ones(2)}, r"bias must have the shape of the result's channels, \(5,\)"),
+    ],
+)
+def test_bad_transposed_convolutions(options, message):
+    with pytest.raises(ValueError, match=message):
+        sparsenn.conv_transpose1d(np.ones((2, 2)), np.ones((2, 5, 3)), **options)
