@@ -398,3 +398,22 @@ def test_generate_gives_the_same_tokens():
     with sparsenn.trace() as decisions:
         assert torch.equal(freeze(stock).generate(prompt, **options), stock.generate(prompt, **options))
     assert sum(each.reason == "frozen: addmm + gelu_tanh" for each in decisions) == 5
+
+
+@pytest.mark.parametrize(
+    ("axes", "options", "is_taken"),
+    [
+        (2, {"kernel_size": 2, "stride": 2}, True),
+        (2, {"kernel_size": (4, 3), "stride": 2, "padding": 1, "output_padding": (0, 1), "groups": 2}, True),
+        (1, {"kernel_size": 3, "stride": 3, "dilation": 2}, True),
+        (3, {"kernel_size": 3, "stride": (1, 2, 2), "groups": 16}, True),
+        (2, {"kernel_size": 1, "stride": 2}, False),
+    ],
+)
+def test_transposed_convolutions(axes, options, is_taken):
+    up = getattr(nn, f"ConvTranspose{axes}d")(16, 16, **options)
+    stock = Formula(lambda m, x: m.up(F.pad(x, (1, 0))).relu(), up=up)
+    frozen = freeze(stock)
+    for shape in [(2, 16, *[5] * axes), (1, 16, *[1] * axes)]:
+        assert assert_same(frozen, stock, torch.randn(shape)).count(f"conv_transpose{axes}d + relu") == is_taken
+    assert torch.equal(frozen.up.weight.clone(), up.weight)

@@ -18,38 +18,46 @@ from ..conv.routes import as_csr, dense
 from ..drivers.routes import finished
 from ..products.routes import may_lead
 from ..products.views import Matrix, Step, View, c_steps
+from .phases import PhasedFilters
 from .weights import ENTRIES, Filters
 
 _PACKED = Reader(lambda operands: operands[2], {}, 0)
 
 
-def geometry_of(x_shape: Shape, filters: Filters, options: Sequence[Any], input_shape: Any) -> tuple[Shape, Any]:
-    """The result's shape, and the `Convolution` unless it is a linear layer, which has no `options`."""
+def geometry_of(x_shape: Shape, shape: Shape, options: Sequence[Any], input_shape: Any) -> tuple[Shape, Any]:
+    """For a weight of `shape`: the result's, and the `Convolution` unless it is a linear layer, which has no `options`.
+
+    A transposed layer's end in its output padding.
+    """
     if options:
-        arguments = Options(*options, input_shape, None)  # type: ignore[call-arg]
-        convolution = Convolution.of(len(filters.shape) - 2, x_shape, filters.shape, arguments)
-        return convolution.y.array_shape, convolution
+        arguments, is_transposed = Options(*options[:5], input_shape, None, *options[5:]), len(options) > 5  # type: ignore[call-arg]
+        convolution = Convolution.of(len(shape) - 2, x_shape, shape, arguments, is_transposed)
+        return (convolution.x if is_transposed else convolution.y).array_shape, convolution
     if input_shape is not None:
         raise TypeError(f"input_shape is for convolutions, got {input_shape!r} for a linear layer; leave it out")
-    if x_shape[-1:] != filters.shape[1:2]:
-        raise ValueError(
-            f"x must have shape (..., {filters.shape[1]}) for a weight of {filters.shape[:2]}, got {x_shape}"
-        )
-    return (*x_shape[:-1], filters.shape[0]), None
+    if x_shape[-1:] != shape[1:2]:
+        raise ValueError(f"x must have shape (..., {shape[1]}) for a weight of {shape[:2]}, got {x_shape}")
+    return (*x_shape[:-1], shape[0]), None
 
 
 def _routes(
-    request: Request, x: Form, filters: Filters, convolution: Convolution | None, shape: Shape, held: float
+    request: Request,
+    x: Form,
+    filters: Filters,
+    convolution: Convolution | None,
+    shape: Shape,
+    options: Any,
+    held: float,
 ) -> Iterator[Route]:
     dtype, outputs = filters.dtype, filters.shape[0]
     if convolution is None:
         view, rows, inputs, row_step, column_step, _ = Matrix.of(x, dtype)
         by_rows = Convolution.of_matrices((rows, inputs), outputs)
-        gather = by_rows.forward((row_step, column_step), (outputs, 1), filters.steps)
+        gather: Any = by_rows.forward((row_step, column_step), (outputs, 1), filters.steps)
     else:
         is_copied = filters.needs_adjacent_channels and not x.is_contiguous
         view = View.copied(x, dtype) if is_copied else View.of(x, dtype)
-        gather = convolution.forward(view.steps, c_steps(shape), filters.steps)
+        gather = filters.gathers(convolution, view.steps, c_steps(shape), options[0])
 
     def route(method: Method, source: Reader, lead: Form | None) -> Route:
         return route_of([method], [source, _PACKED], held, lead)
@@ -82,8 +90,8 @@ def forward(
     dtype: DType, request: Request, residual: Form | None, x: Form, known: Any, options: Any, input_shape: Any
 ) -> Choice:
     """Its run takes the packed weight and the epilogue after the operands."""
-    filters = Filters(*known)
-    shape, convolution = geometry_of(x.shape, filters, options, input_shape)
+    filters = (PhasedFilters if len(options) > 5 else Filters)(*known)
+    shape, convolution = geometry_of(x.shape, filters.given_shape, options, input_shape)
     check_residual(residual, shape)
     result = request.result(shape, dtype, [])
     held = result.buffered_nbytes + (0 if residual is None else residual.dense_copy_bytes(result.compute))
@@ -98,5 +106,5 @@ def forward(
         return run
 
     return request.choose(
-        shape, *[finished(each, filling) for each in _routes(request, x, filters, convolution, shape, held)]
+        shape, *[finished(each, filling) for each in _routes(request, x, filters, convolution, shape, options, held)]
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from sparsenn_kernels.products.epilogue import finish_cells
 
-from ..._arguments import flag, integer
+from ..._arguments import flag
 from ..._planning.calls import signature_of
 from ..._planning.dispatch import Path
 from ..._planning.plan import Planner
@@ -24,14 +24,15 @@ from ..._storage.out import check_out, plain_out
 from ..._storage.result import Result
 from ..._storage.sparse import Array, Operand, Shape, Sparse
 from ..conv.engine import epilogue_of
-from ..conv.geometry import filter_shape
+from ..conv.geometry import checked_groups, filter_shape
 from ..linear.drafts import output_shape
-from ..windows import steppings
+from ..windows import steppings, transposed_steppings
 from . import drafts
+from .phases import PhasedFilters, PhasedWeight, has_gaps
 from .weights import ENTRIES, STRIPS, PackedWeight
 
 ACTIVATIONS = (None, "relu", "relu6", "gelu", "gelu_tanh", "silu")
-_AXES = {"linear": 0, "conv1d": 1, "conv2d": 2, "conv3d": 3}
+_AXES = {"linear": 0, **{f"conv{kind}{axes}d": axes for kind in ("", "_transpose") for axes in (1, 2, 3)}}
 _OF_EACH_CALL = ("input_shape", "path", "out", "out_format")
 
 
@@ -54,16 +55,16 @@ def _in_memory(name: str, value: Any) -> Operand:
 
 def _convolution_options(axes: int, shape: Shape, given: dict[str, Any]) -> dict[str, Any]:
     """Checked, and as plain values that later changes to the caller's lists don't reach."""
-    groups = integer("groups", given["groups"], 1)
-    if shape[0] % groups:
-        raise ValueError(f"groups={groups} must divide the weight's {shape[0]} output channels")
-    if 0 in shape[2:]:
-        raise ValueError(f"weight's kernel must be at least 1 along each axis, got shape {shape}")
-    along = steppings(axes, shape[2:], given["stride"], given["padding"], given["dilation"], allow_causal=axes == 1)
+    groups = checked_groups(shape, given["groups"], "output_padding" in given)
+    sizes, extra = (shape[2:], given["stride"], given["padding"], given["dilation"]), {}
+    if "output_padding" in given:
+        along, extra["output_padding"] = zip(*transposed_steppings(axes, *sizes, given["output_padding"]), strict=True)
+    else:
+        along = steppings(axes, *sizes, allow_causal=axes == 1)
     _, stride, padding, dilation, _ = zip(*along, strict=True)
     layout = flag("channels_last", given["channels_last"])
     pads = padding[0] if isinstance(padding[0], str) else padding
-    return {"stride": stride, "padding": pads, "dilation": dilation, "groups": groups, "channels_last": layout}
+    return {"stride": stride, "padding": pads, "dilation": dilation, "groups": groups, "channels_last": layout} | extra
 
 
 class FrozenLayer:
@@ -74,11 +75,10 @@ class FrozenLayer:
     def __init__(self, op: str, arguments: dict[str, Any], activation: str | None) -> None:
         weight, axes = _in_memory("weight", arguments["weight"]), _AXES[op]
         bias = None if arguments["bias"] is None else _in_memory("bias", arguments["bias"])
+        is_transposed = "output_padding" in arguments
         if axes:
-            shape = filter_shape(axes, weight.shape, arguments["weight_shape"])
+            shape = filter_shape(axes, weight.shape, arguments["weight_shape"], is_transposed)
             self._options = _convolution_options(axes, shape, arguments)
-            if bias is not None:
-                require_shape("bias", bias, shape[:1], "the weight's first axis")
         else:
             if len(weight.shape) != 2:
                 raise ValueError(f"weight must have shape (out, in), got {weight.shape}")
@@ -87,12 +87,18 @@ class FrozenLayer:
         self._op, self._activation, self._dtype = op, activation, float_type(weight)
         compute = compute_type(self._dtype)
         require_memory(
-            "packing the weight", (weight.entries if isinstance(weight, Sparse) else weight.size) * compute.itemsize
+            "packing the weight",
+            (weight.entries if isinstance(weight, Sparse) and not is_transposed else weight.size) * compute.itemsize,
         )
-        self._weight = PackedWeight.of(
-            weight, shape, self._options.get("groups", 1), compute, self._options.get("channels_last", True)
+        packing = (weight, shape, self._options.get("groups", 1), compute, self._options.get("channels_last", True))
+        self._weight = (
+            PhasedWeight.of(*packing, self._options["stride"]) if is_transposed else PackedWeight.of(*packing)
         )
-        self._bias = None if bias is None else np.broadcast_to(to_dense(bias, compute), shape[:1]).copy()
+        self._has_gaps = is_transposed and has_gaps(shape[2:], self._options["stride"], self._options["dilation"])
+        outputs = self._weight.filters.shape[:1]
+        if bias is not None and axes:
+            require_shape("bias", bias, outputs, "the result's channels")
+        self._bias = None if bias is None else np.broadcast_to(to_dense(bias, compute), outputs).copy()
         self._epilogue = epilogue_of(compute, activation, bias=self._bias)
         self._planner, self._key = (
             _planner(op, self._dtype),
@@ -105,11 +111,11 @@ class FrozenLayer:
         return self._weight.nbytes + (0 if self._bias is None else self._bias.nbytes)
 
     def __repr__(self) -> str:
-        shape = self._weight.filters.shape if self._options else self._weight.filters.shape[:2]
+        shape = self._weight.filters.given_shape if self._options else self._weight.filters.shape[:2]
         return f"FrozenLayer({self._op}, weight of shape {shape}, {self._dtype}, activation={self._activation!r})"
 
     def _weight_arguments(self, weight: Any) -> dict[str, Any]:
-        shape = self._weight.filters.shape
+        shape = self._weight.filters.given_shape
         if self._options:
             return {"weight": weight, **self._options, "weight_shape": shape}
         return {"weight": weight.reshape(shape[:2])}
@@ -118,7 +124,7 @@ class FrozenLayer:
         """A stored format: the op's name and `freeze`'s arguments, with nothing packed."""
         weight = self._weight.unpacked()
         if self._dtype.itemsize == 2:  # which SciPy lacks
-            weight = (weight.toarray() if self._weight.filters.storage == ENTRIES else weight).astype(self._dtype)
+            weight = (weight if isinstance(weight, np.ndarray) else weight.toarray()).astype(self._dtype)
         return FrozenLayer, (self._op, self._weight_arguments(weight) | {"bias": self._bias}, self._activation)
 
     def __call__(
@@ -130,7 +136,8 @@ class FrozenLayer:
             if residual is not None and type(residual) is not np.ndarray:
                 residual = _in_memory("residual", residual)
             filters = self._weight.filters
-            if 0 in source.shape or 0 in filters.shape or (type(source) is Sparse and filters.storage != STRIPS):
+            lacks_kernel = type(source) is Sparse and (filters.storage != STRIPS or type(filters) is PhasedFilters)
+            if 0 in source.shape or 0 in filters.shape or lacks_kernel or self._has_gaps:
                 return self._in_two_steps(x, source, residual, input_shape, out, path)
             options = (*self._key, input_shape)
             return self._planner.run((residual, source), options, path, out, None, self._weight.data, self._epilogue)
@@ -141,7 +148,7 @@ class FrozenLayer:
     def _in_two_steps(self, x: Any, source: Operand, residual: Any, input_shape: Any, out: Any, path: Any) -> Any:
         """The op itself and then the epilogue, for what no gather of this weight suits."""
         weight, (_, options) = self._weight, self._key
-        shape, convolution = drafts.geometry_of(source.shape, weight.filters, options, input_shape)
+        shape, convolution = drafts.geometry_of(source.shape, weight.filters.given_shape, options, input_shape)
         added = None if residual is None else operand("residual", residual)
         drafts.check_residual(None if added is None else Form.of(added), shape)
         plain = None if out is None else plain_out(out)
@@ -150,14 +157,17 @@ class FrozenLayer:
             check_out(plain, (added, source), in_place=True)
 
         arguments = self._weight_arguments(
-            weight.as_scipy() if weight.filters.storage == ENTRIES else weight.unpacked()
+            weight.as_scipy()
+            if type(weight) is PackedWeight and weight.filters.storage == ENTRIES
+            else weight.unpacked()
         )
         if convolution is not None:
             arguments["input_shape"] = input_shape
         sums = to_dense(OPS[self._op](x, **arguments, path=path), result.compute)
         added = None if added is None else to_dense(added, result.compute)
         epilogue, buffer = epilogue_of(result.compute, self._activation, None, self._bias, added), result.buffer(plain)
-        inner = 1 if convolution is None or convolution.y.channels_last else math.prod(convolution.y.spatial)
+        tensor = convolution and (convolution.x if type(weight) is PhasedWeight else convolution.y)
+        inner = 1 if tensor is None or tensor.channels_last else math.prod(tensor.spatial)
         channels = weight.filters.shape[0]
         rows = sums.size // max(channels if inner == 1 else inner, 1)
         run_kernel(finish_cells, (sums, epilogue, buffer, channels, inner), rows, sums.nbytes * SECONDS_PER_BYTE)

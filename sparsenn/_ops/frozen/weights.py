@@ -19,7 +19,7 @@ from ..._storage.operands import FLOAT32, FLOAT64, DType
 from ..._storage.sampling import count_nonzeros
 from ..._storage.sparse import Array, Operand, Shape, Sparse
 from ..conv import engine, gathering
-from ..conv.geometry import one_window, windows_of
+from ..conv.geometry import Convolution, one_window, windows_of
 from ..conv.method import Method
 from ..conv.tiling import with_long_lines
 from ..products.views import View, c_steps, steps_in_order
@@ -52,6 +52,14 @@ class Filters(NamedTuple):
     def steps(self) -> Shape:
         return steps_in_order(self.shape, self.order)
 
+    @property
+    def given_shape(self) -> Shape:
+        """As the op takes the weight."""
+        return self.shape
+
+    def gathers(self, convolution: Convolution, x_steps: Shape, y_steps: Shape, stride: Shape) -> Any:
+        return convolution.forward(x_steps, y_steps, self.steps)
+
     def packing(self, gather: Gather) -> Packing:
         return engine.packing_of(gather, self.dtype)
 
@@ -59,7 +67,7 @@ class Filters(NamedTuple):
     def needs_adjacent_channels(self) -> bool:
         return self.storage == TAPS_FIRST and self.shape[1] > 1
 
-    def methods(self, gather: Gather) -> Iterator[Method]:
+    def methods(self, gather: Any) -> Iterator[Method]:
         """Those that take no notice of the source's zeros."""
         if self.storage == TAPS_FIRST:
             yield from gathering.across_groups(gather, self.dtype)
@@ -68,7 +76,7 @@ class Filters(NamedTuple):
         else:
             yield engine.by_lists(with_long_lines(gather), self.packing(gather), self.dtype)
 
-    def skipping_methods(self, gather: Gather, density: float) -> Iterator[Method]:
+    def skipping_methods(self, gather: Any, density: float) -> Iterator[Method]:
         """By shared lists; and row by row, if there are the outputs to repay finding each nonzero."""
         if self.storage == STRIPS:
             gather, share = with_long_lines(gather), engine.live_share(density, windows_of(gather), _LIKENESS)
@@ -77,7 +85,7 @@ class Filters(NamedTuple):
                 yield engine.by_rows(gather, self.packing(gather), self.dtype, density)
 
 
-def _storage(shape: Shape, groups: int, entries: int, dtype: DType, channels_last: bool) -> int:
+def storage_for(shape: Shape, groups: int, entries: int, dtype: DType, channels_last: bool) -> int:
     if 0 in shape:
         return ENTRIES
     gather = one_window(shape, groups, c_steps(shape))
@@ -93,12 +101,13 @@ class PackedWeight(NamedTuple):
     data: Any
 
     @classmethod
-    def of(cls, weight: Operand, shape: Shape, groups: int, dtype: DType, channels_last: bool) -> "PackedWeight":
+    def of(
+        cls, weight: Operand, shape: Shape, groups: int, dtype: DType, channels_last: bool, storage: int | None = None
+    ) -> "PackedWeight":
         """It shares no memory with `weight`, which has the elements of `shape` in row-major order."""
         entries = count_nonzeros(weight.csr.data if isinstance(weight, Sparse) else weight)
-        filters = Filters(
-            shape, groups, _storage(shape, groups, entries, dtype, channels_last), entries, dtype.itemsize
-        )
+        storage = storage_for(shape, groups, entries, dtype, channels_last) if storage is None else storage
+        filters = Filters(shape, groups, storage, entries, dtype.itemsize)
         if filters.storage == ENTRIES:
             csr = to_csr(weight, dtype, (shape[0], math.prod(shape[1:])))
             return cls(filters, Csr(csr.indptr.copy(), csr.indices.copy(), csr.data.copy(), csr.rows, csr.columns))

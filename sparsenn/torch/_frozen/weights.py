@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..._ops.frozen.phases import PhasedWeight
 from ..._ops.frozen.weights import PackedWeight
 from ..._storage.operands import FLOAT32
+from ..._storage.sparse import Shape
 from .._context import is_being_lowered, never_compiled
 from .session import current
 
@@ -27,7 +29,7 @@ class _Held:
         self.plain: Tensor | None = plain
         self.number, self.is_read_plain = next(_numbers), False
         self._shape, self._strides = plain.shape, plain.stride()
-        self.packings: dict[Any, tuple[PackedWeight, int, bool]] = {}  # with its first row, and whether it is flipped
+        self.packings: dict[Any, tuple[PackedWeight | PhasedWeight, int, bool]] = {}  # its first row; is it flipped
 
     def values(self) -> Tensor:
         """If PyTorch's calls within the model read it, it stays plain as well, or each call would unpack it."""
@@ -160,15 +162,21 @@ for _flow in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop):  
         _flow.py_impl(_kind)(partial(_on_plain_weights, _flow))
 
 
-def packed_together(weights: Sequence[FrozenWeight], is_flipped: bool, groups: int) -> PackedWeight:
-    """Packs them as one, stacked along their outputs, unless that has been done. Then it lets the plain values go."""
+def packed_together(
+    weights: Sequence[FrozenWeight], is_flipped: bool, groups: int, spreading: Shape = ()
+) -> PackedWeight | PhasedWeight:
+    """Packs them as one, stacked along their outputs, unless that has been done. Then it lets the plain values go.
+
+    `spreading` is the stride of a transposed convolution.
+    """
     members = [weight._held for weight in weights if weight._held is not None]
-    key = (*[held.number for held in members], is_flipped, groups)
+    key = (*[held.number for held in members], is_flipped, groups, spreading)
     if key not in members[0].packings:
         were_read = [held.is_read_plain for held in members]
         arrays = [held.values().numpy().T if is_flipped else held.values().numpy() for held in members]
         whole = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-        packed = PackedWeight.of(whole, whole.shape if whole.ndim > 2 else (*whole.shape, 1), groups, FLOAT32, True)
+        packing = (whole, whole.shape if whole.ndim > 2 else (*whole.shape, 1), groups, FLOAT32, True)
+        packed = PhasedWeight.of(*packing, spreading) if spreading else PackedWeight.of(*packing)
         firsts = itertools.accumulate(map(len, arrays), initial=0)
         for held, first, was_read in reversed(list(zip(members, firsts, were_read, strict=False))):
             held.packings[key], held.is_read_plain = (packed, first, is_flipped), was_read

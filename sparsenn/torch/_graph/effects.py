@@ -19,7 +19,7 @@ _RESHAPING = {"t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "resize_a
 _RESHAPING |= {"swapaxes_", "swapdims_"}
 _CONVERSIONS = {"to", "float", "type", "type_as", "long", "int", "bool", "cpu"}
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
-_ALWAYS_CONTIGUOUS = {"linear", "addmm", "matmul", "conv1d", "layer_norm"}
+_ALWAYS_CONTIGUOUS = {"linear", "addmm", "matmul", "conv1d", "conv_transpose1d", "layer_norm"}
 # These may return a new tensor and still change one that they were given.
 _SECRET_WRITERS = ("batch_norm", "instance_norm", "embedding", "fake_quant", "rrelu", "update")
 

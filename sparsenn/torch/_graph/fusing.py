@@ -67,7 +67,7 @@ def _join_padding(node: Any) -> None:
     x = node.kwargs["x"]
     stride, padding, *others = node.kwargs["geometry"]
     is_padded = name_of(x) == "pad" and x.args and _is_only_for(x, node)
-    if not is_padded or isinstance(padding, str) or obstacle(x.args[0]):
+    if not is_padded or isinstance(padding, str) or len(others) > 2 or obstacle(x.args[0]):
         return
     if (pads := _zero_pads(*x.args, **x.kwargs)) is not None and len(pads) <= 2 * len(stride):
         pads += [0] * (2 * len(stride) - len(pads))  # they count from the last axis

@@ -15,6 +15,7 @@ from torch.nn import functional
 from sparsenn_kernels.products.lists import LONGEST
 
 from ..._ops.drivers.along import LONGEST_ROW
+from ..._ops.frozen.phases import has_gaps
 from .._frozen.weights import FrozenWeight
 from . import attention, products, steps
 from .nodes import VIEWS, become, example, is_step, name_of, obstacle, shape_of
@@ -107,6 +108,27 @@ def _convolution(
     pads = padding if isinstance(padding, str) else tuple((size, size) for size in _sizes(padding, axes))
     geometry = (_sizes(stride, axes), pads, _sizes(dilation, axes), groups)
     return _product(input, weight, bias, 1, geometry=geometry)
+
+
+def _transposed_convolution(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    dilation: Any = 1,
+) -> Step:
+    step, arguments = _convolution(input, weight, None, stride, padding, dilation, groups)
+    _floats(bias)
+    (_, outputs, *kernel), (strides, _, dilations, _) = shape_of(weight), arguments["geometry"]
+    _require(bias is None or shape_of(bias) == (outputs * groups,), "its bias isn't a row")
+    _require(not has_gaps(tuple(kernel), strides, dilations), "its stride leaves cells that no tap reaches")
+    return step, arguments | {
+        "biases": [bias],
+        "geometry": (*arguments["geometry"], _sizes(output_padding, len(kernel))),
+    }
 
 
 def _batch_norm(
@@ -308,6 +330,7 @@ _RULES: dict[str, Callable[..., Step]] = {
     "addmm": _addmm,
     **dict.fromkeys(["matmul", "mm"], _matmul),
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _convolution),
+    **{f"conv_transpose{axes}d": _transposed_convolution for axes in (1, 2, 3)},
     **{name: partial(_activation, name) for name in ("relu", "relu6", "silu", "sigmoid", "hardsigmoid", "hardswish")},
     "gelu": _gelu,
     "hardtanh": _hardtanh,

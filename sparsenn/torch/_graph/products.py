@@ -9,8 +9,9 @@ from torch import Tensor
 
 from sparsenn_kernels.between import judge_zeros
 
-from ..._ops.conv.geometry import Convolution, Options
+from ..._ops.conv.geometry import Convolution
 from ..._ops.conv.method import Run, cheapest
+from ..._ops.frozen.drafts import geometry_of
 from ..._ops.frozen.weights import ENTRIES, STRIPS, TAPS_FIRST, Filters
 from ..._planning.costs import shareable_seconds
 from ..._runtime import settings
@@ -25,17 +26,16 @@ _FEWEST_SKIPPED_INPUTS = 16
 _DENSEST_BY_ROWS = 0.45  # up to here, windows do better to skip their own zeros than to share a list
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024, typed=True)
 def _prepared(
     filters: Filters, geometry: Any, x_shape: Shape, strides: tuple[Shape, Shape], skips: bool, threads: int
 ) -> list[Run]:
     """One way to run it, and perhaps a second for an input that turns out to be mostly zeros."""
     if geometry is None:
-        convolution = Convolution.of_matrices(x_shape, filters.shape[0])
+        gather = Convolution.of_matrices(x_shape, filters.shape[0]).forward(*strides, filters.steps)
     else:
-        options = Options(*geometry, False, None, None)  # type: ignore[call-arg]
-        convolution = Convolution.of(len(x_shape) - 2, x_shape, filters.shape, options)
-    gather = convolution.forward(*strides, filters.steps)
+        _, convolution = geometry_of(x_shape, filters.given_shape, (*geometry[:4], False, *geometry[4:]), None)
+        gather = filters.gathers(convolution, *strides, geometry[0])
     methods = list(filters.skipping_methods(gather, _DENSEST_BY_ROWS)) if skips else [cheapest(filters.methods(gather))]
     return [method.prepare(shareable_seconds(method.model.owned(method.work))) for method in methods]
 
@@ -68,9 +68,14 @@ def product(
     tokens: Any = None,
     **stages: Any,
 ) -> Tensor:
-    """Several `weights` are stacked along their outputs. Without a `geometry` it is a linear layer."""
+    """Several `weights` are stacked along their outputs.
+
+    `geometry` is the stride, padding, dilation and groups, and for a transposed convolution its output padding.
+    Without one it is a linear layer.
+    """
     with recording(None):
-        filters, packed = packed_together(weights, is_flipped, geometry[-1] if geometry else 1)
+        spreading = geometry[0] if geometry and len(geometry) > 4 else ()
+        filters, packed = packed_together(weights, is_flipped, geometry[3] if geometry else 1, spreading)[:2]
     if geometry is None:
         y = binding.new(shape)
         source, target = steps.rows_of(binding, x, tokens), steps.rows_of(binding, y, tokens)

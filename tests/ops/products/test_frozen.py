@@ -52,7 +52,11 @@ def check_each_method(name, arrays, options, activation, store=np.asarray):
         pickle.loads(pickle.dumps(layer))(x, residual=residual, **call), ACTIVATIONS[activation](plain + residual)
     )
 
-    if 0 in (*x.shape, *weight.shape) or (store is sparse and layer._weight.filters.storage):
+    if (
+        0 in (*x.shape, *weight.shape)
+        or layer._has_gaps
+        or (store is sparse and (layer._weight.filters.storage or "transpose" in name))
+    ):
         return set()
     methods = {name for path in ("dense", "sparse") for name in layer(store(x), **call, path=Quote(path)).methods}
     for method in methods:
@@ -84,10 +88,11 @@ def test_linear(sizes, shares, activation, store, dtype, rng):
 
 @pytest.mark.kernels
 @given(data=st.data(), axes=st.integers(1, 3), density=densities, activation=activations, store=stores)
-def test_convolution(data, axes, density, activation, store, rng):
-    shapes, options = draw_conv(axes, data.draw)
+@pytest.mark.parametrize("kind", ["conv", "conv_transpose"])
+def test_convolution(kind, data, axes, density, activation, store, rng):
+    shapes, options = draw_conv(axes, data.draw, kind != "conv")
     arrays = {name: random_array(rng, shape, density, np.float32) for name, shape in shapes.items()}
-    check_each_method(f"conv{axes}d", arrays, options, activation, store)
+    check_each_method(f"{kind}{axes}d", arrays, options, activation, store)
 
 
 @pytest.mark.kernels
@@ -238,3 +243,27 @@ def test_a_dask_array_is_pointed_to_map_blocks():
     with pytest.raises(TypeError, match="map_blocks"):
         layer(x)
     assert np.all(x.map_blocks(layer, dtype=float).compute() == 1)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("weight", "groups", "share", "expected"),
+    [
+        ((40, 130, 2, 2), 1, 1, "product/skipping"),
+        ((40, 20, 4, 3), 2, 1, "engine/live_inputs"),
+        ((40, 1, 4, 3), 40, 1, "conv/depthwise"),
+        ((32, 4, 3, 3), 8, 1, "conv/narrow_groups"),
+        ((40, 20, 4, 4), 1, 0.1, "conv/pruned"),
+    ],
+)
+def test_each_kernel_of_a_transposed_layer(weight, groups, share, expected, channels_last, rng):
+    x = random_array(rng, (2, 9, 10, weight[0]) if channels_last else (2, weight[0], 9, 10), 0.3, np.float32)
+    arrays = {
+        "x": x,
+        "weight": random_array(rng, weight, share, np.float32),
+        "bias": rng.standard_normal(weight[1] * groups),
+    }
+    options = {"stride": 2, "padding": 1, "output_padding": (1, 0), "groups": groups, "channels_last": channels_last}
+    methods = check_each_method("conv_transpose2d", arrays, options, "relu")
+    assert expected in methods or (expected == "conv/narrow_groups" and not channels_last)
