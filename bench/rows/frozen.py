@@ -1,4 +1,7 @@
-"""Whole models under `sparsenn.torch.freeze`, with pretrained weights, on real text or photographs."""
+"""Whole models under `sparsenn.torch.freeze`, with pretrained weights, on real text or photographs.
+
+The U-Net's weights are random, and its norms are fitted to the photographs.
+"""
 
 import re
 import sys
@@ -15,6 +18,7 @@ if __name__ == "__main__":
 import engines
 import mobilenet
 import sparsenn.torch
+import unet
 from harness import Sides, row
 from rows import pretrained
 from rows.pretrained import MINILM, inference, load, photographs
@@ -45,6 +49,7 @@ MODELS = {
     "ViT-base, frozen, one image": (0.95, True, partial(_classifier, "google/vit-base-patch16-224", 1)),
     "MobileNetV2, frozen, one image": (0.9, True, lambda: inference(mobilenet.pretrained(), photographs(1))),
     "MobileNetV2, frozen, batch 8": (0.9, False, lambda: inference(mobilenet.pretrained(), photographs(8))),
+    "U-Net, frozen, one image": (1.0, True, lambda: inference(unet.fitted_to(photographs(4)), photographs(1))),
     "MiniLM, frozen, 1 × 12 tokens": (0.9, True, partial(_minilm, 1, 12)),
     "MiniLM, frozen, 8 × 128 tokens": (1.0, False, partial(_minilm, 8, 128)),
     "T5-small encoder, frozen": (1.25, True, partial(pretrained.t5, 2, 512)),

@@ -47,18 +47,43 @@ def convolution(shape, filters, density=1.0, weights=1.0, channels_last=True, dt
     return Sides(ours, peers, check=check)
 
 
+def _checked_step(ours, peers, channels_last=True):
+    def check():
+        dx, *others = ours()
+        for peer in peers.values():
+            assert_agree((np.moveaxis(dx, -1, 1) if channels_last else dx, *others), peer())
+
+    return Sides(ours, peers, check=check)
+
+
 def convolution_step(x_density=1.0, dy_density=1.0):
     x, weight, dy = normal(C, density=x_density), normal(FILTERS, seed=1), normal(C, density=dy_density, seed=2)
     bias = normal(FILTERS[0], seed=3)
     peers = in_torch_layouts(lambda *arrays: torch_step(partial(F.conv2d, padding=1), *arrays, bias), dy, x, weight)
     ours = step(sparsenn.conv2d, last(dy), last(x), weight, bias, padding=1, channels_last=True)
+    return _checked_step(ours, peers)
 
-    def check():
-        dx, *others = ours()
-        for peer in peers.values():
-            assert_agree((np.moveaxis(dx, -1, 1), *others), peer())
 
-    return Sides(ours, peers, check=check)
+def transposed_step(kernel, density, channels_last=True):
+    """As in a decoder: it doubles the size of C's input, and halves its channels. Only `x` follows a ReLU."""
+    x, weight, bias = normal(C, density=density), normal((128, 64, kernel, kernel), seed=1), normal(64, seed=3)
+    dy, options = normal((C[0], 64, 56, 56), seed=2), {"stride": 2, "padding": kernel // 2 - 1}
+    theirs, layout = partial(F.conv_transpose2d, **options), last if channels_last else np.asarray
+    peers = in_torch_layouts(lambda *arrays: torch_step(theirs, *arrays, bias), dy, x, weight)
+    ours = step(sparsenn.conv_transpose2d, layout(dy), layout(x), weight, bias, channels_last=channels_last, **options)
+    return _checked_step(ours, peers, channels_last)
+
+
+def batch_norm_step(shape, channels_last=True):
+    x, dy, (weight, bias) = normal(shape), normal(shape, seed=1), normal((2, shape[1]), seed=2)
+    running, layout = np.ones((2, shape[1]), np.float32), last if channels_last else np.asarray
+
+    def theirs(x, weight, bias):
+        return F.batch_norm(x, *torch.from_numpy(running), weight, bias, training=True)
+
+    peers = in_torch_layouts(lambda dy, x: torch_step(theirs, dy, x, weight, bias), dy, x)
+    ours = step(sparsenn.batch_norm, layout(dy), layout(x), *running, weight, bias, True, channels_last=channels_last)
+    return _checked_step(ours, peers, channels_last)
 
 
 def causal_step():
@@ -189,6 +214,18 @@ TABLES = {
         ],
         row("step on C, full", 0.9, convolution_step),
         row("step on C, x 50% and dy 15% nonzero", 1.8, convolution_step, 0.5, 0.15, headline=True),
+        *[
+            row(
+                f"transposed {kernel}×{kernel} step, stride 2, 128 to 64 channels, {data}",
+                floor,
+                transposed_step,
+                kernel,
+                share,
+            )
+            for kernel in (2, 4)
+            for data, share, floor in [("full", 1.0, 0.95), ("x 50% nonzero", 0.5, 1.25)]
+        ],
+        row("transposed 4×4 step, full, our channels first", None, transposed_step, 4, 1.0, channels_last=False),
         row("C with 5% of the weights", 3, on_c, weights=0.05),
         row("C, x 50% nonzero, channels first on every side", 1.15, on_c, 0.5, channels_last=False),
         row(
@@ -243,6 +280,11 @@ TABLES = {
             0.25,
             padding=1,
         ),
+    ],
+    "layers": [
+        row("batch norm step on X", 1.3, batch_norm_step, (32, 64, 56, 56), headline=True),
+        row("batch norm step on X, our channels first", 1.3, batch_norm_step, (32, 64, 56, 56), channels_last=False),
+        row("batch norm step (128, 256, 4, 4)", None, batch_norm_step, (128, 256, 4, 4)),
     ],
     "linear": [
         row(f"linear, (1024, 3072) to 768, weight in C order, x {share:.0%} nonzero", floor, feed_forward, share)
