@@ -21,7 +21,8 @@ from .._planning.calls import (
 )
 from .._planning.spec import Arguments, Op, OpSpec
 from .._storage.halves import is_float
-from .._storage.operands import is_lazy
+from .._storage.operands import DType, is_lazy
+from .._storage.sparse import Shape
 
 
 class _NoDerivative(TypeError, NotImplementedError):
@@ -43,43 +44,46 @@ def _refusing(positions: Any, value: Any, arguments: tuple[Any, ...], keywords: 
     return refuse
 
 
-def _like(gradient: Any, x: Any) -> Any:
-    """In the type and the shape of `x`, which may be a bias that was broadcast."""
-    x = np.asarray(x)
-    summed = gradient if gradient.shape == x.shape else gradient.sum().reshape(x.shape)
-    return summed.astype(x.dtype, copy=False) if is_float(x.dtype) else summed
+def _like(gradient: Any, shape: Shape, dtype: DType) -> Any:
+    """An input's, which may be a bias that was broadcast."""
+    summed = gradient if gradient.shape == shape else gradient.sum().reshape(shape)
+    return summed.astype(dtype, copy=False) if is_float(dtype) else summed
 
 
 class _Step:
-    """One traced call. It holds what the backward op needs, such as dropout's seed."""
+    """One traced call. It holds what the backward op needs, such as dropout's seed, and lets all else be freed."""
 
     def __init__(self, spec: OpSpec, arguments: Arguments, traced: list[str]) -> None:
         self.spec, self.traced = spec, traced
-        self._values = {name: getval(arguments[name]) for name in traced}
-        results, self._kept = keeping(spec, arguments | self._values)
-        self.y, *self.extras = as_tuple(results)
-        if is_lazy(self.y):
+        values = {name: getval(arguments[name]) for name in traced}
+        self._forms = {name: (np.shape(value), np.asarray(value).dtype) for name, value in values.items()}
+        results, self._kept = keeping(spec, arguments | values)
+        self.results = list(as_tuple(results))
+        if is_lazy(y := self.results[0]):
             raise TypeError(f"{spec.name}: autograd can't follow a Dask array; call .compute() on it first")
-        if not isinstance(self.y, np.ndarray):
+        if not isinstance(y, np.ndarray):
             raise TypeError(f"{spec.name}: autograd can't follow a sparse result; pass out_format='dense'")
+        self._dtype = y.dtype
+        if spec.output_as is not None:  # in place of ReLU's input: the next layer holds the output anyway
+            self._kept[spec.output_as] = y
 
     def gradients(self, dy: Any, wanted: list[str]) -> list[Any]:
         records = self.spec.gradients
         switches = {record.switch: False for record in records if record.switch}
         switches |= {record.switch: True for record in records if record.switch and record.of in wanted}
-        results = as_tuple(self.spec.backward(np.asarray(dy, self.y.dtype), **self._kept | switches))
+        results = as_tuple(self.spec.backward(np.asarray(dy, self._dtype), **self._kept | switches))
         # Arguments that exclude each other, as attention's two biases do, share the last place.
         by_name = {record.of: results[min(at, len(results) - 1)] for at, record in enumerate(records)}
-        return [_like(by_name[name], self._values[name]) for name in wanted]
+        return [_like(by_name[name], *self._forms[name]) for name in wanted]
 
 
 @primitive  # type: ignore[untyped-decorator]
 def _output(step: _Step, *traced: Any) -> Any:
-    return step.y
+    return step.results.pop(0)
 
 
 def _backward(positions: Any, y: Any, arguments: tuple[Any, ...], keywords: Any) -> Callable[[Any], Any]:
-    step, *inputs = arguments  # these, and `dy`, are still traced if this is the inner of two derivatives
+    step, inputs = arguments[0], [*filter(isbox, arguments)]  # these, and `dy`, are traced by an outer derivative
     wanted, message = [step.traced[at - 1] for at in positions], f"{step.spec.name}: there are no second derivatives"
     return lambda dy: [_dead_end(each, message, dy, *inputs) for each in step.gradients(getval(dy), wanted)]
 
@@ -128,7 +132,7 @@ def differentiable(spec: OpSpec) -> Op:
             raise ValueError(f"{spec.name}: out would overwrite what the gradient needs; leave it out")
         step, inputs = _Step(spec, arguments, traced), [arguments[name] for name in traced]
         y, message = _output(step, *inputs), f"{spec.name}: only its first result has a gradient"
-        extras = [_dead_end(extra, message, *inputs) if extra.dtype.kind == "f" else extra for extra in step.extras]
+        extras = [_dead_end(extra, message, *inputs) if extra.dtype.kind == "f" else extra for extra in step.results]
         return (y, *extras) if extras else y
 
     call.__module__ = "sparsenn.autograd"  # so that it pickles

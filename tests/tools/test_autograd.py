@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import weakref
 from functools import partial
 
 import numpy as np
@@ -128,3 +129,13 @@ def test_a_checkpoint_updates_the_running_arrays_once():
     norm = autograd.checkpoint(lambda x: nn.batch_norm(x, mean, variance, training=True))
     autograd.grad(lambda x: anp.sum(norm(x) ** 3))(np.array([[0.0], [2.0]]))
     assert_close(np.append(mean, variance), np.array([0.1, 1.1]))
+
+
+def test_the_tape_keeps_only_what_backward_reads():
+    def loss(weight):
+        hidden = nn.linear(np.ones((3, 2)), weight)
+        before_relu, hidden = weakref.ref(autograd.tracer.getval(hidden)), nn.relu(hidden)
+        assert before_relu() is None
+        return anp.sum(hidden)
+
+    assert_same(autograd.grad(loss)(np.array([[1.0, 1.0], [-1.0, 0.0]])), np.array([[3.0, 3.0], [0.0, 0.0]]))
