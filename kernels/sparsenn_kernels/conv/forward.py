@@ -1,8 +1,9 @@
-"""A gather by panels, in which each window skips its own zeros.
+"""A gather by panels, in which each window can skip its own zeros.
 
 A job is one tile and one chunk of a group's outputs. Its rows are the tile's windows, and its depth is (tap, input).
-With few outputs a nonzero would feed too few sums to repay finding it. So the taps along the width can be `spread`:
-the rows are then source cells, and each adds to the sums of all its windows at once, which lie side by side.
+With few outputs a nonzero would feed too few sums to repay finding it, or even loading it.
+So the taps along the width can be `spread`: the rows are then source cells, and each adds to the sums of all its
+windows at once, which lie side by side.
 """
 
 from typing import Any, NamedTuple
@@ -29,12 +30,13 @@ class Room(NamedTuple):
     rows: int  # of sums
     fetches_weights: bool  # they are too large to stay in cache
     is_in_place: bool  # a tile lies in the source just as it would be staged
+    skips: bool
 
 
 def workspace(packing: Packing, room: Room) -> tuple[int, int]:
     """Elements and int64s."""
     tables = 2 * (room.rows + SPARE_ROWS) + 2 * MOST_AHEAD + SPARE_ROWS + room.staged // WORD
-    return room.staged + (room.rows + 1) * packing.chunk, tables
+    return room.staged + (room.rows + packing.spread) * packing.chunk, tables
 
 
 @inlined
@@ -87,7 +89,7 @@ def gather_by_panels(
                 staged = source + (tile.image * gather.batch.source_step + tile.column * inputs)
             else:
                 stage_source(gather, tile, source, group * inputs, inputs, staged)
-            mark_nonzeros(bits, staged, cells)
+            mark_nonzeros(bits, staged, cells if room.skips else 0)
         outputs, channel = (
             chunk_outputs(gather, packing, chunk),
             group * gather.channels.outputs + chunk * packing.chunk,
@@ -97,7 +99,7 @@ def gather_by_panels(
             staged, bits, starts, sum_starts, _list_rows(gather, tile, packing.spread, pitch, starts, sum_starts)
         )
         sum_rows = tile.images * tile.layers * tile.lines * (tile.columns + gap) + gap
-        fill(sums, (sum_rows + 1) * pitch, 0)
+        fill(sums, (sum_rows + packing.spread) * pitch, 0)
         end_rows(starts, sum_starts, left.rows, sum_rows * pitch)
 
         later = and_target(Ahead(for_job, 0), gather, tile, target, channel, outputs)

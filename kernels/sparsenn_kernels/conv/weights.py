@@ -1,7 +1,8 @@
 """The gradient of a gather's weight, given that of its target: dense, or skipping the target's zeros.
 
 The rows are the outputs, the depth is a tile's windows, and the columns are (tap, input). So the target is staged
-transposed, and each panel is picked from the staged source. Tiles add up in order, in parts with sums of their own.
+transposed, and each panel is picked from the staged source. A dense product whose strips each lie within one run of
+the source needs neither. Tiles add up in order, in parts with sums of their own.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from ..lang.memory import aligned, int_scratch, lanes_of, load, store
 from ..lang.values import Pointer
 from ..lang.vector import minimum, quotient
 from ..products.ahead import MOST_AHEAD, Ahead, share_of
+from ..products.outer import Terms
 from ..products.panels import (
     SPARE_ROWS,
     WORD,
@@ -23,6 +25,7 @@ from ..products.panels import (
     padded_width,
 )
 from ..products.strided import Strided, copy_matrix, flipped, from_cell
+from ..routines import call
 from ..runs import fill, store_upto
 from ..runtime.launch import range_kernel
 from ..windows import unravel
@@ -35,6 +38,7 @@ class Shares(NamedTuple):
     """A job is one part of the tiles, one group, one band of its outputs, and some of the strips of columns."""
 
     skips: bool
+    is_picked: bool
     tiles: int
     parts: int
     band: int
@@ -51,9 +55,15 @@ def _target_room(shares: Shares) -> int:
     return (shares.band * shares.pitch + 2 * WORD) & -WORD
 
 
+@inlined
+def strip_cells(shares: Shares) -> int:
+    """Of one strip's totals."""
+    return (shares.band + SPARE_ROWS) * shares.strip
+
+
 def workspace(shares: Shares) -> tuple[int, int]:
     """Elements and int64s."""
-    tables = 2 * (shares.band + SPARE_ROWS) + shares.pitch + MOST_AHEAD + _target_room(shares) // WORD
+    tables = 2 * (shares.band + SPARE_ROWS) + 2 * shares.pitch + MOST_AHEAD + _target_room(shares) // WORD
     return shares.staged + _target_room(shares) + (shares.panel_depth + 1) * shares.strip, tables
 
 
@@ -105,15 +115,16 @@ def weigh_by_panels(
 ) -> None:
     """The range is of (part, group, band, strips). `columns` has a strip's segments in place of a panel's.
 
-    `totals` is (parts, groups, bands, all strips, band + 1, strip), with a cache line to spare.
+    `totals` is (parts, groups, bands, all strips, band + SPARE_ROWS, strip), with a cache line to spare.
     """
     channels, skips, strip = gather.channels, shares.skips, shares.strip
-    strip_sums, across = (shares.band + 1) * strip, quotient(columns.number + shares.strips - 1, shares.strips)
+    strip_sums, across = strip_cells(shares), quotient(columns.number + shares.strips - 1, shares.strips)
     staged, values = work, work + shares.staged
     panel = values + _target_room(shares)
     starts, sum_starts = tables, tables + (shares.band + SPARE_ROWS)
     windows = sum_starts + (shares.band + SPARE_ROWS)
-    addresses, bits, segments = windows + shares.pitch, windows + (shares.pitch + MOST_AHEAD), int_scratch(32)
+    targets, addresses, segments = windows + shares.pitch, windows + 2 * shares.pitch, int_scratch(32)
+    bits = addresses + MOST_AHEAD
 
     for number in range(first, last):
         outer, band, chunk = unravel(number, shares.bands, across)
@@ -127,17 +138,20 @@ def weigh_by_panels(
         first_input, first_output = group * channels.inputs, group * channels.outputs + row
         for index in range(left.rows):
             starts[index], sum_starts[index] = index * shares.pitch, index * strip
+        for index in range(shares.pitch):
+            targets[index] = index * left.rows
         end_rows(starts, sum_starts, left.rows, left.rows * strip)
         sums = aligned(totals) + ((outer * shares.bands + band) * columns.number + chunk * shares.strips) * strip_sums
         fill(sums, strips * strip_sums, 0)
         fill(panel, (shares.panel_depth + 1) * strip, 0)
 
+        held = Strided(values, 1, shares.pitch) if shares.is_picked else Strided(values, left.rows, 1)
         last_tile = quotient(shares.tiles * (part + 1), shares.parts)
         for tile_number in range(quotient(shares.tiles * part, shares.parts), last_tile):
             tile, later = numbered_tile(gather, tile_number), Ahead(addresses, 0)
             stage_source(gather, tile, source, first_input, channels.inputs, staged)
             list_windows(gather, tile, windows)
-            load_target(gather, tile, target, first_output, left.rows, Strided(values, 1, shares.pitch))
+            load_target(gather, tile, target, first_output, left.rows, held)
             if skips:
                 mark_nonzeros(bits, values, left.rows * shares.pitch)
             if tile_number + 1 < last_tile:
@@ -153,10 +167,15 @@ def weigh_by_panels(
                 for block in range(blocks):
                     start = quotient(windows_in(tile) * block, blocks)
                     size = quotient(windows_in(tile) * (block + 1), blocks) - start
-                    _pick_panel(panel, width, staged, windows + start, size, picks)
-                    depth = cut_into_segments(segments, skips, start, size)
-                    ahead = share_of(later, index * blocks + block, strips * blocks)
-                    multiply_panel(loops, left, depth, panel, width, sums + index * strip_sums, ahead)
+                    ahead, own = share_of(later, index * blocks + block, strips * blocks), sums + index * strip_sums
+                    if shares.is_picked:
+                        _pick_panel(panel, width, staged, windows + start, size, picks)
+                        multiply_panel(
+                            loops, left, cut_into_segments(segments, skips, start, size), panel, width, own, ahead
+                        )
+                    else:
+                        terms = Terms(values, bits, targets + start, staged + picks.segments[0], windows + start, size)
+                        call(loops[quotient(width, lanes_of(own))], terms, left.rows, own, strip, ahead)
 
 
 @range_kernel
@@ -164,7 +183,7 @@ def add_up_weights(
     gather: Gather, totals: Pointer, out: Pointer, shares: Shares, columns: Panels, first: int, last: int
 ) -> None:
     """Adds the other parts' totals to the first's, and stores those. The range is of (group, band, strip)."""
-    strip_sums = (shares.band + 1) * shares.strip
+    strip_sums = strip_cells(shares)
     part_size = gather.channels.groups * shares.bands * columns.number * strip_sums
     for number in range(first, last):
         group, band, index = unravel(number, shares.bands, columns.number)

@@ -250,8 +250,7 @@ def _by_pairs_of_bits(registers: int, is_one_word: bool) -> Routine:
                 rows += depth.segments[2 * segment + 1] * width
             if seen:
                 _add_to(sums + left.sum_starts[row], upper)
-                if row + 1 < left.rows:  # with spread taps, the sums that spare rows add to are narrower than a panel
-                    _add_to(sums + left.sum_starts[row + 1], lower)
+                _add_to(sums + left.sum_starts[row + 1], lower)
 
     return routine(multiply_by_pairs_of_bits)
 

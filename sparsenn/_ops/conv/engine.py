@@ -50,6 +50,7 @@ from .method import Method, Run, cheapest
 from .tiling import in_place_tiling, panels_of, run_length, table_bytes, tiling_for
 
 EVERY_INPUT, LIVE_INPUTS = TILES.named("engine/every_input"), TILES.named("engine/live_inputs")
+SPREAD = TILES.named("engine/spread")
 _MOST_WINDOWS, _FEWEST_WINDOWS = 256, 96  # in a tile, over which each panel's first reading is spread
 _SHALLOWEST_BLOCK, _CHUNK_REGISTERS = 128, 8
 
@@ -205,15 +206,19 @@ def live_share(density: float, windows: int, likeness: float) -> float:
     return max(1 - math.pow(1 - density, 1 + (rows - 1) * (1 - likeness)), 1e-3)
 
 
-def by_rows(gather: Gather, packing: Packing, dtype: DType, density: float) -> Method:
-    """Each window skips its own zeros."""
+def by_rows(gather: Gather, packing: Packing, dtype: DType, density: float | None) -> Method:
+    """Each window skips its own zeros. With no `density` nothing is skipped, which only a spread packing repays."""
     channels, spread, chunk = gather.channels, packing.spread, packing.chunk
-    paneling = Paneling.skipping(lanes_for(dtype), spread * chunk, packing.strip, dtype)
+    paneling, skips = Paneling.skipping(lanes_for(dtype), spread * chunk, packing.strip, dtype), density is not None
+    if density is None:
+        paneling, density = Paneling.dense(spread * chunk, packing.strip, dtype), 1.0
     fewest = _fewest_tiles(gather, packing, dtype)
     tiling = tiling_for(gather, _MOST_WINDOWS, channels.inputs, _most_staged(packing, dtype), fewest)
     gather, gap, jobs = tiling.gather, spread - 1, tiling.tiles * channels.groups * packing.chunks
     is_large = channels.groups * packing.chunks * packing.depth * spread * chunk > 2 * block_cells(dtype)
-    room = forward.Room(tiling.staged, tiling.windows + (tiling.lines + 1) * gap, is_large, tiling.lies_as_staged)
+    room = forward.Room(
+        tiling.staged, tiling.windows + (tiling.lines + 1) * gap, is_large, tiling.lies_as_staged, skips
+    )
     rooms = with_tables(forward.workspace(packing, room), dtype)
 
     halo = gap / gather.width.tile if gather.width.tile < gather.width.windows else 0
@@ -221,7 +226,7 @@ def by_rows(gather: Gather, packing: Packing, dtype: DType, density: float) -> M
     whole_chunks, last_chunk = divmod(channels.outputs, chunk)
     last_paneling = paneling._replace(columns=spread * min(round_up(last_chunk, packing.unit), chunk))
     work = add_work(
-        {"overhead": 2, "jobs": jobs, "marked": scaled(dtype, tiling.tiles * channels.groups * tiling.staged)},
+        {"overhead": 2, "jobs": jobs, "marked": scaled(dtype, skips * tiling.tiles * channels.groups * tiling.staged)},
         paneling.work(rows * whole_chunks, packing.depth, density, run) if whole_chunks else {},
         last_paneling.work(rows, packing.depth, density, run) if last_chunk else {},
         {} if room.is_in_place else tiling.source_work(channels.inputs, channels.groups, dtype),
@@ -231,14 +236,16 @@ def by_rows(gather: Gather, packing: Packing, dtype: DType, density: float) -> M
     )
 
     def prepare(seconds: float) -> Prepared:
-        panels = panels_of(gather, spread, paneling.depth, WORD, False)
+        panels = panels_of(gather, spread, paneling.depth, WORD if skips else paneling.depth, False)
         exact = paneling._replace(is_one_word=len(panels.segments) == panels.number)
         loops = exact.loops(dtype, density, spread * chunk, last_paneling.columns)
         return Prepared(
             Workers(forward.gather_by_panels, jobs, seconds, *rooms), gather, (packing, panels, room, loops)
         )
 
-    return Method(SKIPPING, work, room_bytes(jobs, *rooms), prepare, table_bytes(gather, spread, WORD))
+    return Method(
+        SKIPPING if skips else SPREAD, work, room_bytes(jobs, *rooms), prepare, table_bytes(gather, spread, WORD)
+    )
 
 
 def _wide_packings(gather: Gather, dtype: DType) -> Iterator[Packing]:
@@ -246,7 +253,7 @@ def _wide_packings(gather: Gather, dtype: DType) -> Iterator[Packing]:
     outputs, width, unit = gather.channels.outputs, gather.width, 2 * lanes_for(dtype)
     depth, strip = taps_of(gather) * gather.channels.inputs, Paneling.of(True, outputs, dtype).width
     yield Packing(unit, 1, depth, strip, ceil_divide(outputs, strip), strip)
-    if width.taps > 1 and width.stride == width.dilation == 1:
+    if can_spread(gather):
         for chunk in {unit, evenly(outputs, Paneling.of(True, 1 << 30, dtype).width, unit)}:
             strip = Paneling.of(True, width.taps * chunk, dtype).width
             yield Packing(unit, width.taps, depth // width.taps, chunk, ceil_divide(outputs, chunk), strip)
@@ -259,6 +266,18 @@ def listing(gather: Gather, dtype: DType, density: float | None = None) -> Metho
         None if density is None else live_share(density, windows_of(gather), 0.2),
     )
     return for_one_call(by_lists(gather, packing, dtype, share), packer(gather, packing, dtype), dtype)
+
+
+def can_spread(gather: Gather) -> bool:
+    return gather.width.taps > 1 and gather.width.stride == gather.width.dilation == 1
+
+
+def spreading(gather: Gather, dtype: DType) -> Method:
+    """A dense call with few outputs, where each input would be loaded for too few products unless taps share it."""
+    lanes, taps = lanes_for(dtype), gather.width.taps
+    chunk, depth = round_up(gather.channels.outputs, lanes), taps_of(gather) // taps * gather.channels.inputs
+    packing = Packing(lanes, taps, depth, chunk, 1, evenly(taps * chunk, tuning().tile_registers * lanes, lanes))
+    return for_one_call(by_rows(gather, packing, dtype, None), packer(gather, packing, dtype), dtype)
 
 
 def row_by_row(gather: Gather, dtype: DType, density: float) -> Method:

@@ -17,6 +17,7 @@ from ..._storage.listed import Listed
 from ..._storage.operands import DType
 from ..._storage.sparse import Array, Shape, entry_rows
 from ..drivers.routes import scan_work, transposing_work
+from ..products.panels import lanes_for
 from ..products.routes import dense_storage_routes, may_lead
 from ..products.views import Matrix, Product, Step, View, c_steps, merged_step
 from . import engine, gathering, weighing
@@ -105,6 +106,8 @@ def gather_routes(
         product = Product(plain[0], factor, plain[1], (0, bias_step), held_bytes)
         yield from _without_densifying(dense_storage_routes(request, product), source, weight)
     yield route_of([engine.listing(gather, dtype) for gather in joined], readers, held_bytes)
+    if channels.outputs <= 2 * lanes_for(dtype) and all(map(engine.can_spread, joined)):
+        yield route_of([engine.spreading(gather, dtype) for gather in joined], readers, held_bytes)
     if may_lead(request, source.form) and not source.form.is_sparse:
         for skipping in (engine.listing, engine.row_by_row):
             methods = [skipping(gather, dtype, source.form.density) for gather in joined]
@@ -179,6 +182,9 @@ def _panel_weight_routes(
         return route_of(methods, [dense(source), dense(target)], held_bytes, skipped)
 
     yield (usual := route([forward], x, dy, None))
+    if forward.channels.outputs <= 4 * lanes_for(x.dtype):  # more would repay picking a panel
+        in_place = weighing.by_panels(with_long_lines(forward), x.dtype, size, None, is_picked=False)
+        yield route_of([in_place], [dense(x), dense(dy)], held_bytes)
     if may_lead(request, dy.form) and not dy.form.is_sparse:
         yield route([forward], x, dy, dy.form)
     if len(phases) == 1:

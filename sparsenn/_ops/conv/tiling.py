@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -152,3 +153,13 @@ def panels_of(
             segments.append((offset, min(size, room)))
             offset, done = offset + segments[-1][1], done + segments[-1][1]
     return Panels(np.array(segments, np.int64), np.array([*edges, (len(segments), done)], np.int64), len(edges))
+
+
+def strips_of(gather: Gather, width: int) -> Panels:
+    """Cuts (tap, input) into panels of one segment each."""
+    length = run_length(gather, 1)
+    segments = [
+        (offset + at, min(length - at, width)) for offset in _run_offsets(gather, 1) for at in range(0, length, width)
+    ]
+    edges = list(enumerate(accumulate([size for _, size in segments], initial=0)))
+    return Panels(np.array(segments, np.int64), np.array(edges, np.int64), len(segments))

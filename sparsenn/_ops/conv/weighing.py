@@ -12,6 +12,8 @@ from sparsenn_kernels.conv import depthwise, entries, pruned, weights
 from sparsenn_kernels.conv.geometry import Gather, taps_of
 from sparsenn_kernels.csr import Csr
 from sparsenn_kernels.lang.memory import CACHE_LINE
+from sparsenn_kernels.products.outer import outer_loops
+from sparsenn_kernels.targets import tuning
 
 from ..._planning.costs import Model, add_work, price_steps
 from ..._runtime.threads import Launch
@@ -22,6 +24,7 @@ from ..._storage.sparse import Array
 from ..drivers.routes import scaled
 from ..products.panels import (
     SMALLEST_JOB,
+    TILES,
     Paneling,
     block_cells,
     ceil_divide,
@@ -35,11 +38,12 @@ from ..products.workers import Workers, room_bytes, with_tables
 from . import gathering
 from .geometry import windows_of
 from .method import Method, Run
-from .tiling import panels_of, run_length, table_bytes, tiling_for
+from .tiling import panels_of, run_length, strips_of, table_bytes, tiling_for
 
 _DEPTHWISE = Model("conv_backward/depthwise", overhead=2e-5, jobs=1e-6, products=4e-10)
 _PRUNED = Model("conv_backward/pruned", overhead=4e-5, products=8e-10, unfolded=1.2e-9, sums=4e-9)
 _ENTRIES = Model("conv_backward/entries", overhead=3e-5, entries=1e-8, taps=1e-9, pairs=2e-9, products=1e-9)
+_OUTER = TILES.named("conv_backward/outer_products")
 _MOST_WINDOWS, _WIDEST_BAND = 256, 256
 
 
@@ -57,15 +61,29 @@ def _adding_parts(parts: int, run: Callable[[Array, Any, Any], None]) -> Run:
     return add
 
 
-def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None) -> Method:
-    """Dense, or skipping the zeros of the target, whose form is then given. `size` is the whole gradient's."""
+def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None, is_picked: bool = True) -> Method:
+    """Dense, or skipping the zeros of the target, whose form is then given. `size` is the whole gradient's.
+
+    Unless each panel `is_picked`, the strips are read within the runs of the staged source.
+    """
     channels, windows, block = gather.channels, windows_of(gather), block_cells(dtype)
     columns, density = taps_of(gather) * channels.inputs, 1.0 if skipped is None else skipped.density
-    paneling, band = Paneling.of(skipped is not None, columns, dtype), evenly(channels.outputs, _WIDEST_BAND, 8)
-    strips, bands = ceil_divide(columns, paneling.width), ceil_divide(channels.outputs, band)
+    paneling, band = (
+        Paneling.of(skipped is not None, columns, dtype),
+        evenly(channels.outputs, _WIDEST_BAND, 8),
+    )
+    tiling = tiling_for(gather, _MOST_WINDOWS, channels.inputs, block)
+    strips, bands, run = (
+        ceil_divide(columns, paneling.width),
+        ceil_divide(channels.outputs, band),
+        run_length(tiling.gather, 1),
+    )
+    if not is_picked:
+        width = evenly(run, tuning().tile_registers * paneling.lanes, paneling.lanes)
+        paneling = Paneling.dense(columns // run * round_up(run, paneling.lanes), width, dtype)
+        strips = columns // run * ceil_divide(run, width)
     job_strips = evenly(strips, max(5 * block // 4 // (band * paneling.width), 1))
     products = windows * paneling.columns / paneling.lanes * channels.outputs * channels.groups
-    tiling = tiling_for(gather, _MOST_WINDOWS, channels.inputs, block)
     jobs = channels.groups * bands * ceil_divide(strips, job_strips)
     parts = parts_for(jobs, tiling.tiles, windows, products, size * dtype.itemsize)
     if jobs * parts == 1 and products > 2 * SMALLEST_JOB:
@@ -73,6 +91,7 @@ def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None) -> 
     pitch = round_up(tiling.windows, 32) + 16  # an odd number of cache lines, so that rows spread over the cache's sets
     shares = weights.Shares(
         paneling.skips,
+        is_picked,
         tiling.tiles,
         parts,
         band,
@@ -85,18 +104,18 @@ def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None) -> 
     )
     rooms, outputs = with_tables(weights.workspace(shares), dtype), channels.groups * channels.outputs
 
-    totals = parts * channels.groups * bands * strips * (band + 1) * paneling.width
-    across, picked = ceil_divide(strips, job_strips), windows * columns * channels.groups * bands
+    totals = parts * channels.groups * bands * strips * weights.strip_cells(shares)
+    across, picked = ceil_divide(strips, job_strips), is_picked * windows * columns * channels.groups * bands
     work = add_work(
         {
             "overhead": 2,
             "jobs": jobs * tiling.tiles,
             "marked": scaled(dtype, windows * outputs * across * paneling.skips),
         },
-        {"moved": scaled(dtype, picked), "moved_runs": picked / min(run_length(tiling.gather, 1), paneling.width)},
+        {"moved": scaled(dtype, picked), "moved_runs": picked / min(run, paneling.width)},
         paneling.work(outputs * tiling.tiles, windows / tiling.tiles, density),
         tiling.source_work(channels.inputs, jobs, dtype),
-        tiling.target_work(min(band, channels.outputs), windows * outputs * across, dtype, True),
+        tiling.target_work(min(band, channels.outputs), windows * outputs * across, dtype, is_picked),
         copy_work(
             outputs * columns, dtype, (channels.output_step, channels.input_step), (0, 1), (band, channels.inputs)
         ),
@@ -104,19 +123,27 @@ def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None) -> 
     )
 
     def prepare(seconds: float) -> Run:
-        picks = panels_of(tiling.gather, 1, paneling.width, paneling.width, True)
-        loops = paneling.loops(dtype, density, columns)
+        if is_picked:
+            picks, loops = (
+                panels_of(tiling.gather, 1, paneling.width, paneling.width, True),
+                paneling.loops(dtype, density, columns),
+            )
+        else:
+            picks = strips_of(tiling.gather, paneling.width)
+            loops = outer_loops(False, dtype, [paneling.width, round_up(run % paneling.width, paneling.lanes)])
         workers = Workers(weights.weigh_by_panels, jobs * parts, seconds, *rooms)
         add_up = Launch(weights.add_up_weights, channels.groups * bands * strips, price_steps({"filled": totals}))
 
-        def run(gradient: Array, source: Array, target: Array, bias: Array) -> None:
+        def weigh(gradient: Array, source: Array, target: Array, bias: Array) -> None:
             workers(tiling.gather, source, target, sums := np.empty(totals + CACHE_LINE, dtype), shares, picks, loops)
             add_up((tiling.gather, sums, gradient, shares, picks))
 
-        return run
+        return weigh
 
     nbytes = room_bytes(jobs * parts, *rooms) + totals * dtype.itemsize
-    return Method(paneling.model, work, nbytes, prepare, table_bytes(tiling.gather, 1, paneling.width))
+    return Method(
+        paneling.model if is_picked else _OUTER, work, nbytes, prepare, table_bytes(tiling.gather, 1, paneling.width)
+    )
 
 
 def across_groups(gather: Gather, dtype: DType, size: int) -> Method:

@@ -13,6 +13,7 @@ from sparsenn_kernels.conv.packing import Packing
 from sparsenn_kernels.lang.memory import CACHE_LINE
 from sparsenn_kernels.points import forward, weights
 from sparsenn_kernels.points.pairs import Entries, Sorted, sort_rows
+from sparsenn_kernels.products.outer import outer_loops
 from sparsenn_kernels.products.panels import SPARE_ROWS, WORD
 from sparsenn_kernels.targets import tuning
 
@@ -160,7 +161,7 @@ def weight_routes(
         strip = evenly(pitch, (tuning().skip_registers if skips else tuning().tile_registers) * lanes, lanes)
 
         def prepare(seconds: float) -> Step:
-            loops = weights.weighing_loops(skips, dtype, [] if model is _ENTRIES else [strip, pitch % strip])
+            loops = outer_loops(skips, dtype, [] if model is _ENTRIES else [strip, pitch % strip])
             shares = weights.Shares(_TILE_ROWS, parts, bands, strip, tap_cells, loops)
             workers = Workers(weights.weigh_neighbors, parts * bands, seconds, room)
 

@@ -68,13 +68,17 @@ class Paneling(NamedTuple):
     def of(cls, skips: bool, columns: int, dtype: DType) -> "Paneling":
         lanes = lanes_for(dtype)
         if not skips:
-            width = min(round_up(columns, lanes), tuning().tile_registers * lanes)
-            return cls(False, lanes, lanes, round_up(columns, lanes), width, _panel_depth(width, dtype), False)
+            return cls.dense(columns, min(round_up(columns, lanes), tuning().tile_registers * lanes), dtype)
         unit, most = 2 * lanes, tuning().skip_registers * lanes
         widest = min(tuning().panel_bytes // dtype.itemsize // WORD, most)  # a word's rows must fit
         if round_up(columns, unit) == widest + unit <= most:  # though a slight excess beats cutting in two
             widest += unit
         return cls.skipping(unit, columns, evenly(columns, widest, unit), dtype)
+
+    @classmethod
+    def dense(cls, columns: int, width: int, dtype: DType) -> "Paneling":
+        lanes = lanes_for(dtype)
+        return cls(False, lanes, lanes, round_up(columns, lanes), width, _panel_depth(width, dtype), False)
 
     @classmethod
     def skipping(cls, unit: int, columns: int, width: int, dtype: DType) -> "Paneling":

@@ -18,6 +18,8 @@ RECORDS = {op.name: op for op in OPS}
 KERNELS = {  # any one of these shows that a method ran
     "engine/every_input": {"gather_by_lists"},
     "engine/live_inputs": {"gather_by_lists"},
+    "engine/spread": {"gather_by_panels"},
+    "conv_backward/outer_products": {"weigh_by_panels"},
     "product/tiles": {"multiply_matrices", "weigh_by_panels"},
     "product/skipping": {"multiply_matrices", "gather_by_panels", "weigh_by_panels"},
     "product/few_row_sums": {"few_rows_by_sums"},
@@ -136,7 +138,11 @@ def test_every_linear_kernel_over_several_jobs(sizes, rng, tiny_pieces):
         {"x": sparse, "weight": sparse},
     ]:
         methods |= check_layer(RECORDS["linear"], arrays, stores, {})
-    everything = {name for name in KERNELS if not name.startswith("conv") and (rows <= 32 or "few_row" not in name)}
+    everything = {
+        name
+        for name in KERNELS
+        if not name.startswith(("conv", "engine/spread")) and (rows <= 32 or "few_row" not in name)
+    }
     assert methods >= everything
 
 
@@ -160,12 +166,15 @@ def test_skipping_row_by_row_and_in_pairs(rows, outputs, density, rng, tiny_piec
     [
         ((5, 64, 1), (41, 64, 5), {"stride": 2, "padding": 2}),
         ((32, 64, 15, 15), (32, 64, 3, 3), {}),
+        ((9, 5, 21, 23), (7, 5, 3, 7), {"padding": 1}),
     ],
 )
-def test_an_odd_row_of_spread_taps_writes_no_sums_for_its_missing_partner(x, weight, options, rng, tiny_pieces):
-    """They would lie past the workspace, in the next thread's. Only a run with bounds checks sees that every time."""
+def test_spare_rows_of_spread_taps_stay_in_the_workspace(x, weight, options, rng, tiny_pieces):
+    """Past it lies the next thread's. Only a run with bounds checks sees that every time."""
     arrays = {"x": random_array(rng, x, 0.5, np.float32), "weight": random_array(rng, weight, 1, np.float32)}
-    assert "product/skipping" in check_layer(RECORDS[f"conv{len(x) - 2}d"], arrays, {}, options)
+    methods = check_layer(RECORDS[f"conv{len(x) - 2}d"], arrays, {}, options)
+    assert "product/skipping" in methods
+    assert weight[0] > 8 or methods >= {"engine/spread", "conv_backward/outer_products"}
 
 
 @pytest.mark.parametrize("bias", [(), (700,)])
@@ -212,7 +221,7 @@ def test_every_convolution_kernel_over_several_tiles(batch, spatial, weight, opt
         methods |= check_layer(record, arrays, stores, options | {"channels_last": channels_last})
     everything = {name for name in KERNELS if name.startswith("conv") and (weight[1] == 1 or "depthwise" not in name)}
     is_narrow = channels_last and weight[0] == channels > weight[1] and weight[1] in (1, 2)
-    everything -= set() if is_narrow else {"conv/narrow_groups"}
+    everything -= {"conv_backward/outer_products"} | (set() if is_narrow else {"conv/narrow_groups"})
     assert (
         methods >= everything | {"engine/every_input", "engine/live_inputs", "product/skipping"}
         or 0 in (batch, *weight)
