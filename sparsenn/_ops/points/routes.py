@@ -45,7 +45,7 @@ from ..products.workers import INT64, Workers, room_bytes, with_tables
 
 _ENTRIES = Model("sparse_conv/entries", overhead=3e-5, pairs=6e-9, products=7e-10)
 _EVERY_INPUT, _NONZEROS = TILES.named("sparse_conv/every_input"), SKIPPING.named("sparse_conv/nonzeros")
-_TILE_ROWS = 256
+_MOST_TILE_ROWS = 512
 
 
 class Sizes(NamedTuple):
@@ -59,6 +59,11 @@ class Sizes(NamedTuple):
     @property
     def taps(self) -> int:
         return math.prod(self.kernel)
+
+    @property
+    def tile(self) -> int:
+        """The targets of one job."""
+        return min(round_up(ceil_divide(self.targets, WANTED_JOBS), WORD), _MOST_TILE_ROWS)
 
 
 class _Source(NamedTuple):
@@ -112,14 +117,14 @@ def gather_routes(
     dtype, shape, steps = weight.dtype, weight.form.shape, weight.steps
     if is_backward:
         shape, steps = (shape[1], shape[0], *shape[2:]), (steps[1], steps[0], *steps[2:])
-    (outputs, inputs, *_), filters, jobs = shape, one_window(shape, 1, steps), ceil_divide(sizes.targets, _TILE_ROWS)
+    (outputs, inputs, *_), filters, jobs = shape, one_window(shape, 1, steps), ceil_divide(sizes.targets, sizes.tile)
 
     def route(model: Model, source: _Source) -> Route:
         paneling = Paneling.of(model is _NONZEROS, outputs, dtype)
         width, pitch = paneling.width, paneling.columns
         packing = Packing(paneling.unit, 1, sizes.taps * inputs, width, ceil_divide(outputs, width), width)
         packer = engine.packer(filters, packing, dtype)
-        tiles = forward.Tiles(_TILE_ROWS, inputs, outputs, pitch, paneling.depth, np.empty(0, np.int64))
+        tiles = forward.Tiles(sizes.tile, inputs, outputs, pitch, paneling.depth, np.empty(0, np.int64))
         rooms = with_tables(forward.workspace(tiles, sizes.taps), dtype)
 
         def prepare(seconds: float) -> Step:
@@ -152,9 +157,9 @@ def weight_routes(
     """Into a contiguous gradient, whose axes lie in this `order`."""
     (outputs, inputs), lanes, taps = (dy.shape[1], x.shape[1]), lanes_for(dtype), sizes.taps
     pitch, upstream = round_up(outputs, lanes), _sorted(dy, dtype, False)
-    tap_cells, tiles = (inputs + SPARE_ROWS) * pitch, ceil_divide(sizes.targets, _TILE_ROWS)
+    tap_cells, tiles = (inputs + SPARE_ROWS) * pitch, ceil_divide(sizes.targets, sizes.tile)
     parts = parts_for(1, tiles, sizes.targets, sizes.pairs * inputs * pitch / lanes, taps * tap_cells * dtype.itemsize)
-    bands, room = min(ceil_divide(WANTED_JOBS, parts), taps), (2 * _TILE_ROWS + taps, INT64)
+    bands, room = min(ceil_divide(WANTED_JOBS, parts), taps), (2 * sizes.tile + taps, INT64)
 
     def route(model: Model, source: _Source) -> Route:
         skips = model is _NONZEROS
@@ -162,7 +167,7 @@ def weight_routes(
 
         def prepare(seconds: float) -> Step:
             loops = outer_loops(skips, dtype, [] if model is _ENTRIES else [strip, pitch % strip])
-            shares = weights.Shares(_TILE_ROWS, parts, bands, strip, tap_cells, loops)
+            shares = weights.Shares(sizes.tile, parts, bands, strip, tap_cells, loops)
             workers = Workers(weights.weigh_neighbors, parts * bands, seconds, room)
 
             def step(gradient: Array, operands: Sequence[Any], bias: Array) -> None:
@@ -178,7 +183,7 @@ def weight_routes(
         if model is _ENTRIES:
             work = _entries_work(x, sizes, pitch / lanes)
         else:
-            paneling = Paneling(skips, lanes, lanes, pitch, strip, WORD if skips else _TILE_ROWS, skips)
+            paneling = Paneling(skips, lanes, lanes, pitch, strip, WORD if skips else sizes.tile, skips)
             work = {"overhead": 6} | paneling.work(inputs * tiles * taps, max(sizes.pairs / tiles / taps, 1), x.density)
         work = add_work(work, source.work, upstream.work, {"copied": scaled(dtype, (parts + 2) * taps * tap_cells)})
         nbytes = source.nbytes + upstream.nbytes + (parts + 1) * taps * tap_cells * dtype.itemsize

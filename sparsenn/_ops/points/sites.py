@@ -64,32 +64,33 @@ def require_inside(coordinates: Array, columns: Array, spatial_shape: Shape) -> 
         )
 
 
-def _sorting(columns: Array) -> Array:
-    """The rows in order. As many axes as fit a word beside the row's number are sorted at once, the last ones first."""
+def _sorting(columns: Array) -> tuple[Array, Array]:
+    """The rows in order, and whether each of those differs from the one before.
+
+    As many axes as fit a word beside the row's number are sorted at once, the last ones first.
+    """
     count = columns.shape[1]
-    row_bits, order = count.bit_length(), np.arange(count)
-    if not count:
-        return order
-    keys, used, is_reordered = order.copy(), row_bits, False
-    for column in columns[::-1]:
+    row_bits, is_new = count.bit_length(), np.ones(count, bool)
+    keys, used, order = np.arange(count), row_bits, None
+    for column in columns[::-1] if count else ():
         lowest = int(column.min())
         bits = (int(column.max()) - lowest).bit_length()
         if used + bits > 63:
-            order = order[np.sort(keys) & ((1 << row_bits) - 1)]
-            keys, used, is_reordered = np.arange(count), row_bits, True
+            moves = np.sort(keys) & ((1 << row_bits) - 1)
+            keys, used, order = np.arange(count), row_bits, moves if order is None else order[moves]
         if bits:
-            digits = np.subtract(column[order] if is_reordered else column, lowest, dtype=np.int64)
+            digits = np.subtract(column if order is None else column[order], lowest, dtype=np.int64)
             keys |= np.left_shift(digits, used, out=digits)
             used += bits
     keys.sort()
-    keys &= (1 << row_bits) - 1
-    return order[keys] if is_reordered else keys
-
-
-def _repeats(ordered: Array) -> Array:
-    """Whether each site but the first is the one before it."""
-    is_same: Array = (ordered[:, 1:] == ordered[:, :-1]).all(axis=0)
-    return is_same
+    moves = keys & ((1 << row_bits) - 1)
+    if order is None:
+        keys >>= row_bits
+        is_new[1:] = keys[1:] != keys[:-1]
+        return moves, is_new
+    ordered = columns.take(order := order[moves], axis=1)
+    is_new[1:] = (ordered[:, 1:] != ordered[:, :-1]).any(axis=0)
+    return order, is_new
 
 
 class Side(NamedTuple):
@@ -105,24 +106,21 @@ def given_side(coordinates: Array, spatial_shape: Shape | None) -> tuple[Side, A
     columns = as_columns(coordinates)
     if spatial_shape is not None:
         require_inside(coordinates, columns, spatial_shape)
-    rows = _sorting(columns)
-    ordered = columns.take(rows, axis=1)
-    if (repeats := _repeats(ordered)).any():
-        first, second = rows[repeats.argmax() :][:2]
+    rows, is_new = _sorting(columns)
+    if not is_new.all():
+        first, second = rows[is_new.argmin() - 1 :][:2]
         raise ValueError(
             f"coordinates has a repeated site: rows {first} and {second} are both {coordinates[first].tolist()}; "
             + _MERGING
         )
-    return Side(coordinates, spatial_shape, rows), ordered
+    return Side(coordinates, spatial_shape, rows), columns.take(rows, axis=1)
 
 
 def distinct_side(columns: Array, spatial_shape: Shape, ranks: Array) -> Side:
     """Each site once, in sorted order. `ranks` gets the place of each of `columns` among those."""
-    order = _sorting(columns)
-    ordered = columns.take(order, axis=1)
-    is_new = np.append(True, ~_repeats(ordered))[: len(order)]
+    order, is_new = _sorting(columns)
     ranks[order] = is_new.cumsum(dtype=np.int32) - 1
-    distinct = ordered.compress(is_new, axis=1)
+    distinct = columns.take(order[is_new], axis=1)
     coordinates = np.stack([distinct[0], *distinct[-len(spatial_shape) :]], axis=1)
     coordinates.flags.writeable = False
     return Side(coordinates, spatial_shape, np.arange(len(coordinates)))

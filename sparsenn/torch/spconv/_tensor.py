@@ -103,7 +103,8 @@ class SparseConvTensor:
                 f"SparseConvTensor: it has {len(self.features)} rows of features, but {len(self.indices)} of indices"
             )
         coordinates = self.indices.detach().numpy()
-        if (is_outside := coordinates[:, 0] >= int(self.batch_size)).any():
+        if len(coordinates) and coordinates[:, 0].max() >= int(self.batch_size):
+            is_outside = coordinates[:, 0] >= int(self.batch_size)
             raise ValueError(
                 f"SparseConvTensor: a sample must be below batch_size={self.batch_size}, "
                 f"and {first_row(is_outside, coordinates)}"

@@ -104,7 +104,7 @@ class SparseConvolution(SparseModule):
             raise self._refusal(
                 f"is for kernel_size={options.kernel_size} and dilation={options.dilation}; use another key"
             )
-        if (len(known.coordinates), known.spatial_shape) != (len(input._coordinates()), tuple(input.spatial_shape)):
+        if (len(known.coordinates), known.spatial_shape) != (len(input.indices), tuple(input.spatial_shape)):
             raise self._refusal(
                 f"is for {len(known.coordinates)} sites in shape {known.spatial_shape}, "
                 f"got {len(input.indices)} in {input.spatial_shape}"
