@@ -12,7 +12,7 @@ import scipy.sparse
 
 from .._ops.sampling import as_rows, random_csr
 from .._planning.spec import Arguments, OpSpec
-from .._planning.splits import Heads, Windows
+from .._planning.splits import Heads, Whole, Windows
 from .._runtime.memory import require_memory
 from .._storage.operands import compute_type, float_type
 from .._storage.sparse import Shape
@@ -81,6 +81,8 @@ def _curve_calls(spec: OpSpec, x: Any, shape: Shape | None, own: float) -> Itera
 def measure(spec: OpSpec, x: Any, data: holding.Data, wanted: set[str], options: argparse.Namespace) -> list[Sweep]:
     """For each direction, the paths on `x` as it is held, and the op on each storage."""
     shape, role = options.shape or x.shape, options.role if weights.is_product(spec) else "x"
+    if options.role == "weight" and isinstance(spec.split, Whole):
+        raise ValueError(f"{spec.name}: it takes the array only as x; leave out --role")
     if role == "weight":
         spec, switches = weights.around_weight(spec, x.shape, options.shape), {}
     else:

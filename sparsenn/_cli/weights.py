@@ -29,7 +29,9 @@ def _linear_layer(spec: OpSpec, weight: Shape, shape: Shape | None) -> tuple[Sha
 def _convolution(spec: OpSpec, axes: int, weight: Shape, shape: Shape | None) -> tuple[Shape, Arguments]:
     """Only `shape` can tell the groups, or the kernel of a flattened weight, which is taken to be square."""
     is_transposed = "output_padding" in parameters_of(spec.forward)
-    if len(weight) == 2 and shape and not is_transposed:
+    if len(weight) == 2 and is_transposed:
+        raise ValueError(f"{spec.name}: a flattened weight doesn't tell its kernel from its outputs; save all its axes")
+    if len(weight) == 2 and shape:
         side = round((weight[1] / shape[1]) ** (1 / axes))
         if shape[1] * side**axes == weight[1]:
             weight = (weight[0], shape[1], *[side] * axes)

@@ -16,12 +16,17 @@ from .rules import by_samples
 _RUNNING = ("running_mean", "running_var")
 
 
+def _dense(x: Lazy) -> Lazy:
+    return x.map_blocks(to_dense, dtype=x.dtype, meta=np.empty((0,) * x.ndim, x.dtype)) if is_sparse(x) else x
+
+
 def _statistics(x: Lazy, tensor: Unflattened) -> tuple[Lazy, Lazy]:
     """The mean and the variance, in float64."""
-    cells = x.map_blocks(to_dense, dtype=x.dtype, meta=np.empty((0,) * x.ndim, x.dtype)) if is_sparse(x) else x
+    if not x.size:
+        return np.zeros(tensor.channels), np.ones(tensor.channels)
     channel_axis = len(tensor.shape) - 1 if tensor.channels_last else 1
     others = tuple(axis for axis in range(len(tensor.shape)) if axis != channel_axis)
-    wide = cells.astype(np.float64).reshape(tensor.shape)
+    wide = _dense(x).astype(np.float64).reshape(tensor.shape)
     return wide.mean(others), wide.var(others)
 
 
@@ -38,15 +43,20 @@ def by_channels(call: LazyCall, split: Channels) -> Any:
             "x.mean and x.var"
         )
     require_several_values(tensor)
+    call.options["training"] = False
+    if len(missing) < 2:
+        by_samples(call, tensor, split.shared)  # only to check those arrays
     mean, variance = _statistics(x, tensor)
-    call.options = {name: value for name, value in call.options.items() if name not in _RUNNING} | {"training": False}
+    call.options = {name: value for name, value in call.options.items() if name not in _RUNNING}
     call.arrays |= {"running_mean": mean, "running_var": variance}
     results = by_samples(call, tensor, split.shared)
     if not call.is_backward:
         return results
 
-    # What the statistics' own gradients take from `dx` is itself a batch norm of `x`.
-    (dx, dweight, dbias), eps = results, real("eps", call.options["eps"])
-    scale = call.arrays.get("weight", 1) / np.sqrt(variance + eps) / math.prod(tensor.batch + tensor.spatial)
+    # The statistics' own gradients take a batch norm of `x` from `dx`. The two may nearly cancel, so both are float64.
+    call.arrays["dy"] = call.arrays["dy"].astype(np.float64)
+    (dx, dweight, dbias), eps = by_samples(call, tensor, split.shared), real("eps", call.options["eps"])
+    scale = _dense(call.arrays["weight"]) if "weight" in call.arrays else 1
+    scale = scale / np.sqrt(variance + eps) / max(math.prod(tensor.batch + tensor.spatial), 1)
     pull = call.spec.forward(x, mean, variance, scale * dweight, scale * dbias, eps=eps, **layout)
-    return (dx - pull).astype(dx.dtype), dweight, dbias
+    return tuple([gradient.astype(results[0].dtype) for gradient in (dx - pull, dweight, dbias)])

@@ -139,11 +139,15 @@ def apply(
     return tuple(outputs) if _calls.is_extra_asked(op, options) else outputs[0]
 
 
-def apply_eagerly(op: str, tensors: dict[str, Any], options: dict[str, Any]) -> Tensor:
-    """For an op that PyTorch lacks, and whose options no graph can hold."""
-    if obstacle := _obstacle(op, tensors):
+def require_eager(op: str, tensors: dict[str, Any]) -> None:
+    if obstacle := _context.obstacle(list(tensors.values())):
         raise RuntimeError(f"sparsenn's {op} can't run {obstacle}")
     _context.refuse_tracer(op)
+
+
+def apply_eagerly(op: str, tensors: dict[str, Any], options: dict[str, Any]) -> Tensor:
+    """For a call that PyTorch has no function for, and whose options no graph can hold."""
+    require_eager(op, tensors)
     for name, tensor in tensors.items():
         check(op, name, tensor)
     return _run_now(Call(op, tuple(tensors), options), list(tensors.values()))[0]

@@ -55,6 +55,7 @@ def read_only(x):
         ({"running_var": [1.0, 1.0]}, TypeError, "must be a NumPy array of floats, got list"),
         ({"running_var": np.ones(2, int)}, TypeError, "must be a NumPy array of floats"),
         ({"running_var": read_only(np.ones(2))}, ValueError, "must be writable"),
+        (dict.fromkeys(["running_mean", "running_var"], np.ones(2).view(np.memmap)), ValueError, "can't share memory"),
         ({"x": np.broadcast_to(1.0, (10**12, 2))}, MemoryError, "memory limit"),
     ],
 )

@@ -99,6 +99,20 @@ def test_under_accelerate_and_freeze():
             with sparsenn.trace() as decisions:
                 torch.testing.assert_close(other(cloud(ours, seed=seed)).features, expected)
             assert [each.op for each in decisions].count("sparse_conv") == 7
+    assert "sparse_conv" in str(sparsenn.torch.profile(frozen, cloud(ours)))
+
+
+def test_an_edit_of_the_indices_survives_a_keyed_layer():
+    layer, x = ours.SubMConv1d(4, 4, 3, indice_key="a"), cloud(ours, 1)
+    y = layer(ours.SparseConvTensor(x.features, x.indices.clone(), [20], 2))
+    y.indices[:, 1] += 4
+    assert torch.equal(layer(y).indices[:, 1], x.indices[:, 1] + 4)
+
+
+def test_transforms_raise_clearly():
+    layer, x = ours.SubMConv3d(4, 4, 3), cloud(ours)
+    with pytest.raises(RuntimeError, match=r"under a torch\.func transform"):
+        torch.func.grad(lambda features: layer(x.replace_feature(features)).features.sum())(x.features)
 
 
 def test_no_sites():

@@ -232,3 +232,13 @@ def test_pydata_chunks_of_any_rank_stay_sparse(rng):
 def test_a_lazy_batch_norm_refuses_to_update():
     with pytest.raises(ValueError, match="can't update running_mean"):
         sparsenn.batch_norm(da.ones((4, 2), chunks=2), np.zeros(2), np.ones(2), training=True)
+
+
+@pytest.mark.parametrize("rows", [0, 6])
+def test_a_lazy_batch_norms_gradient_does_not_cancel_in_half_precision(rows):
+    x, dy = np.float16([[0, 1, 2, 5, 3, 1], [20000, 20032, 20016, 19984, 20000, 20016]])[:, :rows, None]
+    lazy = sparsenn.batch_norm_backward(dy, da.from_array(x, 2), None, None, training=True)
+    for result, wanted in zip(lazy[:2], sparsenn.batch_norm_backward(dy, x, None, None, training=True), strict=False):
+        assert_close(result.compute(), wanted)
+    with pytest.raises(TypeError, match="running_var must be an array"):
+        sparsenn.batch_norm_backward(dy, da.from_array(x, 2), np.zeros(1), None, training=True)

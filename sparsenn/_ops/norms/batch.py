@@ -33,7 +33,8 @@ def _require_updatable(running_mean: Any, running_var: Any) -> None:
             raise TypeError(f"{name} is updated in training, so it must be a NumPy array of floats, got {got}")
         if not array.flags.writeable or (array.size > 1 and 0 in array.strides):
             raise ValueError(f"{name} is updated in training, so it must be writable; pass a copy")
-    if type(running_mean) is type(running_var) is np.ndarray and np.shares_memory(running_mean, running_var):
+    are_arrays = isinstance(running_mean, np.ndarray) and isinstance(running_var, np.ndarray)
+    if are_arrays and np.shares_memory(running_mean, running_var):
         raise ValueError("running_mean and running_var are updated in training, so they can't share memory")
 
 

@@ -62,10 +62,12 @@ def submanifold_pairs(columns: Array, slides: list[Slide]) -> tuple[Array, Array
     taps = np.stack(np.unravel_index(np.arange(half), kernel), axis=1, dtype=np.int64)
     shifts = taps * [slide.dilation for slide in window] - [slide.before for slide in window]
     ranks, lists = [np.arange(sites.number, dtype=np.int32)], np.empty((2 * half + 1, 3), np.int64)
+    held = sites.number
     for first in range(0, half, _TAPS_AT_ONCE):
         some = slice(first, min(first + _TAPS_AT_ONCE, half))
-        found, lists[some] = _search(sites, shifts[some], sum(map(len, ranks)))
+        found, lists[some] = _search(sites, shifts[some], held)
         ranks.append(found)
+        held += len(found)
     lists[half], lists[:half:-1] = (0, 0, sites.number), lists[:half, [1, 0, 2]]
     return np.concatenate(ranks), lists
 

@@ -24,6 +24,8 @@ def first_row(is_bad: Array, coordinates: Array) -> str:
 
 def checked_coordinates(given: Any) -> Array:
     """A read-only copy, in int32."""
+    if isinstance(given, np.ma.MaskedArray) or getattr(given, "dtype", None) == np.dtype(object):
+        raise TypeError("coordinates must be a plain array of integers, with no mask and no objects")
     try:
         coordinates = operand("coordinates", given)
     except LazyOperandError:

@@ -163,7 +163,7 @@ def skip(graph: fx.Graph) -> str | None:
         node for node in order if node.target is attention.attend and _nodes_in(_mask_of(node)) and _projections(node)
     ]
     if not layers:
-        return "it has no masked self-attention"
+        return "no masked attention reads plain projections of one input, as it doesn't under rotary positions"
     first, masks = layers[0], list(dict.fromkeys(map(_mask_of, layers)))
     ready = max(_nodes_in(masks), key=order.__getitem__)
     inputs = [node for node in order if node.op == "placeholder" or node.meta.get("is_size")]

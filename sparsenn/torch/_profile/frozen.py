@@ -15,7 +15,12 @@ _PRODUCTS = ("linear", "addmm", "matmul", "mm", "conv1d", "conv2d", "conv3d")
 
 def timed_steps(step: Step) -> Steps:
     found: Steps = []
-    with listening(lambda decision, timed: found.append((decision, timed or Timed([], [decision.op], None, 0.0)))):
+
+    def listen(decision: Decision, timed: Any) -> None:
+        """An op of ours that the model calls for itself comes with the dispatcher's choice instead."""
+        found.append((decision, timed if isinstance(timed, Timed) else Timed([], [decision.op], None, 0.0)))
+
+    with listening(listen):
         step.run()
     return found
 

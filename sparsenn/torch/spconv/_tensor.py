@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +12,16 @@ from ..._ops.points.sites import first_row
 from ..._storage.sparse import Shape
 from .._calls import run_op
 from .._context import never_compiled
+from .._routing import require_eager
 from .._tensors import check
+
+
+class KeyedMap(NamedTuple):
+    """What an `indice_key` names. As in spconv, a later layer returns these very tensors."""
+
+    neighbors: NeighborMap
+    input_indices: Tensor
+    output_indices: Tensor
 
 
 class SparseConvTensor:
@@ -28,7 +37,7 @@ class SparseConvTensor:
         batch_size: int,
         grid: Any = None,
         voxel_num: Any = None,
-        indice_dict: dict[Any, NeighborMap] | None = None,
+        indice_dict: dict[Any, KeyedMap] | None = None,
         benchmark: bool = False,
         permanent_thrust_allocator: bool = False,
         enable_timer: bool = False,
@@ -76,7 +85,7 @@ class SparseConvTensor:
     def spatial_size(self) -> int:
         return math.prod(self.spatial_shape)
 
-    def find_indice_pair(self, key: Any) -> NeighborMap | None:
+    def find_indice_pair(self, key: Any) -> KeyedMap | None:
         return None if key is None else self.indice_dict.get(key)
 
     @classmethod
@@ -97,6 +106,7 @@ class SparseConvTensor:
 
     def _coordinates(self) -> Any:
         """Models assign to the attributes, so each use checks them."""
+        require_eager("sparse_conv", {"features": self.features})
         self._check_shapes()
         if len(self.features) != len(self.indices):
             raise ValueError(
@@ -129,6 +139,7 @@ class SparseConvTensor:
 
     def _check_sites(self) -> None:
         """Making a map does, so any of these very sites will do."""
-        if not any(map(self._fits, [*self._latest.values(), *self.indice_dict.values()])):
+        known = [*self._latest.values(), *[keyed.neighbors for keyed in self.indice_dict.values()]]
+        if not any(map(self._fits, known)):
             ones = [1] * len(self.spatial_shape)
             self._submanifold_map(ones, ones)

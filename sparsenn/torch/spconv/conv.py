@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from ..._arguments import integer
 from ..._ops.points import NeighborMap
 from ..._ops.windows import Sizes, per_axis
+from ..._planning.public import name_error
 from .._context import never_compiled
 from .._routing import apply_eagerly, given
-from ._tensor import SparseConvTensor
+from ._tensor import KeyedMap, SparseConvTensor
 from .modules import SparseModule
 
 __all__ = ["SparseConvolution"]
@@ -91,11 +92,13 @@ class SparseConvolution(SparseModule):
         return ", ".join([f"{self.in_channels}, {self.out_channels}", *settings, f"bias={self.bias is not None}"])
 
     def _refusal(self, cause: str) -> ValueError:
-        return ValueError(f"{type(self).__name__}: indice_key={self.indice_key!r} {cause}")
+        return ValueError(f"indice_key={self.indice_key!r} {cause}")
 
-    def _shared_map(self, input: SparseConvTensor, known: NeighborMap | None) -> NeighborMap:
-        if known is None:
+    def _shared_map(self, input: SparseConvTensor, keyed: KeyedMap | None) -> tuple[NeighborMap, Tensor]:
+        """With the output's indices."""
+        if keyed is None:
             raise self._refusal("names no earlier layer's map; give that layer the same key")
+        known = keyed.neighbors
         options = known._options
         if not (self.subm or self.inverse) or options.submanifold != bool(self.subm):
             raise self._refusal("is taken; only submanifold layers share a key, or a SparseConv and its inverse")
@@ -109,24 +112,24 @@ class SparseConvolution(SparseModule):
                 f"is for {len(known.coordinates)} sites in shape {known.spatial_shape}, "
                 f"got {len(input.indices)} in {input.spatial_shape}"
             )
-        return known if self.subm else known.transposed()
+        input._check_sites()
+        return (known, keyed.output_indices) if self.subm else (known.transposed(), keyed.input_indices)
+
+    def _own_map(self, input: SparseConvTensor) -> tuple[NeighborMap, Tensor]:
+        if self.subm:
+            return input._submanifold_map(self.kernel_size, self.dilation), input.indices
+        neighbors = input._new_map(self.kernel_size, stride=self.stride, padding=self.padding, dilation=self.dilation)
+        return neighbors, torch.from_numpy(neighbors.coordinates.copy())
 
     def _convolve(self, input: SparseConvTensor) -> SparseConvTensor:
-        known, maps = input.find_indice_pair(self.indice_key), dict(input.indice_dict)
-        if known is not None or self.inverse:
-            neighbors = self._shared_map(input, known)
-        elif self.subm:
-            neighbors = maps[self.indice_key] = input._submanifold_map(self.kernel_size, self.dilation)
-        else:
-            options = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
-            neighbors = maps[self.indice_key] = input._new_map(self.kernel_size, **options)
-        maps.pop(None, None)
+        keyed, maps = input.find_indice_pair(self.indice_key), dict(input.indice_dict)
+        neighbors, indices = self._shared_map(input, keyed) if keyed or self.inverse else self._own_map(input)
+        if keyed is None and self.indice_key is not None:
+            maps[self.indice_key] = KeyedMap(neighbors, input.indices, indices)
 
         tensors = given({"x": input.features, "weight": self.weight.movedim(-1, 1)}, bias=self.bias)
         output = input.replace_feature(apply_eagerly("sparse_conv", tensors, {"neighbors": neighbors}))
-        output.indice_dict, output.spatial_shape = maps, list(neighbors.spatial_shape or ())
-        if not self.subm or (known is not None and not input._fits(known)):
-            output.indices = torch.from_numpy(neighbors.coordinates.copy())
+        output.indices, output.indice_dict, output.spatial_shape = indices, maps, list(neighbors.spatial_shape or ())
         if (count := self._buffers.get(_VOXEL_COUNT)) is not None:
             count.clamp_(min=len(output.indices))
         return output
@@ -134,8 +137,9 @@ class SparseConvolution(SparseModule):
     def _multiply(self, input: SparseConvTensor) -> SparseConvTensor:
         """spconv reads such a weight's memory as `(in, out)`, and published checkpoints depend on that."""
         input._check_sites()
-        matrix: Tensor = self.weight.reshape(self.in_channels, self.out_channels)
-        return input.replace_feature(nn.functional.linear(input.features, matrix.T, self.bias))
+        matrix = self.weight.reshape(self.in_channels, self.out_channels)
+        tensors = given({"x": input.features, "weight": matrix.T}, bias=self.bias)
+        return input.replace_feature(apply_eagerly("linear", tensors, {}))
 
     @never_compiled
     def forward(self, input: Any, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
@@ -149,9 +153,12 @@ class SparseConvolution(SparseModule):
                 f"{type(self).__name__}: it takes {self.ndim} axes and {self.in_channels} channels, got "
                 f"spatial_shape={input.spatial_shape} and features of shape {tuple(input.features.shape)}"
             )
-        if self.conv1x1:
-            return self._multiply(input)  # where spconv ignores `add_input`
-        return self._convolve(input) if add_input is None else self._convolve(input) + add_input
+        try:
+            output = self._multiply(input) if self.conv1x1 else self._convolve(input)
+        except (ValueError, TypeError) as error:
+            name_error(type(self).__name__, error)
+            raise
+        return output if add_input is None or self.conv1x1 else output + add_input  # as spconv does
 
 
 class _SubMConv(SparseConvolution):
