@@ -13,7 +13,7 @@ from ..lang.memory import address_of, lanes_of, load_like, store
 from ..lang.staging import primitive
 from ..lang.values import INT64, Pointer
 from ..lang.vector import count_up, maximum, minimum, quotient
-from ..products.ahead import MOST_AHEAD, RUN_BYTES, Ahead, and_matrix, and_some
+from ..products.ahead import MOST_AHEAD, RUN_BYTES, Ahead, and_matrix, and_some, fetch_run, interleaved
 from ..products.epilogue import Epilogue, Patch, finish
 from ..products.lists import LIST_CELLS, SHORT_TILE, Pace, entry_step, list_all
 from ..products.panels import SPARE_ROWS, Depth
@@ -26,6 +26,7 @@ from .packing import Packing, Panels, chunk_weights
 from .tiles import and_source, and_target, deliver, source_corner, stage_source, staged_line
 
 _PROBING_PERIOD = 8  # after a register tile with hardly any zeros to skip, so many multiply everything unasked
+_FEW_TILES = 4  # so few would wait for their first block's weights, which had better be asked for all at once
 _TILE_AHEAD = 512  # addresses that one register tile's own rows may need
 
 
@@ -158,7 +159,11 @@ def gather_by_lists(
             depth = Depth(blocks.segments + 2 * edge[0], edge[2] - edge[0])
             inputs, size, unasked = values + depth.segments[0], list_all(every_input, depth, step), 0
 
-            later = Ahead(for_block, 0)
+            if number == first and block == 0 and register_tiles <= _FEW_TILES:
+                own = interleaved(_and_weights(Ahead(for_tile, 0), packed, packing, job, edge), for_block)
+                for run in range(own.runs):
+                    fetch_run(own.addresses[run])
+            later = Ahead(for_tile, 0)
             if not is_last:
                 later = _and_weights(later, packed, packing, job, edge + 2)
             elif blocks.number * jobs.chunks * channels.groups > 1:
@@ -168,6 +173,7 @@ def gather_by_lists(
                 later = and_source(later, gather, following.tile, source, first_input, channels.inputs)
             if is_last and not is_direct:
                 later = and_target(later, gather, job.tile, target, channel, outputs)
+            later = interleaved(later, for_block)
             share = quotient(later.runs + register_tiles - 1, register_tiles)
             weights = chunk_weights(packed, packing, job.group, first_chunk) + edge[1] * packing.chunk
 

@@ -19,6 +19,7 @@ from .strided import Strided, flipped
 
 RUN_BYTES = 4 * CACHE_LINE  # fetched for each address
 MOST_AHEAD = 4096
+_STREAMS = 4
 Integers = Annotated[Any, np.int64]
 
 
@@ -52,6 +53,18 @@ def and_matrix(ahead: Ahead, matrix: Strided, rows: int, columns: int) -> Ahead:
             ahead.addresses[count] = minimum(address, ((stop - 1) & -CACHE_LINE) + CACHE_LINE - RUN_BYTES)
             count += 1
     return Ahead(ahead.addresses, count)
+
+
+@helper
+def interleaved(ahead: Ahead, room: Pointer) -> Ahead:
+    """The same runs in `room`, taken in turn from a few places. Memory serves several streams faster than one."""
+    length = quotient(ahead.runs, _STREAMS)
+    for step in range(length):
+        for stream in range(_STREAMS):
+            room[step * _STREAMS + stream] = ahead.addresses[stream * length + step]
+    for index in range(length * _STREAMS, ahead.runs):
+        room[index] = ahead.addresses[index]
+    return Ahead(room, ahead.runs)
 
 
 @inlined
