@@ -568,3 +568,14 @@ def test_what_pytorch_refuses_is_still_refused(function):
         function(x)
     with pytest.raises(refusal.type):
         accelerate(Calling(function))(x)
+
+
+def test_a_middling_layer_that_gains_nothing_rests_and_is_looked_at_again(monkeypatch):
+    layer, x, looks = sparsenn.torch.accelerate(nn.Linear(384, 1536)), torch.ones(192, 384), []
+    monkeypatch.setattr("sparsenn.torch._accelerate.products._wins", lambda *call: looks.append(call))
+    with torch.no_grad():
+        for _ in range(17):
+            layer(x)
+    assert len(looks) == 2
+    layer(x)
+    assert len(looks) == 3

@@ -57,7 +57,7 @@ def run(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-) -> Tensor:
+) -> Tensor | None:
     if not input.dim() == weight.dim() == axes + 2:
         raise Declined("its input isn't a batch")
     require_images(axes, input)

@@ -27,6 +27,8 @@ _ABSENT = object()
 _ELSEWHERE = 0  # the size class of inputs on other devices
 # A module's calls are remembered by the power of two below its input's size, and attention grows with its square.
 NEARLY_LARGE_ENOUGH = 1 / 4
+# Watching costs a call that is only so large a tenth of its time. If nothing was taken, so many more go unwatched.
+_MIDDLING, _RESTS = 10, 15
 _due_warnings: set[str] = set()
 
 
@@ -58,13 +60,14 @@ def _size_class(args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -
 class Forward:
     """Held in the module's own `__dict__`, so that its class, hooks and state are untouched."""
 
-    __slots__ = ("__weakref__", "_is_worth_watching", "_last_surroundings", "module", "previous")
+    __slots__ = ("__weakref__", "_is_worth_watching", "_last_surroundings", "_rests", "module", "previous")
 
     def __init__(self, module: nn.Module, previous: Callable[..., Any] | None = None) -> None:
         """An unpickled `module` has no attributes yet."""
         self.module, self.previous = module, previous  # which is another library's stand-in, if there was one
         self._is_worth_watching: dict[int | None, bool] = {_ELSEWHERE: False}
         self._last_surroundings: Surroundings | None = None
+        self._rests: dict[int | None, int] = {}
         vars(module)[IN_CHARGE] = self
         _due_warnings.add(
             "torch.compile runs PyTorch's own functions, so the gain of sparsenn.torch.accelerate is dropped; "
@@ -94,15 +97,22 @@ class Forward:
         module = self.module
         if is_dynamo_compiling() or frame_compiler():
             _warn_once()
-        elif (
-            function_modes()
-            or is_tracing()
-            or self._is_worth_watching.get(_size_class(args, kwargs, module.training), True)
-        ):
+        elif function_modes() or is_tracing() or self._is_due(_size_class(args, kwargs, module.training)):
             return self._considered(args, kwargs)
         if self.previous is None:
             return type(module).forward(module, *args, **kwargs)
         return self.previous(*args, **kwargs)
+
+    def _is_due(self, key: int | None) -> bool:
+        """It never rests while gradients are on, since checkpointing's second run must save what its first did."""
+        if (rests := self._rests.get(key)) and not torch.is_grad_enabled():
+            self._rests[key] = rests - 1
+            return False
+        return self._is_worth_watching.get(key, True)
+
+    def _rest_if_idle(self, watch: Watch, key: int | None) -> None:
+        is_idle = not watch.has_taken and 1 <= watch.largest_call < _MIDDLING and not torch.is_grad_enabled()
+        self._rests[key] = _RESTS if is_idle else 0
 
     def _considered(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if vars(self.module).get(IN_CHARGE) is not self or _context.is_compiling() or is_jit_tracing():
@@ -139,6 +149,7 @@ class Forward:
             return self._left(args, kwargs, "it holds a compiled module, which must not see our mode")
         with (watch := Watch(sys._getframe(), surroundings, may_take=is_worth_it is not False)):
             result = self.__wrapped__(*args, **kwargs)
+        self._rest_if_idle(watch, key)
         if is_worth_it is None and key is not None and not surroundings.obstacle:
             self._is_worth_watching[key] = watch.largest_call >= NEARLY_LARGE_ENOUGH
         return result
@@ -171,6 +182,7 @@ class LayerForward(Forward):
             return self.__wrapped__(*args, **kwargs)
         with (watch := Watch(sys._getframe(), surroundings, may_take=True)):
             result = self.__wrapped__(*args, **kwargs)
+        self._rest_if_idle(watch, key)
         if watch.largest_call < 1 and not surroundings.obstacle and args and _context.is_plain(args[0]):
             left, training = self._largest_left, self.module.training
             left[training] = max(left[training], args[0].numel() * args[0].element_size())

@@ -43,7 +43,7 @@ def size(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> float:
     return multiple
 
 
-def run(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def run(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         raise Declined("its weight isn't a matrix, or its bias isn't a row")
     tensors = (input, weight) if bias is None else (input, weight, bias)
@@ -59,7 +59,9 @@ def addmm_size(input: Tensor, mat1: Tensor, mat2: Tensor, **others: Any) -> floa
     return size(mat1, mat2.t()) if mat2.dim() == 2 else 0
 
 
-def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1, out: Any = None) -> Tensor:
+def addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1, out: Any = None
+) -> Tensor | None:
     if beta != 1 or alpha != 1 or out is not None or mat1.dim() != 2:
         raise Declined("it is more than a linear layer")
     return run(mat1, mat2.t(), input)

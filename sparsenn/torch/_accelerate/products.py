@@ -94,11 +94,11 @@ def _wins(product: Product, op: Callable[..., Any], has_zeros: bool, arguments: 
     return False
 
 
-def _forward(product: Product, tensors: Sequence[Tensor], has_zeros: bool) -> Tensor:
+def _forward(product: Product, tensors: Sequence[Tensor], has_zeros: bool) -> Tensor | None:
     call = product.call
     if _wins(product, call.spec.forward, has_zeros, lambda: _calls.forward_arguments(call, [*map(_alias, tensors)])):
         return _calls.forward(call, tensors, for_backward=False)[0]
-    return product.forward(*tensors)
+    return None
 
 
 def _backward(ctx: Any, dy: Tensor) -> Gradients:
@@ -149,6 +149,7 @@ class _Shared(torch.autograd.Function):
         )
         ctx.have_zeros = have_zeros
         y = _forward(product, tensors, any(have_zeros))
+        y = product.forward(*tensors) if y is None else y
         return y.detach()  # not a view, so that the model may change it in place
 
     @staticmethod
@@ -156,8 +157,11 @@ class _Shared(torch.autograd.Function):
         return None, None, *_backward(ctx, dy)
 
 
-def multiply(product: Product, tensors: Sequence[Tensor], is_large: bool = True) -> Tensor:
-    """Unless the call `is_large`, the hope of zeros in its gradient alone isn't worth a place in the graph."""
+def multiply(product: Product, tensors: Sequence[Tensor], is_large: bool = True) -> Tensor | None:
+    """None if it is all PyTorch's.
+
+    Unless the call `is_large`, the hope of zeros in its gradient alone isn't worth a place in the graph.
+    """
     have_zeros = _has_zeros(tensors[0]), _has_zeros(tensors[1])
     has_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if has_graph and (is_large or any(have_zeros)):

@@ -74,6 +74,7 @@ class Watch(TorchFunctionMode):
         self._origin, self._surroundings, self._may_take = id(origin), surroundings, may_take
         self._was_recorded = _context.is_recorded()
         self.largest_call = 0.0  # as its rule measures it
+        self.has_taken = False
 
     @_context.never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -129,7 +130,9 @@ class Watch(TorchFunctionMode):
             raise Declined("sdpa_kernel has chosen one of PyTorch's backends")
         if self._is_rerun_alone():
             raise Declined("it is in a checkpointed function or an autograd.Function, outside any module")
-        return rule.run(*args, **kwargs)
+        result = rule.run(*args, **kwargs)
+        self.has_taken |= result is not None
+        return result
 
     def _is_rerun_alone(self) -> bool:
         """Whether the backward pass may run this call again, without the module and so without this mode.
