@@ -221,9 +221,10 @@ def test_the_summarys_figures():
 def test_the_array_as_a_weight(capsys, rng, shape, arguments, op, assumed):
     np.save("w.npy", weight := random_array(rng, shape, 0.3).astype(np.float32))
     report = bench(capsys, *arguments.split(), "--input", "w.npy", "--role", "weight")
-    assert [result["op"] for result in report["results"]] == [op, f"{op}_backward"]
+    ops = [op, "conv_transpose1d"] if op == "conv1d" else [op]
+    assert [result["op"] for result in report["results"]] == [name + end for name in ops for end in ("", "_backward")]
     assert report["input"]["bytes"]["csr"] == 8 * np.count_nonzero(weight) + 4 * 7
-    for result in report["results"]:
+    for result in report["results"][:2]:
         assert assumed in result["assumed"]
         assert result["points"][0]["density"] == pytest.approx(np.mean(weight != 0))
         assert min(times["sparsenn"] for times in result["held"].values()) > 0

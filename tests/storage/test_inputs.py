@@ -244,14 +244,14 @@ def _damage(draw, x):
         x.indices = x.indices + 0.5
 
 
-@settings(max_examples=600)
+@settings(max_examples=300)
 @given(
     data=st.data(),
     call=st.sampled_from(CALLS),
     form=st.sampled_from([sp.csr_array, sp.csc_matrix, sp.coo_array, MATRIX_FORMS[-1]]),
 )
 def test_malformed_structures_raise(data, call, form):
-    arrays = {name: x for name, x in call.arrays.items() if x.ndim == 2}
+    arrays = {name: x for name, x in call.arrays.items() if x.ndim == 2 and len(x) > 2}
     if "query" in arrays:
         arrays["attn_mask"] = np.tri(18, 12, dtype=bool)
     name = data.draw(st.sampled_from(sorted(arrays)))

@@ -74,7 +74,12 @@ def _slides(options: Options) -> list[Slide]:
 
 
 class NeighborMap:
-    """Which input rows each output row reads, made by `neighbor_map`. Many layers and threads may share it."""
+    """Which input rows each output row reads, made by `neighbor_map`. Many layers and threads may share it.
+
+    >>> import sparsenn
+    >>> sparsenn.neighbor_map([[0, 7], [0, 2], [0, 1]], 3, stride=2, spatial_shape=[8]).transposed()
+    NeighborMap(2 sites to 3, 3 pairs, kernel_size=(3,))
+    """
 
     __module__ = "sparsenn"  # by which a pickle names it
 
