@@ -68,7 +68,12 @@ def _convolution_options(axes: int, shape: Shape, given: dict[str, Any]) -> dict
 
 
 class FrozenLayer:
-    """A linear layer or a convolution with its bias and activation, made by `freeze`. Threads may share it."""
+    """A linear layer or a convolution with its bias and activation, made by `freeze`. Threads may share it.
+
+    >>> import sparsenn
+    >>> sparsenn.freeze(sparsenn.linear, [[1.0, 10.0]], activation="relu")
+    FrozenLayer(linear, weight of shape (1, 2), float64, activation='relu')
+    """
 
     __module__ = "sparsenn"  # by which a pickle names it
 
