@@ -109,7 +109,8 @@ def test_pruned_layers_at_a_serving_size_are_taken():
     assert {decision.path for decision in decisions} == {"sparse"}
 
 
-def test_a_product_that_is_left_has_the_dispatchers_reason_and_can_be_resized():
+def test_a_product_that_is_left_has_the_dispatchers_reason_and_can_be_resized(monkeypatch):
+    monkeypatch.setattr("sparsenn.torch._accelerate.linear._slowness", lambda: 0.5)  # PyTorch wins, on any CPU
     model, x = accelerate(pruned(nn.Linear(512, 512), 0.7)), torch.randn(128, 512)
     with torch.no_grad(), sparsenn.trace() as decisions:
         model(x)
