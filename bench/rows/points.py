@@ -98,7 +98,8 @@ def _by_gather_loops(model, x):
     maps = maps.coarse(maps.fine(x)).indice_dict
 
     def replace(layer):
-        neighbors = maps[layer.indice_key].transposed() if layer.inverse else maps[layer.indice_key]
+        neighbors = maps[layer.indice_key].neighbors
+        neighbors = neighbors.transposed() if layer.inverse else neighbors
         pairs, indices = pair_rows(neighbors), torch.tensor(neighbors.coordinates)
 
         def forward(input):
