@@ -43,6 +43,12 @@ def eager(monkeypatch):
     monkeypatch.setattr(formulas, "RMS_NORM", rules.RULES[F.rms_norm])
 
 
+@pytest.fixture
+def full_width(monkeypatch):
+    """Prices PyTorch's dense product as on a CPU whose whole vectors it uses."""
+    monkeypatch.setattr("sparsenn.torch._accelerate.linear._slowness", lambda: 0.9)
+
+
 def taken(decisions):
     return {decision.op for decision in decisions if decision.path != "torch"}
 
@@ -129,6 +135,7 @@ def test_functional_calls(name, mode):
         assert name.split(",")[0] in taken(check(model, torch.randn(2, 6, 8)))
 
 
+@pytest.mark.usefixtures("full_width")
 def test_at_its_own_sizes_it_takes_a_product_only_for_its_zeros():
     model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256))
     with torch.no_grad():
@@ -138,11 +145,21 @@ def test_at_its_own_sizes_it_takes_a_product_only_for_its_zeros():
     assert paths[-1] == ("linear_backward", "sparse")  # of the first layer, whose gradient is mostly zeros
 
 
+@pytest.mark.usefixtures("full_width")
 @pytest.mark.parametrize("is_full", [False, True])
 def test_a_middling_product_joins_the_graph_as_ours_only_if_its_input_has_zeros(is_full):
     model, x = nn.Linear(1024, 256), (torch.randn(512, 1024) - 2).relu() + is_full
     assert taken(check(model, x)) == (set() if is_full else {"linear", "linear_backward"})
     assert (type(accelerate(copy.deepcopy(model))(x).grad_fn) is type(model(x).grad_fn)) == is_full
+
+
+def test_a_full_product_is_taken_where_pytorchs_is_slow(monkeypatch):
+    monkeypatch.setattr("sparsenn.torch._accelerate.linear._slowness", lambda: 1.7)
+    decisions = check(nn.Linear(1024, 256), torch.randn(512, 1024))
+    assert [(decision.op, decision.path) for decision in decisions] == [
+        ("linear", "dense"),
+        ("linear_backward", "dense"),
+    ]
 
 
 def test_small_calls_stay_pytorchs_and_say_so():
@@ -521,11 +538,23 @@ def test_a_channels_last_weight_decides_the_layout(inputs, kernel):
     assert ours.conv2d(x, model.weight).stride() == model(x).stride()
 
 
-def test_a_product_that_is_left_can_still_be_resized():
-    x = torch.randn(256, 1024)
-    with torch.no_grad():
-        accelerate(nn.Linear(1024, 1024))(x)
-    assert x.resize_(512, 1024).shape == (512, 1024)
+@pytest.mark.usefixtures("full_width")
+@pytest.mark.parametrize("is_full", [False, True])
+def test_the_operands_of_a_product_can_still_be_resized(is_full):
+    model, x = accelerate(nn.Linear(1024, 1024)), (torch.randn(256, 1024) - 2).relu() + is_full
+    dy = torch.randn(256, 1024)
+    with sparsenn.trace() as decisions:
+        model(x).backward(dy)
+    assert taken(decisions) == (set() if is_full else {"linear", "linear_backward"})
+    assert all(tensor.untyped_storage().resizable() for tensor in (x, dy, *model.parameters()))
+
+
+@pytest.mark.usefixtures("eager")
+def test_a_product_of_a_lazily_negated_view():
+    x = torch.randn(64, 32, dtype=torch.complex64).conj().imag
+    assert x.is_neg()
+    model = nn.Linear(32, 16)
+    torch.testing.assert_close(accelerate(copy.deepcopy(model))(x), model(x))
 
 
 @pytest.mark.usefixtures("eager")

@@ -51,7 +51,7 @@ def run(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | N
     rows = math.prod(input.shape[:-1])
     multiplies = _slowness() * rows * weight.numel() * input.element_size() / 4
     moved_bytes = (input.numel() + weight.numel() + rows * len(weight)) * input.element_size()
-    product = Product(call, linear, _gradients, multiplies, moved_bytes)
+    product = Product(call, linear, _gradients, multiplies, moved_bytes, may_be_full=_slowness() > 1)
     return multiply(product, tensors, is_large=size(input, weight) >= _LARGE)
 
 

@@ -57,8 +57,8 @@ settings.listeners.append(_rates.cache_clear)
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """To read a tensor that may stay PyTorch's: `numpy()` forbids resizing a storage for ever."""
-    return torch.from_dlpack(torch.to_dlpack(tensor.detach()))  # type: ignore[attr-defined]
+    """To read a tensor without a mark on it: `numpy()` forbids resizing a storage for ever."""
+    return torch.from_dlpack(torch.to_dlpack(tensor.detach().resolve_neg()))  # type: ignore[attr-defined]
 
 
 def _has_zeros(tensor: Tensor) -> bool:
@@ -97,18 +97,20 @@ def _wins(product: Product, op: Callable[..., Any], has_zeros: bool, arguments: 
 def _forward(product: Product, tensors: Sequence[Tensor], has_zeros: bool) -> Tensor | None:
     call = product.call
     if _wins(product, call.spec.forward, has_zeros, lambda: _calls.forward_arguments(call, [*map(_alias, tensors)])):
-        return _calls.forward(call, tensors, for_backward=False)[0]
+        return _calls.forward(call, [*map(_alias, tensors)], for_backward=False)[0]
     return None
 
 
 def _backward(ctx: Any, dy: Tensor) -> Gradients:
     product, wanted = ctx.product, list(ctx.needs_input_grad[2:])
     kept = dict(zip(("x", "weight"), ctx.saved_tensors, strict=True))
-    saved = {name: tensor for name, tensor in kept.items() if tensor is not None}
+
+    def aliases() -> tuple[Tensor, dict[str, Tensor]]:
+        return _alias(dy), {name: _alias(tensor) for name, tensor in kept.items() if tensor is not None}
 
     def arguments(at: int) -> dict[str, Any]:
-        only, aliases = [index == at for index in range(len(wanted))], {name: _alias(t) for name, t in saved.items()}
-        return _calls.backward_arguments(product.call, _alias(dy), aliases, ctx.likes, only)
+        only = [index == at for index in range(len(wanted))]
+        return _calls.backward_arguments(product.call, *aliases(), ctx.likes, only)
 
     # PyTorch's gradients can be differentiated again, traced and batched.
     is_plain = type(dy) is Tensor and dy.layout == torch.strided and not _context.is_batched(dy)
@@ -131,7 +133,7 @@ def _backward(ctx: Any, dy: Tensor) -> Gradients:
             for tensor, like in zip(kept.values(), ctx.likes, strict=False)
         )
         gradients = list(product.backward(dy.to_dense(), x, weight, [*is_theirs, False][:3]))[: len(wanted)]
-    found = iter(_calls.backward(product.call, dy, saved, ctx.likes, is_ours) if any(is_ours) else ())
+    found = iter(_calls.backward(product.call, *aliases(), ctx.likes, is_ours) if any(is_ours) else ())
     return [next(found) if taken else gradient for taken, gradient in zip(is_ours, gradients, strict=True)]
 
 
@@ -164,6 +166,6 @@ def multiply(product: Product, tensors: Sequence[Tensor], is_large: bool = True)
     """
     have_zeros = _has_zeros(tensors[0]), _has_zeros(tensors[1])
     has_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if has_graph and (is_large or any(have_zeros)):
+    if has_graph and (is_large or product.may_be_full or any(have_zeros)):
         return _Shared.apply(product, have_zeros, *tensors)  # type: ignore[no-untyped-call,no-any-return]
     return _forward(product, tensors, any(have_zeros))
