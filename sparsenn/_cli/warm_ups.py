@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from sparsenn_kernels.targets import tuning
+
 from .._ops.frozen.layer import ACTIVATIONS, freeze
 from .._ops.points import neighbor_map
 from .._ops.products.panels import lanes_for
@@ -27,7 +29,8 @@ _ACTIVATION_DENSITIES = (1.0, 0.5, 0.2, 0.05)
 def run_each_route(op: Op, given: Arguments) -> None:
     """Which route "auto" takes depends on the CPU, the threads and the calibration, so all are compiled."""
     op(**given)
-    for method, seconds in quote(op, **given).methods.items():
+    skipping = quote(op, **given, path="sparse").methods  # which "auto" doesn't consider for a small sample
+    for method, seconds in (skipping | quote(op, **given).methods).items():
         if seconds < _LONGEST_CALL_SECONDS:
             op(**given, path=Method(method))
 
@@ -54,6 +57,11 @@ def _layer(name: str, x_shape: Shape, weight_shape: Shape, dtype: DType, **optio
         dy = _activations(spec.shape(given), density, dtype)
         for unwanted in ("need_dx", "need_dweight"):  # each product has its own routes
             run_each_route(spec.backward, given | {"dy": dy, unwanted: False})
+
+
+def _strip_widths(dtype: DType) -> list[int]:
+    """Each has loops of its own, and a layer of any width is cut into these."""
+    return [registers * lanes_for(dtype) for registers in range(1, tuning().skip_registers + 1)]
 
 
 def _image_layers(dtype: DType) -> None:
@@ -92,8 +100,8 @@ def _frozen_layers(dtype: DType) -> None:
         for density in _ACTIVATION_DENSITIES:
             layer(_activations((1, 12, 12, inputs), density, dtype))
 
-    for registers in range(1, 9):
-        run(16, registers * lanes, 1)
+    for width in _strip_widths(dtype):
+        run(16, width, 1)
     for inputs, kernel in ((256, 1), (16, 3), (256, 3)):
         run(inputs, 8 * lanes, kernel)
     for size in (1, 2, 4, 8, 16):
@@ -102,10 +110,10 @@ def _frozen_layers(dtype: DType) -> None:
 
 
 def _point_layers(dtype: DType) -> None:
-    """The usual widths, and a strided map."""
+    """Every width, and a strided map."""
     sites = np.argwhere(np.ones((1, 8, 8)))
     neighbor_map(sites, 2, 2, spatial_shape=(8, 8))
-    for width in (16, 32, 48, 64, 96, 128):
+    for width in _strip_widths(dtype):
         options = {"neighbors": neighbor_map(sites, 3, submanifold=True)}
         _layer("sparse_conv", (len(sites), width), (width, width, 3, 3), dtype, **options)
 
