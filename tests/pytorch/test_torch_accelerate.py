@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import itertools
+import math
 import pickle
 import sys
 import threading
@@ -547,6 +548,34 @@ def test_the_operands_of_a_product_can_still_be_resized(is_full):
         model(x).backward(dy)
     assert taken(decisions) == (set() if is_full else {"linear", "linear_backward"})
     assert all(tensor.untyped_storage().resizable() for tensor in (x, dy, *model.parameters()))
+
+
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize(
+    "layer", [partial(nn.Linear, 8, 4), partial(nn.Conv1d, 6, 4, 3), partial(nn.RMSNorm, 8), partial(nn.LayerNorm, 8)]
+)
+def test_a_gradient_of_zeros_that_has_no_storage(layer):
+    model, x = accelerate(layer()), torch.randn(2, 6, 8, requires_grad=True)
+    with sparsenn.trace() as decisions:
+        model(x).sgn().sum().backward()
+    assert any(op.endswith("_backward") for op in taken(decisions))
+    assert not any(tensor.grad.any() for tensor in (x, *model.parameters()))
+
+
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize("shape", [(6, 8), (2, 6, 8)])
+def test_operands_that_get_other_data_before_the_backward_pass(shape):
+    def gradients(model):
+        x = torch.linspace(-1, 1, math.prod(shape)).view(shape).requires_grad_()
+        y = model(x)
+        x.data, model.weight.data = 2 * x.data, 3 * model.weight.data
+        return torch.autograd.grad(y.sum(), (x, model.weight))
+
+    model = nn.Linear(8, 4)
+    with sparsenn.trace() as decisions:
+        found = gradients(accelerate(copy.deepcopy(model)))
+    assert taken(decisions) == {"linear", "linear_backward"}
+    torch.testing.assert_close(found, gradients(model))
 
 
 @pytest.mark.usefixtures("eager")

@@ -58,6 +58,8 @@ settings.listeners.append(_rates.cache_clear)
 
 def _alias(tensor: Tensor) -> Tensor:
     """To read a tensor without a mark on it: `numpy()` forbids resizing a storage for ever."""
+    if tensor._is_zerotensor():  # such as the gradient of `sgn`: it has no storage to share
+        return tensor
     return torch.from_dlpack(torch.to_dlpack(tensor.detach().resolve_neg()))  # type: ignore[attr-defined]
 
 
