@@ -160,6 +160,16 @@ def test_attention(queries, keys, width, mask):
     assert "scaled_dot_product_attention" in steps
 
 
+def test_an_input_of_zeros_that_has_no_storage():
+    stock, leaf = small_network().eval(), torch.randn(2, 3, 8, 8, requires_grad=True)
+    (x,) = torch.autograd.grad(leaf.sgn().sum(), leaf)
+    assert x._is_zerotensor()
+    with sparsenn.trace() as decisions:
+        y = freeze(stock)(x)
+    assert decisions[0].reason.startswith("frozen: ")
+    torch.testing.assert_close(y, stock(torch.zeros(x.shape)))
+
+
 def test_an_empty_batch():
     stock = small_network()
     assert assert_same(freeze(stock), stock, torch.randn(0, 3, 8, 8)) == []

@@ -58,7 +58,8 @@ class Stretch:
 
     def run(self, *values: Any) -> list[Tensor]:
         _, weights, varying, fixed, _ = self._edges
-        session, layouts = current.session, [(x.shape, x.stride()) for x in values[varying:fixed]]
+        inputs = [x.clone() if x._is_zerotensor() else x for x in values[varying:fixed]]  # which has no storage
+        session, layouts = current.session, [(x.shape, x.stride()) for x in inputs]
         addresses = tuple(map(Tensor.data_ptr, values[fixed:]))
         key = (self, get_num_threads(), *values[:weights], *map(id, values[weights:varying]), *layouts, addresses)
         if (bound := session.programs.get(key)) is None:
@@ -66,12 +67,7 @@ class Stretch:
         results = [torch.empty_strided(*layout, dtype=torch.float32, device="cpu") for layout in bound.results]
         arena = session.take_arena(bound.program.arena_bytes)
         try:
-            bases = [
-                arena.address,
-                *map(Tensor.data_ptr, values[varying:fixed]),
-                *addresses,
-                *map(Tensor.data_ptr, results),
-            ]
+            bases = [arena.address, *map(Tensor.data_ptr, inputs), *addresses, *map(Tensor.data_ptr, results)]
             if is_tracing():
                 _run_step_by_step(bound, bases)
             else:
