@@ -1,7 +1,9 @@
 """Sparse operands with a sparse or small result need no memory for their shapes, in any product or gradient."""
 
+import contextlib
 import math
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,15 +17,20 @@ from support import assert_canonical, assert_close, dense, random_array
 HUGE, LIMIT = 10**9, 2**23
 
 
+def traced(call):
+    """Its result, and the peak of the memory that it took."""
+    tracemalloc.start()
+    try:
+        return call(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def within_the_limit(op, *args, **kwargs):
     sparsenn.set_memory_limit(LIMIT)
     op(*args, **kwargs)  # compilation would be traced too
-    tracemalloc.start()
-    try:
-        result = op(*args, **kwargs)
-        assert tracemalloc.get_traced_memory()[1] < LIMIT
-    finally:
-        tracemalloc.stop()
+    result, peak = traced(partial(op, *args, **kwargs))
+    assert peak < LIMIT
     return result
 
 
@@ -157,11 +164,17 @@ def test_a_small_dx_of_very_many_outputs():
     assert within_the_limit(sparsenn.conv1d_backward, dy, np.ones((1, 1000)), weight, **options)[0].sum() == 6
 
 
-def test_the_limit_counts_the_tap_tables():
-    """A dilated kernel of one channel has a row of the table for each tap."""
+@pytest.mark.parametrize("is_backward", [False, True])
+def test_the_limit_counts_the_tap_tables(is_backward):
+    """A dilated kernel of one channel has a row of the table for each tap. What else it needs depends on the CPU."""
     x, weight, dy = np.ones((1, 100_000), np.float32), np.ones((1, 1, 50_000), np.float32), np.ones((1, 2), np.float32)
-    sparsenn.set_memory_limit(LIMIT)
-    with pytest.raises(MemoryError):
-        sparsenn.conv1d(x, weight, dilation=2, path="dense")
-    with pytest.raises(MemoryError):
-        sparsenn.conv1d_backward(dy, x, weight, dilation=2, need_dx=False, path="dense")
+    op = partial(sparsenn.conv1d_backward, dy, need_dx=False) if is_backward else sparsenn.conv1d
+    call, limits, peaks = partial(op, x, weight, dilation=2, path="dense"), [2**power for power in range(19, 26)], {}
+    for limit in limits:
+        with contextlib.suppress(MemoryError):
+            sparsenn.set_memory_limit(limit)
+            call()  # compilation would be traced too
+            sparsenn.set_memory_limit(limit)  # drops the plan, which holds the tables
+            peaks[limit] = traced(call)[1]
+    assert 0 < len(peaks) < len(limits)
+    assert all(peak < limit for limit, peak in peaks.items()), peaks
