@@ -160,9 +160,10 @@ def test_attention(queries, keys, width, mask):
     assert "scaled_dot_product_attention" in steps
 
 
-def test_an_input_of_zeros_that_has_no_storage():
-    stock, leaf = small_network().eval(), torch.randn(2, 3, 8, 8, requires_grad=True)
-    (x,) = torch.autograd.grad(leaf.sgn().sum(), leaf)
+@pytest.mark.parametrize("step", [1, 4])
+def test_an_input_of_zeros_that_has_no_storage(step):
+    stock, leaf = small_network().eval(), torch.randn(2, 3, 8, 8 * step, requires_grad=True)
+    x = torch.autograd.grad(leaf.sgn().sum(), leaf)[0][..., ::step]
     assert x._is_zerotensor()
     with sparsenn.trace() as decisions:
         y = freeze(stock)(x)

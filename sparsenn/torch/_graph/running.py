@@ -59,6 +59,7 @@ class Stretch:
     def run(self, *values: Any) -> list[Tensor]:
         _, weights, varying, fixed, _ = self._edges
         inputs = [x.clone() if x._is_zerotensor() else x for x in values[varying:fixed]]  # which has no storage
+        values = (*values[:varying], *inputs, *values[fixed:])
         session, layouts = current.session, [(x.shape, x.stride()) for x in inputs]
         addresses = tuple(map(Tensor.data_ptr, values[fixed:]))
         key = (self, get_num_threads(), *values[:weights], *map(id, values[weights:varying]), *layouts, addresses)
