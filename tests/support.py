@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -75,6 +76,15 @@ def kernels_run():
 
     with spying(Launch, lambda launch: launch.kernel.name), spying(Kernel, lambda kernel: kernel.name):
         yield names
+
+
+def traced(function, /, *args, **kwargs):
+    """The call's result, and the peak of the memory that it took."""
+    tracemalloc.start()
+    try:
+        return function(*args, **kwargs), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def assert_close(actual, expected, dtype=None):

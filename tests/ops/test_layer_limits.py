@@ -1,7 +1,6 @@
 """The layers at the edges of their number range and of their arguments."""
 
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import scipy.sparse as sp
 import sparsenn
 from reference import layers as reference
 from sparsenn import cross_entropy, cross_entropy_backward, layer_norm, layer_norm_backward, rms_norm
-from support import assert_close, assert_same, dense, python
+from support import assert_close, assert_same, dense, python, traced
 
 
 def test_known_answers():
@@ -133,10 +132,7 @@ def test_cross_entropy_holds_no_copy_of_the_scores(store):
     sparsenn.set_num_threads(2)
     for call in (lambda: cross_entropy(x, target), lambda: cross_entropy_backward(1.0, x, target, out=out)):
         call()  # compiles
-        tracemalloc.start()
-        call()
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        _, peak = traced(call)
         assert peak < scores.nbytes / 8
     assert_close(dense(out)[:3], reference.cross_entropy_backward(3 / 1024, scores[:3].astype(float), target[:3]))
 

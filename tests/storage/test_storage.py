@@ -2,7 +2,6 @@
 
 import re
 import sys
-import tracemalloc
 import types
 
 import numpy as np
@@ -14,7 +13,7 @@ from sparsenn._storage import copying, sparse
 from sparsenn._storage.convert import to_csr
 from sparsenn._storage.operands import operand
 from sparsenn._storage.sampling import count_nonzeros
-from support import assert_canonical, assert_close, assert_same, kernels_run, random_array
+from support import assert_canonical, assert_close, assert_same, kernels_run, random_array, traced
 
 LAYOUTS = {
     "contiguous": (lambda x: x, "copy_rows"),
@@ -87,14 +86,9 @@ def test_a_csc_is_converted_only_when_needed(axis, path, rng):
 def refusal(limit, function, *args, **kwargs):
     """The MiB that the error states, and the bytes that were allocated before it."""
     sparsenn.set_memory_limit(limit)
-    tracemalloc.start()
-    try:
-        with pytest.raises(MemoryError) as caught:
-            function(*args, **kwargs)
-        size, unit = re.search(r"needs about ([\d.]+) ([MG])iB", str(caught.value)).groups()
-        return float(size) * (1024 if unit == "G" else 1), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    caught, peak = traced(pytest.raises, MemoryError, function, *args, **kwargs)
+    size, unit = re.search(r"needs about ([\d.]+) ([MG])iB", str(caught.value)).groups()
+    return float(size) * (1024 if unit == "G" else 1), peak
 
 
 _TALL = (50_000_000, 2)

@@ -1,7 +1,6 @@
 """Each attention kernel, forced: at the edges of its tiles, in every broadcast form, and over long sums."""
 
 import itertools
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from sparsenn._ops.attention import backward as backward_module
 from sparsenn._ops.attention import problems
 from sparsenn._planning.dispatch import Method
 from sparsenn._planning.plan import cache
-from support import assert_close, assert_same, kernels_run
+from support import assert_close, assert_same, kernels_run, traced
 
 pytestmark = pytest.mark.kernels
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
@@ -89,10 +88,7 @@ def test_bfloat16_with_a_bias(kernel, rng):
 def test_decoding_from_a_half_cache_converts_only_what_it_reads(rng):
     _, q, k, v = make(rng, np.float16, (4,), 1, 4096, 64)
     expected = attention(q, k[:, :200], v[:, :200], is_causal=True, query_offset=199)
-    tracemalloc.start()
-    output = attention(q, k, v, is_causal=True, query_offset=199)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    output, peak = traced(attention, q, k, v, is_causal=True, query_offset=199)
     assert_same(output, expected)
     assert peak < k.nbytes / 2
 

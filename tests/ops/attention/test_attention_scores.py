@@ -1,14 +1,12 @@
 """What modifies attention's scores: a bias and its gradient, patterns per head, and the cap."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
 import sparsenn
 from attention_support import KERNELS, attention, backward, check, check_kernel, make
-from support import assert_close, assert_same
+from support import assert_close, assert_same, traced
 
 pytestmark = pytest.mark.kernels
 with_and_without_dropout = pytest.mark.parametrize(
@@ -104,10 +102,7 @@ def test_vjp_finds_the_gradient_of_the_bias(rng):
 def test_a_shared_bias_is_never_expanded(path, rng):
     arrays, bias = make(rng, np.float32, (32,), 400, 400, 1), np.zeros((400, 400), np.float32)
     backward(*arrays, bias, need_dbias=True, path=path)
-    tracemalloc.start()
-    backward(*arrays, bias, need_dbias=True, path=path)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    _, peak = traced(backward, *arrays, bias, need_dbias=True, path=path)
     assert peak < 4 * bias.nbytes
 
 

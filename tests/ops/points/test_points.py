@@ -2,7 +2,6 @@
 
 import itertools
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from records.points import draw_sites
 from reference.points import Layer
 from sparsenn import neighbor_map, sparse_conv, sparse_conv_backward
 from sparsenn._planning.dispatch import Method
-from support import DATA, assert_close, assert_same, kernels_run, random_array
+from support import DATA, assert_close, assert_same, kernels_run, random_array, traced
 
 pytestmark = pytest.mark.kernels
 K, LOWEST, HIGHEST = np.array([[[1.0, 10.0, 100.0]]]), -(2**31), 2**31 - 1
@@ -116,10 +115,7 @@ def test_the_pairs_features_are_never_held():
     neighbors = neighbor_map(np.argwhere(np.ones((1, 30, 30, 30))), 3, submanifold=True)
     x, weight = np.ones((27_000, 32), np.float32), np.ones((32, 32, 3, 3, 3), np.float32)
     sparse_conv_backward(x, x, weight, neighbors=neighbors)
-    tracemalloc.start()
-    sparse_conv_backward(x, x, weight, neighbors=neighbors)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    _, peak = traced(sparse_conv_backward, x, x, weight, neighbors=neighbors)
     assert peak < 4 * x.nbytes  # a site has 25 pairs
 
 

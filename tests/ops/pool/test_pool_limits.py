@@ -1,7 +1,6 @@
 """Pooling at its limits: padding, precision, Ctrl-C and memory."""
 
 import re
-import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -11,7 +10,7 @@ import scipy.sparse as sp
 import sparsenn
 from sparsenn import avg_pool1d, avg_pool1d_backward, max_pool1d, max_pool1d_backward
 from sparsenn._runtime.threads import Launch
-from support import assert_close, assert_same, dense, random_array, run, sparse
+from support import assert_close, assert_same, dense, random_array, run, sparse, traced
 
 pytestmark = pytest.mark.kernels
 
@@ -89,13 +88,8 @@ def test_a_slow_plane_comes_back_to_python_for_ctrl_c(monkeypatch):
 
 def refused_bytes(op, *arguments, **options):
     """What a call says that it needs, after checking that it allocated next to nothing."""
-    tracemalloc.start()
-    try:
-        with pytest.raises(MemoryError) as caught:
-            op(*arguments, **options)
-        assert tracemalloc.get_traced_memory()[1] < 1 << 19
-    finally:
-        tracemalloc.stop()
+    caught, peak = traced(pytest.raises, MemoryError, op, *arguments, **options)
+    assert peak < 1 << 19
     return float(re.search(r"needs about ([\d.]+) MiB", str(caught.value))[1]) * 2**20
 
 
@@ -115,8 +109,5 @@ def test_entries_that_crowd_one_plane_are_refused_at_their_true_size():
     sparsenn.set_memory_limit(8 << 20)
     needed = refused_bytes(call)
     sparsenn.set_memory_limit(int(needed * 1.01))
-    tracemalloc.start()
-    call()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    _, peak = traced(call)
     assert needed / 2 < peak < needed * 1.05

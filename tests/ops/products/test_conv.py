@@ -1,7 +1,5 @@
 """Convolution's known answers, errors, and very large sparse inputs."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -13,7 +11,7 @@ from records.conv import draw_conv
 from reference import conv as reference
 from sparsenn import conv1d, conv2d, conv2d_backward
 from sparsenn._planning.dispatch import Method
-from support import assert_canonical, assert_close, random_array, run, sparse
+from support import assert_canonical, assert_close, random_array, run, sparse, traced
 
 
 def test_known_answers(path):
@@ -69,11 +67,12 @@ def test_the_workspace_is_far_smaller_than_the_input(channels_last, path, rng):
     sparsenn.set_num_threads(2)
     y = conv2d(x, weight, channels_last=channels_last, path=path)
     conv2d_backward(y, x, weight, channels_last=channels_last, need_dx=False, path=path)
-    tracemalloc.start()
-    conv2d(x, weight, channels_last=channels_last, out=y, path=path)
-    conv2d_backward(y, x, weight, channels_last=channels_last, need_dx=False, path=path)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+
+    def step():
+        conv2d(x, weight, channels_last=channels_last, out=y, path=path)
+        conv2d_backward(y, x, weight, channels_last=channels_last, need_dx=False, path=path)
+
+    _, peak = traced(step)
     assert peak < x.nbytes / 6
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -12,24 +11,15 @@ import scipy.sparse as sp
 import sparsenn
 from reference import conv as reference
 from sparsenn._ops.products import listed
-from support import assert_canonical, assert_close, dense, random_array
+from support import assert_canonical, assert_close, dense, random_array, traced
 
 HUGE, LIMIT = 10**9, 2**23
-
-
-def traced(call):
-    """Its result, and the peak of the memory that it took."""
-    tracemalloc.start()
-    try:
-        return call(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def within_the_limit(op, *args, **kwargs):
     sparsenn.set_memory_limit(LIMIT)
     op(*args, **kwargs)  # compilation would be traced too
-    result, peak = traced(partial(op, *args, **kwargs))
+    result, peak = traced(op, *args, **kwargs)
     assert peak < LIMIT
     return result
 

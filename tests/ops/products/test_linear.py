@@ -1,7 +1,5 @@
 """Linear's methods, and the forms of its gradients."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -9,7 +7,7 @@ import scipy.sparse as sp
 import sparsenn
 from reference import linear as reference
 from sparsenn import linear, linear_backward
-from support import assert_close, dense, random_array, run
+from support import assert_close, dense, random_array, run, traced
 
 pytestmark = pytest.mark.kernels
 
@@ -47,10 +45,7 @@ def test_a_few_rows_never_copy_a_wide_weight(order, x_type, step, rng):
     weight = np.asarray(rng.random((8 * step, 1_000_000), np.float32), order=order)[::step]
     x = sp.random_array((4, 1_000_000), density=1e-4, format="csr", dtype=x_type, rng=0)
     linear(x, weight)
-    tracemalloc.start()
-    y = run(linear, x, weight, path="auto")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    y, peak = traced(run, linear, x, weight, path="auto")
     assert peak < 2**19
     assert_close(y, dense(x @ weight.T.astype(float)))
 
