@@ -113,9 +113,9 @@ def _point_layers(dtype: DType) -> None:
     """Every width, and a strided map."""
     sites = np.argwhere(np.ones((1, 8, 8)))
     neighbor_map(sites, 2, 2, spatial_shape=(8, 8))
+    neighbors = neighbor_map(sites, 3, submanifold=True)
     for width in _strip_widths(dtype):
-        options = {"neighbors": neighbor_map(sites, 3, submanifold=True)}
-        _layer("sparse_conv", (len(sites), width), (width, width, 3, 3), dtype, **options)
+        _layer("sparse_conv", (len(sites), width), (width, width, 3, 3), dtype, neighbors=neighbors)
 
 
 def _frozen_models(dtype: DType) -> None:

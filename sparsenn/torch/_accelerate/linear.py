@@ -47,7 +47,9 @@ def run(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | N
     if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         raise Declined("its weight isn't a matrix, or its bias isn't a row")
     # PyTorch saves views of these, so giving one other `.data` before the backward pass changes no gradient.
-    input, weight = input if input.dim() == 2 else input[...], weight[...]
+    weight = weight[...]
+    if input.dim() != 2:
+        input = input[...]
     tensors = (input, weight) if bias is None else (input, weight, bias)
     call = Call("linear", ("x", "weight", "bias")[: len(tensors)], {})
     rows = math.prod(input.shape[:-1])
