@@ -11,6 +11,7 @@ import scipy.sparse as sp
 import sparsenn
 from reference import conv as reference
 from sparsenn._ops.products import listed
+from sparsenn_kernels.lang.target import vector_bytes
 from support import assert_canonical, assert_close, dense, random_array, traced
 
 HUGE, LIMIT = 10**9, 2**23
@@ -168,3 +169,5 @@ def test_the_limit_counts_the_tap_tables(is_backward):
             peaks[limit] = traced(call)[1]
     assert 0 < len(peaks) < len(limits)
     assert all(peak < limit for limit, peak in peaks.items()), peaks
+    if vector_bytes() == 64:
+        assert LIMIT not in peaks
