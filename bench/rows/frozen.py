@@ -53,6 +53,7 @@ MODELS = {
     "MiniLM, frozen, 1 × 12 tokens": (0.9, True, partial(_minilm, 1, 12)),
     "MiniLM, frozen, 8 × 128 tokens": (1.0, False, partial(_minilm, 8, 128)),
     "T5-small encoder, frozen": (1.25, True, partial(pretrained.t5, 2, 512)),
+    "MiniLM pruned by 74%, frozen, 8 × 24 tokens": (None, False, partial(_pruned, 0.74, _minilm, 8, 24)),
     "MiniLM pruned by 80%, frozen, 8 × 24 tokens": (1.3, False, partial(_pruned, 0.8, _minilm, 8, 24)),
     "MiniLM pruned by 95%, frozen, 8 × 24 tokens": (2.5, True, partial(_pruned, 0.95, _minilm, 8, 24)),
     "MiniLM pruned by 95%, frozen, 1 × 12 tokens": (1.3, False, partial(_pruned, 0.95, _minilm, 1, 12)),
