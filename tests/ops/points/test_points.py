@@ -47,6 +47,14 @@ def test_no_output_rows(coordinates):
     assert_same(sparse_conv(np.ones((0, 1)), K, [5.0], neighbors=neighbors.transposed()), 5 * x)
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(0, 2), (2, 0)])
+def test_no_channels(inputs, outputs, path):
+    options = {"neighbors": neighbor_map(on_line(0, 1, 5), 3, submanifold=True), "path": path}
+    x, weight, dy = np.ones((3, inputs)), np.ones((outputs, inputs, 3)), np.ones((3, outputs))
+    assert_same(sparse_conv(x, weight, np.full(outputs, 5.0), **options), 5 * dy)
+    assert_same(sparse_conv_backward(dy, x, weight, **options), (0 * x, weight, dy.sum(0)))
+
+
 @given(data=st.data())
 def test_the_sites_and_the_way_back(data):
     coordinates, options = draw_sites(data.draw)
@@ -87,7 +95,7 @@ def test_a_huge_grid_costs_nothing():
 
 
 @pytest.mark.parametrize("route", ["every_input", "nonzeros", "entries"])
-@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (33, 17), (70, 210), (530, 40)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (15, 16), (64, 63), (65, 64), (33, 17), (70, 210), (530, 40)])
 def test_each_route(route, inputs, outputs, dtype, rng, tiny_pieces):
     options = {"kernel_size": (3, 3), "stride": (2, 1), "padding": (1, 1), "dilation": (1, 1)}
     options |= {"spatial_shape": (40, 40), "submanifold": False}
