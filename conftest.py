@@ -8,6 +8,15 @@ import sparsenn
 collect_ignore = ["sparsenn/_tools/primitives.py"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("slow: add --slow to run it")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _no_user_profile(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -8,6 +8,8 @@ import pytest
 
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def run_example(name, *arguments):
     script = ROOT / "examples" / name

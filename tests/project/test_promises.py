@@ -34,7 +34,7 @@ def test_released_flags_stay():
 
 def test_only_the_documented_names_are_public():
     names = {name for name in vars(sparsenn) if not name.startswith("_")}
-    assert names - {"torch", "autograd"} == set(sparsenn.__all__)
+    assert names - {"torch", "onnx", "autograd"} == set(sparsenn.__all__)
 
 
 def test_a_profile_that_the_first_release_wrote_opens_whole(tmp_path):
