@@ -5,7 +5,7 @@ import numpy as np
 from reference import attention as reference
 from sparsenn import scaled_dot_product_attention as attention
 from sparsenn import scaled_dot_product_attention_backward as backward
-from sparsenn._planning.dispatch import Method
+from sparsenn._planning.dispatch import ForcedRoute
 from support import TOLERANCE, assert_close, kernels_run
 
 # For each way to force a kernel: the forward method and kernel, then the backward ones.
@@ -40,7 +40,7 @@ def check(arrays, path, clean=None, need_dbias=False, backward_path=None, **opti
 
 def paths_of(kernel):
     forward_method, _, backward_method, _ = KERNELS[kernel]
-    return Method(f"attention/{forward_method}"), Method(f"attention_backward/{backward_method}")
+    return ForcedRoute(f"attention/{forward_method}"), ForcedRoute(f"attention_backward/{backward_method}")
 
 
 def check_kernel(arrays, kernel, **options):

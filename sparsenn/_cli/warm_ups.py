@@ -16,7 +16,7 @@ from .._ops.frozen.layer import ACTIVATIONS, freeze
 from .._ops.points import neighbor_map
 from .._ops.products.panels import lanes_for
 from .._ops.sampling import as_rows, normal, random_csr
-from .._planning.dispatch import Method
+from .._planning.dispatch import ForcedRoute
 from .._planning.spec import SPECS, Arguments, Op
 from .._storage.operands import DType
 from .._storage.sparse import Shape
@@ -32,7 +32,7 @@ def run_each_route(op: Op, given: Arguments) -> None:
     skipping = quote(op, **given, path="sparse").methods  # which "auto" doesn't consider for a small sample
     for method, seconds in (skipping | quote(op, **given).methods).items():
         if seconds < _LONGEST_CALL_SECONDS:
-            op(**given, path=Method(method))
+            op(**given, path=ForcedRoute(method))
 
 
 def with_wide_indices(given: Arguments) -> Arguments:

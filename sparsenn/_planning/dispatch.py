@@ -17,7 +17,7 @@ _CLEAR_WIN = 0.9  # of a rival's time, since both times are estimates
 _NOT_WORTH_LOOKING = "no density would repay looking for the zeros"
 
 
-class Method(NamedTuple):
+class ForcedRoute(NamedTuple):
     """A private `path`, by which tests and calibration force one route. Some part of the call must have it."""
 
     model: str
@@ -58,17 +58,17 @@ class Choice(NamedTuple):
 
 
 def check_path(path: object) -> None:
-    if not isinstance(path, Method) and (not isinstance(path, str) or path not in ("auto", "dense", "sparse")):
+    if not isinstance(path, ForcedRoute) and (not isinstance(path, str) or path not in ("auto", "dense", "sparse")):
         raise ValueError(f"path must be 'auto', 'dense' or 'sparse', got {path!r}")
 
 
 def check_forced(path: object, choice: Choice) -> None:
     """Of a whole call's choice, since a backward op's products may each lack the route that the other has."""
-    if isinstance(path, Method) and path.model not in (*choice.methods, *[model for model, _ in choice.work]):
+    if isinstance(path, ForcedRoute) and path.model not in (*choice.methods, *[model for model, _ in choice.work]):
         raise ValueError(f"this call has no route {path.model!r}; it has {', '.join(sorted(choice.methods))}")
 
 
-def _allowed(path: str | Method, routes: Sequence[Route]) -> Sequence[Route]:
+def _allowed(path: str | ForcedRoute, routes: Sequence[Route]) -> Sequence[Route]:
     """An op with only one path runs it for every `path`, and a product chooses freely if it lacks a forced route."""
     wanted = [route for route in routes if path in (route.path, (route.model.name,))]
     return wanted or routes

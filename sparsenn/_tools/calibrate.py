@@ -10,7 +10,7 @@ from pathlib import Path
 from .._arguments import flag
 from .._ops.sampling import Dice
 from .._planning import costs
-from .._planning.dispatch import Method
+from .._planning.dispatch import ForcedRoute
 from .._planning.profile import profile_path, write_profile
 from .._planning.spec import SPECS, Trial
 from .._planning.trace import untraced
@@ -31,8 +31,8 @@ def _time(trial: Trial) -> tuple[list[Timed], float]:
     first = quote(op, **arguments)
     ranked = sorted(first.methods, key=first.methods.__getitem__)
     promising = ranked[:2] + [name for name in ranked[2:] if first.methods[name] < _HOPELESS * first.seconds]
-    calls = {name: partial(op, **arguments, path=Method(name)) for name in promising}
-    works = {name: quote(op, **arguments, path=Method(name)).work for name in promising}
+    calls = {name: partial(op, **arguments, path=ForcedRoute(name)) for name in promising}
+    works = {name: quote(op, **arguments, path=ForcedRoute(name)).work for name in promising}
     for call in calls.values():
         call()
     first_runs, seconds = time.perf_counter() - start, time_in_turns(calls, _TRIAL_SECONDS)

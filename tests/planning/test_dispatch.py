@@ -11,7 +11,7 @@ import scipy.sparse as sp
 
 import sparsenn
 from sparsenn._planning import costs, plan
-from sparsenn._planning.dispatch import Method, Route
+from sparsenn._planning.dispatch import ForcedRoute, Route
 from sparsenn._planning.trace import listening
 from sparsenn._storage.sampling import estimate_nonzeros
 from support import assert_same, random_array
@@ -87,9 +87,9 @@ def toy(monkeypatch):
 def test_the_dispatcher_needs_only_routes(toy):
     assert [toy(20), toy(30)] == ["sparse", "dense"]
     assert [toy(20, sparse_bytes=2**70), toy(30, dense_bytes=2**70)] == ["dense", "sparse"]
-    assert toy(20, path=Method("toy/dense")) == "dense"
+    assert toy(20, path=ForcedRoute("toy/dense")) == "dense"
     with pytest.raises(ValueError, match="no route 'another'; it has toy/dense, toy/sparse"):
-        toy(20, path=Method("another"))
+        toy(20, path=ForcedRoute("another"))
 
 
 def test_an_unknown_kind_of_work_is_an_error(toy):
@@ -188,7 +188,7 @@ def test_a_forced_route_need_be_only_one_products():
     with listening(lambda decision, choice: chosen.append(set(choice.methods))):
         sparsenn.linear_backward(dy, x, weight, need_dx=False)
         sparsenn.linear_backward(dy, x, weight, need_dweight=False)
-    path = Method(min(chosen[0] - chosen[1]))
+    path = ForcedRoute(min(chosen[0] - chosen[1]))
     np.testing.assert_allclose(sparsenn.linear_backward(dy, x, weight, path=path)[0], dy @ weight)
     with pytest.raises(ValueError, match="this call has no route"):
         sparsenn.linear_backward(dy, x, weight, need_dweight=False, path=path)

@@ -12,7 +12,7 @@ import scipy.sparse as sp
 import sparsenn
 from sparsenn import scaled_dot_product_attention as attention
 from sparsenn import scaled_dot_product_attention_backward as attention_backward
-from sparsenn._planning.dispatch import Method
+from sparsenn._planning.dispatch import ForcedRoute
 from sparsenn._runtime import threads
 from sparsenn_kernels.attention.problem import BLOCK
 from sparsenn_kernels.csr import Stretch
@@ -174,6 +174,6 @@ def test_heavy_rows_that_lie_together_are_not_one_launch(monkeypatch, rng):
     sparsenn.set_num_threads(1)
     monkeypatch.setattr(threads, "LONGEST_LAUNCH_SECONDS", 2e-5)
     with launches(count):
-        y = sparsenn.linear(sp.csr_array(x), weight.T, path=Method("product/entry_rows"))
+        y = sparsenn.linear(sp.csr_array(x), weight.T, path=ForcedRoute("product/entry_rows"))
     assert 0 < max(sizes) <= 1000
     assert_close(y, x @ weight)

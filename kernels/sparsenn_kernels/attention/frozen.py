@@ -14,7 +14,7 @@ from ..lang.jit import helper, inlined
 from ..lang.memory import address_of, cast, int_scratch, lanes_of, load, load_first, lowest, splat, store
 from ..lang.values import Pointer
 from ..lang.vector import first_lanes, max_of, maximum, minimum, multiply_add, quotient, select, sum_of
-from ..products.lists import LIST_CELLS, LONGEST, SHORT_TILE, Pace, entry_step, list_all
+from ..products.lists import LIST_CELLS, MAX_LIST_LENGTH, SHORT_TILE, Pace, entry_step, list_all
 from ..products.panels import SPARE_ROWS, Depth
 from ..products.strided import Strided, copy_matrix, flipped, from_cell
 from ..routines import call
@@ -109,7 +109,7 @@ class _Panels(NamedTuple):
 @inlined
 def _new_panels(cells: Pointer, sizes: Sizes, depth: int, columns: int, inputs: Pointer) -> _Panels:
     pitch, segment = _strip_width(cells, sizes, columns), int_scratch(2)
-    segment[0], segment[1] = 0, minimum(depth, LONGEST)
+    segment[0], segment[1] = 0, minimum(depth, MAX_LIST_LENGTH)
     list_all(inputs, Depth(segment, 1), entry_step(address_of(cells + pitch) - address_of(cells)))
     return _Panels(cells, pitch, inputs)
 
@@ -130,10 +130,10 @@ def _multiply(left: Strided, panels: _Panels, sums: Strided, shape: Any, sizes: 
     pace = Pace(starts, 0, 0, 0)  # there is nothing to ask for ahead
     for column in range(0, columns, panels.pitch):
         loop = loops + 2 * quotient(_strip_width(sums.data, sizes, columns - column), lanes_of(sums.data))
-        for start in range(0, depth, LONGEST):
+        for start in range(0, depth, MAX_LIST_LENGTH):
             panel, count = (
                 panels.cells + (column * packed_depth + start * panels.pitch),
-                minimum(depth - start, LONGEST),
+                minimum(depth - start, MAX_LIST_LENGTH),
             )
             for row in range(0, rows, sizes.height):
                 for index in range(sizes.height):

@@ -22,8 +22,8 @@ from ..targets import tuning
 from .ahead import Integers, fetch_run
 from .panels import Depth, Floats, Sums, in_register, plus_outer_product, row_pointers, zero_tile
 
-LONGEST = 512  # inputs in a list
-LIST_CELLS = LONGEST + 16
+MAX_LIST_LENGTH = 512  # inputs in a list
+LIST_CELLS = MAX_LIST_LENGTH + 16
 REACH = 1 << 16  # an input's offset in a row has the low half of its entry, and where its weights lie the high half
 SHORT_TILE = 2  # rows, for what is left over
 _STEPS_AT_ONCE = 4
@@ -187,7 +187,7 @@ def _tile_loop(height: int, registers: int) -> Routine:
     return routine(multiply_listed)
 
 
-def tile_loops(dtype: np.dtype[Any], widths: set[int]) -> NDArray[np.int64]:
+def microkernel_table(dtype: np.dtype[Any], widths: set[int]) -> NDArray[np.int64]:
     """Addresses for panels of these widths, at `2 * registers` for a whole tile and one further for a short one.
 
     The first is that of the routine which lists a tile's live inputs.

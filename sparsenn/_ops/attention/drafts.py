@@ -20,8 +20,8 @@ from .backward import Backward
 from .call import Call, Forms, Given, Options
 from .heads import record
 from .pairs import Pairs
-from .routes import KERNELS, Way, choose_route, method_poser, route_of
-from .work import FORWARD, Method
+from .routes import KERNELS, Way, choose_route, route_of, strategy_poser
+from .work import FORWARD, Strategy
 
 # Beyond the first, max + log(sum) has rounded away digits of the sum. Beyond the second, so have the scores,
 # which matters if the forward kernel summed their terms in another order.
@@ -42,8 +42,8 @@ def draft_forward(request: Request, *arguments: Any) -> Choice:
     call = original.grouped() or original
     query_shape = call.forms.query.shape
 
-    def prepare(method: Method, seconds: float) -> Run:
-        pose, attend = method_poser(call, method), forward.attender(call, KERNELS[method], seconds)
+    def prepare(strategy: Strategy, seconds: float) -> Run:
+        pose, attend = strategy_poser(call, strategy), forward.attender(call, KERNELS[strategy], seconds)
 
         shape, dtype, is_direct, is_grouped = result.shape, result.dtype, result.is_direct, call is not original
 
@@ -59,8 +59,10 @@ def draft_forward(request: Request, *arguments: Any) -> Choice:
         return run
 
     def make_route(way: Way, pairs: Pairs, lead: Any) -> Route:
-        workspace = forward.workspace_cells(call, KERNELS[way.method]) * call.compute.itemsize * get_num_threads()
-        return route_of(call, way, pairs, False, result.buffered_nbytes + workspace, partial(prepare, way.method), lead)
+        workspace = forward.workspace_cells(call, KERNELS[way.strategy]) * call.compute.itemsize * get_num_threads()
+        return route_of(
+            call, way, pairs, False, result.buffered_nbytes + workspace, partial(prepare, way.strategy), lead
+        )
 
     return choose_route(request, call, result.shape, make_route, False)
 
@@ -72,14 +74,14 @@ def _check_saved(name: str, saved: Form | None, shape: Shape) -> None:
             raise TypeError(f"{name} must be the float array that the forward call returned, got {saved.dtype}")
 
 
-def _scores_alike(request: Request, call: Call, method: Method) -> bool:
-    """Whether the forward op, given the same arguments, rounds its scores as this backward method does."""
+def _scores_alike(request: Request, call: Call, strategy: Strategy) -> bool:
+    """Whether the forward op, given the same arguments, rounds its scores as this backward strategy does."""
     if call.grouped() is not None:
         return False
     choice = draft_forward(Request(request.path, findings=request.findings), *call.forms, False, *call.options)
     models = {model for model, _ in choice.work}
     kernels = {KERNELS[name] for name, model in FORWARD.items() if model.name in models}
-    return choice.survey is None and kernels == {KERNELS[method]}
+    return choice.survey is None and kernels == {KERNELS[strategy]}
 
 
 def draft_backward(request: Request, dy: Form, output: Form | None, lse: Form | None, *arguments: Any) -> Choice:
@@ -92,10 +94,10 @@ def draft_backward(request: Request, dy: Form, output: Form | None, lse: Form | 
     if need_dbias and call.bias is None:
         raise ValueError("need_dbias=True needs a bias to differentiate: pass a float attn_mask, or edge_bias")
 
-    def prepare(method: Method, backward: Backward, seconds: float) -> Run:
-        pose, differentiate = method_poser(call, method), backward.prepare(seconds)
-        attend = forward.attender(call, KERNELS[method], seconds / 2)
-        scores_alike = cache(lambda: _scores_alike(request, call, method))
+    def prepare(strategy: Strategy, backward: Backward, seconds: float) -> Run:
+        pose, differentiate = strategy_poser(call, strategy), backward.prepare(seconds)
+        attend = forward.attender(call, KERNELS[strategy], seconds / 2)
+        scores_alike = cache(lambda: _scores_alike(request, call, strategy))
 
         def is_trusted(largest: float) -> bool:
             return largest <= _LARGEST_PORTABLE_LSE or (largest <= _LARGEST_TRUSTED_LSE and scores_alike())
@@ -113,8 +115,8 @@ def draft_backward(request: Request, dy: Form, output: Form | None, lse: Form | 
         return run
 
     def make_route(way: Way, pairs: Pairs, lead: Any) -> Route:
-        backward = Backward(call, KERNELS[way.method], pairs, dy, need_dbias)
+        backward = Backward(call, KERNELS[way.strategy], pairs, dy, need_dbias)
         nbytes = backward.nbytes + math.prod(shape) * compute.itemsize  # the output, converted or computed again
-        return route_of(call, way, pairs, True, nbytes, partial(prepare, way.method, backward), lead)
+        return route_of(call, way, pairs, True, nbytes, partial(prepare, way.strategy, backward), lead)
 
     return choose_route(request, call, forms.query.shape, make_route, True)

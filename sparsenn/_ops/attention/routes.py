@@ -15,20 +15,20 @@ from ..._storage.sparse import Operand, Shape, Sparse
 from .call import Call, Given
 from .pairs import Pairs, surveyor, unsurveyed
 from .problems import Kernel, Pose, matrices_of, poser
-from .work import BACKWARD, FORWARD, Method, work_of
+from .work import BACKWARD, FORWARD, Strategy, work_of
 
-KERNELS: dict[Method, Kernel] = {"dense": "tiles", "few": "few", "sparse": "rows", "listed": "rows"}
+KERNELS: dict[Strategy, Kernel] = {"dense": "tiles", "few": "few", "sparse": "rows", "listed": "rows"}
 _MOST_FEW, _USUALLY_FEW, _NARROWEST_FOR_FEW = 16, 8, 32  # it sums along rows, which must fill its vectors
 _SMALLEST_SURVEYED, _SMALLEST_SURVEYED_PATTERN = 1 << 21, 1 << 24  # multiply-adds; a pattern's entries are known anyway
 
 
 class Way(NamedTuple):
-    method: Method
+    strategy: Strategy
     path: str
     is_last_resort: bool
 
 
-def _dense_method(call: Call, is_backward: bool) -> Method:
+def _dense_strategy(call: Call, is_backward: bool) -> Strategy:
     """A few queries would leave most of a tile's lanes idle."""
     queries, lanes = call.layout.queries, vector_bytes() // call.compute.itemsize
     if _allows_few(call, is_backward) and queries <= _USUALLY_FEW and call.widths >= _NARROWEST_FOR_FEW:
@@ -50,38 +50,38 @@ def _shares_flags(call: Call) -> bool:
 
 
 def _ways(call: Call, is_backward: bool) -> Iterator[Way]:
-    dense_method = _dense_method(call, is_backward)
-    yield Way("dense", "dense", dense_method != "dense")
+    dense_strategy = _dense_strategy(call, is_backward)
+    yield Way("dense", "dense", dense_strategy != "dense")
     if _allows_few(call, is_backward):
-        yield Way("few", "dense", dense_method != "few")
-    if dense_method == "sparse":
+        yield Way("few", "dense", dense_strategy != "few")
+    if dense_strategy == "sparse":
         yield Way("sparse", "dense", False)
     yield Way("sparse", "sparse", call.forms.mask is None and call.options.window is None)
     if _shares_flags(call):
         yield Way("listed", "sparse", False)
 
 
-def method_poser(call: Call, method: Method) -> Pose:
-    pose = poser(call, KERNELS[method])
+def strategy_poser(call: Call, strategy: Strategy) -> Pose:
+    pose = poser(call, KERNELS[strategy])
 
     def listing_first(query: Operand, key: Operand, value: Operand, given: Given) -> Any:
         mask, _ = call.readable(given)
         given.converted[0] = Sparse(to_csr(mask, mask.dtype), mask.shape[-2:])
         return pose(query, key, value, given)
 
-    return listing_first if method == "listed" else pose
+    return listing_first if strategy == "listed" else pose
 
 
 def route_of(call: Call, way: Way, pairs: Pairs, is_backward: bool, nbytes: float, prepare: Any, lead: Any) -> Route:
     """`nbytes` is that of the results and the workspace."""
-    copy_bytes = sum(x.copy_bytes for x in matrices_of(call, KERNELS[way.method]))
+    copy_bytes = sum(x.copy_bytes for x in matrices_of(call, KERNELS[way.strategy]))
     nbytes += call.base_bytes + copy_bytes
     is_last_resort = way.is_last_resort
-    if way.method == "listed":  # worth having only if it is smaller than the mask
+    if way.strategy == "listed":  # worth having only if it is smaller than the mask
         nbytes += 2 * csr_bytes(call.layout.queries, pairs.allowed / call.layout.heads, np.dtype(bool))
         is_last_resort = 10 * pairs.allowed >= pairs.banded
-    model = (BACKWARD if is_backward else FORWARD)[way.method]
-    work = work_of(call, way.method, pairs, copy_bytes, is_backward)
+    model = (BACKWARD if is_backward else FORWARD)[way.strategy]
+    work = work_of(call, way.strategy, pairs, copy_bytes, is_backward)
     return Route(way.path, model, work, nbytes, prepare, lead if way.path == "sparse" else None, is_last_resort)
 
 

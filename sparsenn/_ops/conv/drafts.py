@@ -16,7 +16,7 @@ from ..drivers.routes import finished, scan_work
 from ..products.bias import bias_route
 from ..products.results import WeightGradient, filling_gradient, filling_result
 from ..products.routes import empty_sum_routes
-from ..products.views import Step, View, c_steps, steps_in_order
+from ..products.views import Fill, View, c_steps, steps_in_order
 from ..windows import Unflattened
 from . import unfolded
 from .geometry import Convolution, Options, windows_of
@@ -52,7 +52,7 @@ def _backward_routes(
     if sum([windows_of(gather) * gather.channels.outputs for gather in gathers]) * convolution.groups == size:
         return routes
 
-    def after_the_bias(step: Step) -> Step:
+    def after_the_bias(step: Fill) -> Fill:
         """For the cells that no tap reaches."""
 
         def run(out: Array, operands: Sequence[Any], bias: Array) -> None:

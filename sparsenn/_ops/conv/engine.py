@@ -44,9 +44,9 @@ from ..products.panels import (
     round_up,
 )
 from ..products.routes import no_bias
-from ..products.workers import Workers, room_bytes, with_tables
+from ..products.workers import Workers, with_tables, workspace_bytes
 from .geometry import windows_of
-from .method import Method, Run, cheapest
+from .method import Method, PreparedMethod, cheapest
 from .tiling import in_place_tiling, panels_of, run_length, table_bytes, tiling_for
 
 EVERY_INPUT, LIVE_INPUTS = TILES.named("engine/every_input"), TILES.named("engine/live_inputs")
@@ -119,7 +119,7 @@ def packer(gather: Gather, packing: Packing, dtype: DType) -> Packer:
 def for_one_call(method: Method, packer: Packer, dtype: DType) -> Method:
     """As an ordinary op runs it: `(target, source, weight, bias)`."""
 
-    def prepare(seconds: float) -> Run:
+    def prepare(seconds: float) -> PreparedMethod:
         run, pack, plain, nothing = method.prepare(seconds), packer.pack, epilogue_of(dtype), no_bias(dtype)
         return lambda target, source, weight, bias: run(
             target, source, pack(weight), plain if bias is nothing else plain._replace(bias=bias, has_bias=True)
@@ -163,7 +163,7 @@ def by_lists(gather: Gather, packing: Packing, dtype: DType, live_share: float |
 
     # A block of weights shares the cache with the next. Its depth decides the rounding, so it ignores the threads.
     weights, lanes = block_cells(dtype) // 4, lanes_for(dtype)
-    block = evenly(packing.depth, max(min(weights // channels.outputs, lists.LONGEST), _SHALLOWEST_BLOCK), 16)
+    block = evenly(packing.depth, max(min(weights // channels.outputs, lists.MAX_LIST_LENGTH), _SHALLOWEST_BLOCK), 16)
     widest = tuning().tile_registers * lanes
     strip = evenly(channels.outputs, widest, lanes) if packing.chunks == 1 else widest
     strips, most_strips = (
@@ -173,7 +173,7 @@ def by_lists(gather: Gather, packing: Packing, dtype: DType, live_share: float |
     chunks = even_chunks(ceil_divide(strips, most_strips), strips, tiling.tiles * channels.groups)
     pitch, skips = ceil_divide(strips, chunks) * strip + lanes, live_share is not None
     jobs = sharing.Jobs(tiling.tiles, chunks, strip, height, tiling.windows, pitch, tiling.staged, skips)
-    count, rooms = tiling.tiles * channels.groups * chunks, sharing.workspace(jobs, dtype)
+    count, workspaces = tiling.tiles * channels.groups * chunks, sharing.workspace(jobs, dtype)
 
     rows = tiling.tiles * channels.groups * (tiling.windows + 1)
     registers, inputs = ceil_divide(channels.outputs, lanes), packing.depth * (live_share or 1)
@@ -188,16 +188,16 @@ def by_lists(gather: Gather, packing: Packing, dtype: DType, live_share: float |
     )
 
     def prepare(seconds: float) -> Prepared:
-        loops = lists.tile_loops(dtype, {strip, round_up(channels.outputs - (strips - 1) * strip, lanes)})
+        loops = lists.microkernel_table(dtype, {strip, round_up(channels.outputs - (strips - 1) * strip, lanes)})
         blocks, set_bits = (
             panels_of(tiling.gather, 1, block, block, True, True),
             lists.set_bits(packing.chunk * dtype.itemsize),
         )
-        workers = Workers(sharing.gather_by_lists, count, seconds, *rooms)
+        workers = Workers(sharing.gather_by_lists, count, seconds, *workspaces)
         return Prepared(workers, tiling.gather, (packing, blocks, jobs, loops, set_bits))
 
     model = EVERY_INPUT if live_share is None else LIVE_INPUTS
-    return Method(model, work, room_bytes(count, *rooms), prepare, table_bytes(tiling.gather, 1, block))
+    return Method(model, work, workspace_bytes(count, *workspaces), prepare, table_bytes(tiling.gather, 1, block))
 
 
 def live_share(density: float, windows: int, likeness: float) -> float:
@@ -219,7 +219,7 @@ def by_rows(gather: Gather, packing: Packing, dtype: DType, density: float | Non
     room = forward.Room(
         tiling.staged, tiling.windows + (tiling.lines + 1) * gap, is_large, tiling.lies_as_staged, skips
     )
-    rooms = with_tables(forward.workspace(packing, room), dtype)
+    workspaces = with_tables(forward.workspace(packing, room), dtype)
 
     halo = gap / gather.width.tile if gather.width.tile < gather.width.windows else 0
     rows, run = windows_of(gather) * channels.groups * (1 + halo), run_length(gather, spread)
@@ -240,11 +240,15 @@ def by_rows(gather: Gather, packing: Packing, dtype: DType, density: float | Non
         exact = paneling._replace(is_one_word=len(panels.segments) == panels.number)
         loops = exact.loops(dtype, density, spread * chunk, last_paneling.columns)
         return Prepared(
-            Workers(forward.gather_by_panels, jobs, seconds, *rooms), gather, (packing, panels, room, loops)
+            Workers(forward.gather_by_panels, jobs, seconds, *workspaces), gather, (packing, panels, room, loops)
         )
 
     return Method(
-        SKIPPING if skips else SPREAD, work, room_bytes(jobs, *rooms), prepare, table_bytes(gather, spread, WORD)
+        SKIPPING if skips else SPREAD,
+        work,
+        workspace_bytes(jobs, *workspaces),
+        prepare,
+        table_bytes(gather, spread, WORD),
     )
 
 

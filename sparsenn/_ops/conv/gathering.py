@@ -12,7 +12,7 @@ from ..._storage.forms import Form
 from ..._storage.operands import DType
 from ..drivers.routes import scaled
 from ..products.panels import WANTED_JOBS, block_cells, ceil_divide, copy_work, evenly, lanes_for, round_up
-from ..products.workers import Workers, room_bytes, with_tables
+from ..products.workers import Workers, with_tables, workspace_bytes
 from .engine import Prepared, even_chunks
 from .geometry import windows_of
 from .method import Method
@@ -44,25 +44,25 @@ def depthwise_work(tiling: Tiling, blocks: depthwise.Blocks, dtype: DType) -> Wo
 
 def _depthwise(gather: Gather, dtype: DType) -> Method:
     tiling, blocks = depthwise_tiling(gather, dtype)
-    jobs, rooms = blocks.number * tiling.tiles, with_tables(depthwise.workspace(tiling.gather, blocks), dtype)
+    jobs, workspaces = blocks.number * tiling.tiles, with_tables(depthwise.workspace(tiling.gather, blocks), dtype)
 
     def prepare(seconds: float) -> Prepared:
-        return Prepared(Workers(depthwise.gather_depthwise, jobs, seconds, *rooms), tiling.gather, (blocks,))
+        return Prepared(Workers(depthwise.gather_depthwise, jobs, seconds, *workspaces), tiling.gather, (blocks,))
 
-    return Method(DEPTHWISE, depthwise_work(tiling, blocks, dtype), room_bytes(jobs, *rooms), prepare)
+    return Method(DEPTHWISE, depthwise_work(tiling, blocks, dtype), workspace_bytes(jobs, *workspaces), prepare)
 
 
 def _side_by_side(gather: Gather, dtype: DType) -> Method:
     size, lines = gather.channels.inputs, windows_of(gather) // gather.width.windows
     pitch = round_up(gather.channels.groups * size, lanes_for(dtype))
-    rooms, cells = with_tables(narrow.workspace(gather, pitch), dtype), windows_of(gather) * pitch
+    workspaces, cells = with_tables(narrow.workspace(gather, pitch), dtype), windows_of(gather) * pitch
     work = {"overhead": 1, "products": cells * taps_of(gather) * size / lanes_for(dtype), "moved": scaled(dtype, cells)}
     work["picked"] = 8 * taps_of(gather) * (size - 1) * pitch
 
     def prepare(seconds: float) -> Prepared:
-        return Prepared(Workers(narrow.gather_narrow_groups, lines, seconds, *rooms), gather, (Fixed(size), pitch))
+        return Prepared(Workers(narrow.gather_narrow_groups, lines, seconds, *workspaces), gather, (Fixed(size), pitch))
 
-    return Method(NARROW, work, room_bytes(lines, *rooms), prepare)
+    return Method(NARROW, work, workspace_bytes(lines, *workspaces), prepare)
 
 
 def is_depthwise(gather: Gather) -> bool:
@@ -103,13 +103,15 @@ def by_weight_entries(gather: Gather, dtype: DType, density: float) -> Method:
     (tiling, unfolding), channels = unfolded_tiling(gather, dtype), gather.channels
     parts = even_chunks(1, ceil_divide(channels.outputs, pruned.BAND), tiling.tiles * channels.groups)
     unfolding, jobs = unfolding._replace(parts=parts), tiling.tiles * channels.groups * parts
-    rooms = with_tables(pruned.workspace(gather, unfolding, lanes_for(dtype), pruned.BAND), dtype)
+    workspaces = with_tables(pruned.workspace(gather, unfolding, lanes_for(dtype), pruned.BAND), dtype)
     entries = density * channels.groups * channels.outputs * channels.inputs * taps_of(gather)
 
     def prepare(seconds: float) -> Prepared:
-        return Prepared(Workers(pruned.gather_pruned, jobs, seconds, *rooms), tiling.gather, (unfolding,))
+        return Prepared(Workers(pruned.gather_pruned, jobs, seconds, *workspaces), tiling.gather, (unfolding,))
 
-    return Method(PRUNED, unfolding_work(tiling, unfolding, entries, dtype), room_bytes(jobs, *rooms), prepare)
+    return Method(
+        PRUNED, unfolding_work(tiling, unfolding, entries, dtype), workspace_bytes(jobs, *workspaces), prepare
+    )
 
 
 def sample_cells(gather: Gather, dtype: DType) -> tuple[int, int]:
@@ -141,4 +143,4 @@ def by_source_entries(gather: Gather, packing: Packing, dtype: DType, source: Fo
     def prepare(seconds: float) -> Prepared:
         return Prepared(Workers(entries.gather_entries, images, seconds, (held, dtype)), gather, (sample,))
 
-    return Method(ENTRIES, entries_work(gather, source, dtype), room_bytes(images, (held, dtype)), prepare)
+    return Method(ENTRIES, entries_work(gather, source, dtype), workspace_bytes(images, (held, dtype)), prepare)

@@ -20,13 +20,13 @@ _KERNEL_NAMES = {1: "kL", 2: "kH, kW", 3: "kD, kH, kW"}
 class Options(NamedTuple):
     """A call's arguments, unchecked."""
 
-    stride: Any
-    padding: Any
-    dilation: Any
-    groups: Any
-    channels_last: Any
-    input_shape: Any
-    weight_shape: Any
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: Any = 1
+    channels_last: Any = False
+    input_shape: Any = None
+    weight_shape: Any = None
     output_padding: Any = 0
 
 
@@ -140,7 +140,7 @@ class Convolution(NamedTuple):
     @classmethod
     def of_matrices(cls, x_shape: Shape, outputs: int) -> "Convolution":
         """A linear layer, on `(rows, inputs)`, or with each row as a sample on `(rows, 1, inputs)`."""
-        return cls.of(1, x_shape, (outputs, x_shape[-1], 1), Options(1, 0, 1, 1, True, None, None))
+        return cls.of(1, x_shape, (outputs, x_shape[-1], 1), Options(channels_last=True))
 
     @property
     def is_empty(self) -> bool:
@@ -217,7 +217,7 @@ class Convolution(NamedTuple):
 
 def one_window(shape: Shape, groups: int, weight_steps: Shape) -> Gather:
     """A gather that says no more than how a weight lies."""
-    x_shape, options = (shape[1] * groups, *shape[2:]), Options(1, 0, 1, groups, False, None, None)
+    x_shape, options = (shape[1] * groups, *shape[2:]), Options(groups=groups)
     steps = c_steps(x_shape)
     return Convolution.of(len(shape) - 2, x_shape, shape, options).forward(steps, steps, weight_steps)
 

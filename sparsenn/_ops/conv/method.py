@@ -7,16 +7,16 @@ from ..._planning.costs import Model, Work, add_work, price
 from ..._planning.dispatch import Route
 from ..._storage.forms import Form
 from ..._storage.sparse import Array
-from ..products.views import Step
+from ..products.views import Fill
 
-Run = Callable[..., None]  # (the result, *what the route has read, the bias)
+PreparedMethod = Callable[..., None]  # (the result, *what the route has read, the bias)
 
 
 class Method(NamedTuple):
     model: Model
     work: Work
     nbytes: float
-    prepare: Callable[[float], Run]
+    prepare: Callable[[float], PreparedMethod]
     table_bytes: float = 0  # unlike `nbytes`, these are still held while the other phases run
 
     @property
@@ -41,7 +41,7 @@ def route_of(
 ) -> Route:
     """The methods share a model, and run one after another. A route with a `lead` is sparse."""
 
-    def prepare(seconds: float) -> Step:
+    def prepare(seconds: float) -> Fill:
         runs = [method.prepare(method.seconds) for method in methods]
 
         def step(out: Array, operands: Sequence[Any], bias: Array) -> None:

@@ -19,7 +19,7 @@ from ..._storage.sparse import Array, Shape, entry_rows
 from ..drivers.routes import scan_work, transposing_work
 from ..products.panels import lanes_for
 from ..products.routes import dense_storage_routes, may_lead
-from ..products.views import Matrix, Product, Step, View, c_steps, merged_step
+from ..products.views import Fill, Matrix, Product, View, c_steps, merged_step
 from . import engine, gathering, weighing
 from .engine import AS_IT_LIES, Packer, for_one_call
 from .geometry import Convolution, tracks_of, windows_of
@@ -196,7 +196,7 @@ def _panel_weight_routes(
 def _redone_unless_finite(route: Route, usual: Route) -> Route:
     """The phases pad `dy`, and a NaN in `x` that met that padding would reach taps that never read it."""
 
-    def prepare(seconds: float) -> Step:
+    def prepare(seconds: float) -> Fill:
         first_try = route.prepare(seconds)
 
         def step(gradient: Array, operands: Sequence[Any], bias: Array) -> None:

@@ -34,10 +34,10 @@ from ..products.panels import (
     parts_for,
     round_up,
 )
-from ..products.workers import Workers, room_bytes, with_tables
+from ..products.workers import Workers, with_tables, workspace_bytes
 from . import gathering
 from .geometry import windows_of
-from .method import Method, Run
+from .method import Method, PreparedMethod
 from .tiling import panels_of, run_length, strips_of, table_bytes, tiling_for
 
 _DEPTHWISE = Model("conv_backward/depthwise", overhead=2e-5, jobs=1e-6, products=4e-10)
@@ -47,7 +47,7 @@ _OUTER = TILES.named("conv_backward/outer_products")
 _MOST_WINDOWS, _WIDEST_BAND = 256, 256
 
 
-def _adding_parts(parts: int, run: Callable[[Array, Any, Any], None]) -> Run:
+def _adding_parts(parts: int, run: Callable[[Array, Any, Any], None]) -> PreparedMethod:
     """The gradient starts as zeros, and another phase may have written its own taps."""
 
     def add(gradient: Array, source: Any, target: Any, bias: Array) -> None:
@@ -102,7 +102,7 @@ def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None, is_
         tiling.staged,
         pitch,
     )
-    rooms, outputs = with_tables(weights.workspace(shares), dtype), channels.groups * channels.outputs
+    workspaces, outputs = with_tables(weights.workspace(shares), dtype), channels.groups * channels.outputs
 
     totals = parts * channels.groups * bands * strips * weights.strip_cells(shares)
     across, picked = ceil_divide(strips, job_strips), is_picked * windows * columns * channels.groups * bands
@@ -122,7 +122,7 @@ def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None, is_
         {"filled": scaled(dtype, totals)},
     )
 
-    def prepare(seconds: float) -> Run:
+    def prepare(seconds: float) -> PreparedMethod:
         if is_picked:
             picks, loops = (
                 panels_of(tiling.gather, 1, paneling.width, paneling.width, True),
@@ -131,7 +131,7 @@ def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None, is_
         else:
             picks = strips_of(tiling.gather, paneling.width)
             loops = outer_loops(False, dtype, [paneling.width, round_up(run % paneling.width, paneling.lanes)])
-        workers = Workers(weights.weigh_by_panels, jobs * parts, seconds, *rooms)
+        workers = Workers(weights.weigh_by_panels, jobs * parts, seconds, *workspaces)
         add_up = Launch(weights.add_up_weights, channels.groups * bands * strips, price_steps({"filled": totals}))
 
         def weigh(gradient: Array, source: Array, target: Array, bias: Array) -> None:
@@ -140,7 +140,7 @@ def by_panels(gather: Gather, dtype: DType, size: int, skipped: Form | None, is_
 
         return weigh
 
-    nbytes = room_bytes(jobs * parts, *rooms) + totals * dtype.itemsize
+    nbytes = workspace_bytes(jobs * parts, *workspaces) + totals * dtype.itemsize
     return Method(
         paneling.model if is_picked else _OUTER, work, nbytes, prepare, table_bytes(tiling.gather, 1, paneling.width)
     )
@@ -151,13 +151,13 @@ def across_groups(gather: Gather, dtype: DType, size: int) -> Method:
     work = gathering.depthwise_work(tiling, blocks, dtype)
     parts = parts_for(blocks.number, tiling.tiles, windows_of(gather), 4 * work["products"], size * dtype.itemsize)
     blocks, jobs = blocks._replace(parts=parts, weight_size=size), parts * blocks.number
-    rooms = with_tables(depthwise.workspace(tiling.gather, blocks), dtype)
+    workspaces = with_tables(depthwise.workspace(tiling.gather, blocks), dtype)
 
-    def prepare(seconds: float) -> Run:
-        workers = Workers(depthwise.weigh_depthwise, jobs, seconds, *rooms)
+    def prepare(seconds: float) -> PreparedMethod:
+        workers = Workers(depthwise.weigh_depthwise, jobs, seconds, *workspaces)
         return _adding_parts(parts, lambda out, source, target: workers(tiling.gather, source, target, out, blocks))
 
-    return Method(_DEPTHWISE, work, room_bytes(jobs, *rooms) + (parts + 1) * size * dtype.itemsize, prepare)
+    return Method(_DEPTHWISE, work, workspace_bytes(jobs, *workspaces) + (parts + 1) * size * dtype.itemsize, prepare)
 
 
 def by_source_entries(gather: Gather, dtype: DType, size: int, source: Form, channels_last: bool) -> Method:
@@ -167,13 +167,13 @@ def by_source_entries(gather: Gather, dtype: DType, size: int, source: Form, cha
         channels.groups * taps_of(gather) * channels.inputs * pitch,
     )
     parts = parts_for(1, gather.batch.size, 0, 8 * work["products"] + held * gather.batch.size, size * dtype.itemsize)
-    sample, rooms = entries.Sample(channels_last, pitch, pitch, parts, size), ((held, dtype), (totals, FLOAT64))
+    sample, workspaces = entries.Sample(channels_last, pitch, pitch, parts, size), ((held, dtype), (totals, FLOAT64))
 
-    def prepare(seconds: float) -> Run:
-        workers = Workers(entries.weigh_entries, parts, seconds, *rooms)
+    def prepare(seconds: float) -> PreparedMethod:
+        workers = Workers(entries.weigh_entries, parts, seconds, *workspaces)
         return _adding_parts(parts, lambda out, csr, target: workers(gather, csr, target, out, sample))
 
-    nbytes = room_bytes(parts, *rooms) + (parts + 1) * size * dtype.itemsize
+    nbytes = workspace_bytes(parts, *workspaces) + (parts + 1) * size * dtype.itemsize
     return Method(_ENTRIES, add_work(work, {"picked": parts * totals}), nbytes, prepare)
 
 
@@ -185,10 +185,10 @@ def on_pattern(gather: Gather, dtype: DType, weight: Form) -> Method:
     work, groups = gathering.unfolding_work(tiling, unfolding, weight.entries, dtype), gather.channels.groups
     parts = parts_for(groups, tiling.tiles, 0, 8 * (work["products"] + work["unfolded"]), 8 * weight.entries + 1)
     unfolding = unfolding._replace(parts=parts)
-    rooms = with_tables(pruned.workspace(gather, unfolding, lanes_for(dtype), gather.channels.outputs), dtype)
+    workspaces = with_tables(pruned.workspace(gather, unfolding, lanes_for(dtype), gather.channels.outputs), dtype)
 
-    def prepare(seconds: float) -> Run:
-        workers = Workers(pruned.weigh_pruned, parts * groups, seconds, *rooms)
+    def prepare(seconds: float) -> PreparedMethod:
+        workers = Workers(pruned.weigh_pruned, parts * groups, seconds, *workspaces)
 
         def run(gradient: Csr, source: Array, target: Array, bias: Array) -> None:
             workers(tiling.gather, source, target, gradient, totals := np.zeros((parts, len(gradient.data))), unfolding)
@@ -197,4 +197,6 @@ def on_pattern(gather: Gather, dtype: DType, weight: Form) -> Method:
 
         return run
 
-    return Method(_PRUNED, work, room_bytes(parts * groups, *rooms) + 8 * (parts + 1) * weight.entries, prepare)
+    return Method(
+        _PRUNED, work, workspace_bytes(parts * groups, *workspaces) + 8 * (parts + 1) * weight.entries, prepare
+    )

@@ -1,8 +1,8 @@
 """The checks and the plan of a frozen layer's call. Layers of one geometry share their plans."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from sparsenn_kernels.products.epilogue import Epilogue
 
@@ -17,22 +17,48 @@ from ..conv.method import Method, Reader, route_of
 from ..conv.routes import as_csr, dense
 from ..drivers.routes import finished
 from ..products.routes import may_lead
-from ..products.views import Matrix, Step, View, c_steps
+from ..products.views import Fill, Matrix, View, c_steps
 from .phases import PhasedFilters
 from .weights import ENTRIES, Filters
 
 _PACKED = Reader(lambda operands: operands[2], {}, 0)
 
 
-def geometry_of(x_shape: Shape, shape: Shape, options: Sequence[Any], input_shape: Any) -> tuple[Shape, Any]:
-    """For a weight of `shape`: the result's, and the `Convolution` unless it is a linear layer, which has no `options`.
+class LayerOptions(NamedTuple):
+    """The checked options of a frozen convolution."""
 
-    A transposed layer's end in its output padding.
+    stride: Shape
+    padding: Any  # a (before, after) pair for each axis, or a name such as "same"
+    dilation: Shape
+    groups: int
+    channels_last: bool
+    output_padding: Shape | None = None  # None unless the convolution is transposed
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.output_padding is not None
+
+
+def geometry_of(
+    x_shape: Shape, shape: Shape, options: LayerOptions | None, input_shape: Any = None
+) -> tuple[Shape, Any]:
+    """Return the result's shape and the `Convolution` for a weight of `shape`.
+
+    A linear layer has no `options`, and None in place of the `Convolution`.
     """
-    if options:
-        arguments, is_transposed = Options(*options[:5], input_shape, None, *options[5:]), len(options) > 5  # type: ignore[call-arg]
-        convolution = Convolution.of(len(shape) - 2, x_shape, shape, arguments, is_transposed)
-        return (convolution.x if is_transposed else convolution.y).array_shape, convolution
+    if options is not None:
+        arguments = Options(
+            stride=options.stride,
+            padding=options.padding,
+            dilation=options.dilation,
+            groups=options.groups,
+            channels_last=options.channels_last,
+            input_shape=input_shape,
+            output_padding=options.output_padding or 0,
+        )
+        convolution = Convolution.of(len(shape) - 2, x_shape, shape, arguments, is_transposed=options.is_transposed)
+        result = convolution.x if options.is_transposed else convolution.y
+        return result.array_shape, convolution
     if input_shape is not None:
         raise TypeError(f"input_shape is for convolutions, got {input_shape!r} for a linear layer; leave it out")
     if x_shape[-1:] != shape[1:2]:
@@ -57,7 +83,7 @@ def _routes(
     else:
         is_copied = filters.needs_adjacent_channels and not x.is_contiguous
         view = View.copied(x, dtype) if is_copied else View.of(x, dtype)
-        gather = filters.gathers(convolution, view.steps, c_steps(shape), options[0])
+        gather = filters.gathers(convolution, view.steps, c_steps(shape), options.stride)
 
     def route(method: Method, source: Reader, lead: Form | None) -> Route:
         return route_of([method], [source, _PACKED], held, lead)
@@ -87,16 +113,17 @@ def check_residual(residual: Form | None, shape: Shape) -> None:
 
 
 def forward(
-    dtype: DType, request: Request, residual: Form | None, x: Form, known: Any, options: Any, input_shape: Any
+    dtype: DType, request: Request, residual: Form | None, x: Form, known: Any, given: Any, input_shape: Any
 ) -> Choice:
     """Its run takes the packed weight and the epilogue after the operands."""
-    filters = (PhasedFilters if len(options) > 5 else Filters)(*known)
+    options = LayerOptions(*given) if given else None
+    filters = PhasedFilters(*known) if options and options.is_transposed else Filters(*known)
     shape, convolution = geometry_of(x.shape, filters.given_shape, options, input_shape)
     check_residual(residual, shape)
     result = request.result(shape, dtype, [])
     held = result.buffered_nbytes + (0 if residual is None else residual.dense_copy_bytes(result.compute))
 
-    def filling(step: Callable[..., None] | Step) -> Run:
+    def filling(step: Callable[..., None] | Fill) -> Run:
         def run(out: Array | None, added: Any, source: Any, packed: Any, epilogue: Epilogue) -> Any:
             if added is not None:
                 epilogue = Epilogue(*epilogue[:3], to_dense(added, result.compute), *epilogue[4:6], True)

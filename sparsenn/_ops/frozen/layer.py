@@ -152,7 +152,8 @@ class FrozenLayer:
 
     def _in_two_steps(self, x: Any, source: Operand, residual: Any, input_shape: Any, out: Any, path: Any) -> Any:
         """The op itself and then the epilogue, for what no gather of this weight suits."""
-        weight, (_, options) = self._weight, self._key
+        weight = self._weight
+        options = drafts.LayerOptions(**self._options) if self._options else None
         shape, convolution = drafts.geometry_of(source.shape, weight.filters.given_shape, options, input_shape)
         added = None if residual is None else operand("residual", residual)
         drafts.check_residual(None if added is None else Form.of(added), shape)

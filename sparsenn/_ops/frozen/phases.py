@@ -15,7 +15,7 @@ from ..._storage.operands import DType
 from ..._storage.sampling import count_nonzeros
 from ..._storage.sparse import Array, Operand, Shape
 from ..conv.geometry import Convolution, one_window, tracks_of
-from ..conv.method import Method, Run
+from ..conv.method import Method, PreparedMethod
 from ..products.views import c_steps
 from .weights import Filters, PackedWeight, storage_for
 
@@ -36,7 +36,7 @@ def _turned(weight: Array, groups: int) -> Array:
 
 
 def _joined(phases: tuple[Method, ...], keys: list[int]) -> Method:
-    def prepare(seconds: float) -> Run:
+    def prepare(seconds: float) -> PreparedMethod:
         runs = [method.prepare(seconds / len(phases)) for method in phases]
 
         def run_all(target: Array, source: Array, packed: dict[int, Any], epilogue: Any) -> None:

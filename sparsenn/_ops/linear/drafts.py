@@ -24,7 +24,7 @@ from ..products.bias import bias_route
 from ..products.entries import renumbered, used_columns
 from ..products.routes import no_bias, product_routes
 from ..products.sampled import Sample, sampled_routes, sparse_gradient
-from ..products.views import Matrix, Product, Step, memory_order
+from ..products.views import Fill, Matrix, Product, memory_order
 
 Gradient = Callable[[Sequence[Any]], Any]  # from the call's operands
 _COLUMNS = Model("linear_backward/columns", overhead=5e-5, entries=4e-8, products=2e-10)
@@ -49,7 +49,7 @@ def forward(request: Request, x: Form, weight: Form, bias: Form | None, may_use_
         Matrix.of(x, dtype), Matrix.of(weight, dtype).T, (weight.shape[0], 1), bias_steps, result.buffered_nbytes
     )
 
-    def filling(step: Step) -> Run:
+    def filling(step: Fill) -> Run:
         shape, is_direct = result.shape, result.is_direct
 
         def run(out: Array | None, *operands: Any) -> Any:
@@ -79,7 +79,7 @@ def _full_gradient(
     """`a @ b`. If it `flips`, that is the transpose of the gradient."""
     product, zero = Product(a, b, (b.columns, 1), (0, 0), held_bytes + result.buffered_nbytes), no_bias(result.compute)
 
-    def filling(step: Step) -> Gradient:
+    def filling(step: Fill) -> Gradient:
         def run(operands: Sequence[Any]) -> Any:
             step(buffer := result.buffer(None), operands, zero)
             gradient = result.from_buffer(buffer, None)

@@ -40,8 +40,8 @@ from ..products.panels import (
     round_up,
 )
 from ..products.routes import may_lead, no_bias
-from ..products.views import Step, View, in_order
-from ..products.workers import INT64, Workers, room_bytes, with_tables
+from ..products.views import Fill, View, in_order
+from ..products.workers import INT64, Workers, with_tables, workspace_bytes
 
 _ENTRIES = Model("sparse_conv/entries", overhead=3e-5, pairs=6e-9, products=7e-10)
 _EVERY_INPUT, _NONZEROS = TILES.named("sparse_conv/every_input"), SKIPPING.named("sparse_conv/nonzeros")
@@ -105,7 +105,7 @@ def _entries_work(x: Form, sizes: Sizes, registers: float) -> Work:
     return {"overhead": 1, "pairs": sizes.pairs, "products": sizes.pairs * x.density * x.shape[1] * registers}
 
 
-def _route(model: Model, x: Form, work: Work, nbytes: float, prepare: Callable[[float], Step]) -> Route:
+def _route(model: Model, x: Form, work: Work, nbytes: float, prepare: Callable[[float], Fill]) -> Route:
     path, lead = ("dense", None) if model is _EVERY_INPUT else ("sparse", x)
     return Route(path, model, work, nbytes, prepare, lead)
 
@@ -125,11 +125,11 @@ def gather_routes(
         packing = Packing(paneling.unit, 1, sizes.taps * inputs, width, ceil_divide(outputs, width), width)
         packer = engine.packer(filters, packing, dtype)
         tiles = forward.Tiles(sizes.tile, inputs, outputs, pitch, paneling.depth, np.empty(0, np.int64))
-        rooms = with_tables(forward.workspace(tiles, sizes.taps), dtype)
+        workspaces = with_tables(forward.workspace(tiles, sizes.taps), dtype)
 
-        def prepare(seconds: float) -> Step:
+        def prepare(seconds: float) -> Fill:
             own = tiles if model is _ENTRIES else tiles._replace(loops=paneling.loops(dtype, x.density, outputs))
-            workers = Workers(forward.gather_neighbors, jobs, seconds, *rooms)
+            workers = Workers(forward.gather_neighbors, jobs, seconds, *workspaces)
 
             def step(out: Array, operands: Sequence[Any], bias: Array) -> None:
                 neighbors = operands[-1].transposed() if is_backward else operands[-1]
@@ -145,7 +145,11 @@ def gather_routes(
             work = {"overhead": 3, "jobs": jobs * sizes.taps / 4} | paneling.work(sizes.pairs, inputs, x.density)
         work = add_work(work, source.work, packer.work, weight.work, {"filled": scaled(dtype, sizes.targets * pitch)})
         return _route(
-            model, x, work, held + source.nbytes + weight.nbytes + packer.nbytes + room_bytes(jobs, *rooms), prepare
+            model,
+            x,
+            work,
+            held + source.nbytes + weight.nbytes + packer.nbytes + workspace_bytes(jobs, *workspaces),
+            prepare,
         )
 
     return (route(*way) for way in _ways(request, x, dtype))
@@ -165,7 +169,7 @@ def weight_routes(
         skips = model is _NONZEROS
         strip = evenly(pitch, (tuning().skip_registers if skips else tuning().tile_registers) * lanes, lanes)
 
-        def prepare(seconds: float) -> Step:
+        def prepare(seconds: float) -> Fill:
             loops = outer_loops(skips, dtype, [] if model is _ENTRIES else [strip, pitch % strip])
             shares = weights.Shares(sizes.tile, parts, bands, strip, tap_cells, loops)
             workers = Workers(weights.weigh_neighbors, parts * bands, seconds, room)
@@ -187,6 +191,6 @@ def weight_routes(
             work = {"overhead": 6} | paneling.work(inputs * tiles * taps, max(sizes.pairs / tiles / taps, 1), x.density)
         work = add_work(work, source.work, upstream.work, {"copied": scaled(dtype, (parts + 2) * taps * tap_cells)})
         nbytes = source.nbytes + upstream.nbytes + (parts + 1) * taps * tap_cells * dtype.itemsize
-        return _route(model, x, work, held + nbytes + room_bytes(parts * bands, room), prepare)
+        return _route(model, x, work, held + nbytes + workspace_bytes(parts * bands, room), prepare)
 
     return (route(*way) for way in _ways(request, x, dtype))

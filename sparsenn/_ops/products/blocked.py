@@ -20,8 +20,8 @@ from ..._storage.operands import FLOAT32, native
 from ..._storage.sparse import Array
 from ..drivers.routes import scaled
 from .panels import SMALLEST_JOB, WANTED_JOBS, Paneling, ceil_divide, copy_work, evenly, in_parts, parts_for, round_up
-from .views import Product, Step, View
-from .workers import Workers, room_bytes, with_tables
+from .views import Fill, Product, View
+from .workers import Workers, with_tables, workspace_bytes
 
 _SUMS = Model("product/few_row_sums", overhead=2e-6, products=4e-11, b_cells=7e-11, listed=1e-9)
 _SKIPPED_SUMS = Model("product/few_row_skips", overhead=2e-6, products=4.5e-11, b_cells=8e-11, listed=1e-9)
@@ -97,12 +97,12 @@ def blocked_route(product: Product, skips: bool) -> Route:
         a.view.work,
         b.view.work,
     )
-    nbytes: float = room_bytes(down * parts * across, *with_tables(matmul.workspace(priced), dtype))
+    nbytes: float = workspace_bytes(down * parts * across, *with_tables(matmul.workspace(priced), dtype))
     nbytes += a.view.nbytes + b.view.nbytes
     if parts > 1:
         nbytes += parts * rows * columns * dtype.itemsize
 
-    def prepare(seconds: float) -> Step:
+    def prepare(seconds: float) -> Fill:
         blocking = priced if get_num_threads() <= FITTED_THREADS else _blocking(product, paneling, get_num_threads())
         jobs, loops = math.prod(_cuts(blocking)), paneling.loops(dtype, a.form.density, columns)
         workers = Workers(matmul.multiply_matrices, jobs, seconds, *with_tables(matmul.workspace(blocking), dtype))
@@ -149,7 +149,7 @@ def few_row_routes(product: Product, may_skip: bool) -> Iterator[Route]:
         own = {"overhead": 1, "products": rows * cells * density, "b_cells": cells * (1 - (1 - density) ** rows)}
         own |= {"dots": rows * columns} if by_dots else {"listed": rows * depth}
 
-        def prepare(seconds: float) -> Step:
+        def prepare(seconds: float) -> Fill:
             step = few_rows.DOT_COLUMNS if by_dots else _strip_columns(columns)
             b_stride = b.column_step if by_dots else b.row_step
             sizes = few_rows.FewRows(rows, depth, columns, a.row_step, b_stride, bias_steps[1], skips, step)

@@ -22,8 +22,8 @@ from ..._storage.operands import FLOAT64
 from ..._storage.sparse import Array, index_type
 from ..drivers.routes import scaled
 from .panels import WANTED_JOBS, ceil_divide, copy_work
-from .views import Matrix, Product, Step
-from .workers import Workers, room_bytes
+from .views import Fill, Matrix, Product
+from .workers import Workers, workspace_bytes
 
 _ROWS = Model("product/entry_rows", overhead=5e-6, entries=1e-9, products=6e-11, b_cells=1.2e-10, result_cells=3e-10)
 _COLUMNS = Model("product/entry_columns", overhead=5e-6, products=5e-10, sums=4e-9, b_lines=2.3e-9)
@@ -51,12 +51,12 @@ def used_columns(csr: Csr) -> tuple[Array, Csr]:
 
 def sample_lists(left: Csr | Strided, right: Csr | Strided, out: Csr, seconds: float) -> None:
     """Sets the entries of `out` to those of `left @ right.T`. Each dot follows the entries of a CSR side."""
-    threads, rooms = kernel_threads(seconds), []
+    threads, workspaces = kernel_threads(seconds), []
     kernel = sampled.sample_csr_dense if isinstance(left, Csr) else sampled.sample_dense_csr
     if isinstance(left, Csr) and isinstance(right, Csr):
-        kernel, rooms = sampled.sample_csr_csr, [per_thread(left.columns, out.data.dtype, threads)]
-        rooms[0].data.fill(0)
-    run_kernel(kernel, (left, right, *rooms, out), out.rows, seconds, threads, out.indptr)
+        kernel, workspaces = sampled.sample_csr_csr, [per_thread(left.columns, out.data.dtype, threads)]
+        workspaces[0].data.fill(0)
+    run_kernel(kernel, (left, right, *workspaces, out), out.rows, seconds, threads, out.indptr)
 
 
 def picked_rows(matrix: Matrix, operands: Sequence[Any], rows: Array) -> Array:
@@ -101,7 +101,7 @@ def csr_dense_routes(product: Product) -> Iterator[Route]:
     width, cells = _panel_width(used, columns, vector_bytes() // dtype.itemsize), scaled(dtype, columns)
 
     def route(model: Model, work: Work, nbytes: float, step_size: int) -> Route:
-        def prepare(seconds: float) -> Step:
+        def prepare(seconds: float) -> Fill:
             layout = kernels.Layout(*b_steps, *bias_steps, *out_steps, columns, step_size)
             read_a, read_b = a.csr_reader(), b.view.read
 
@@ -143,7 +143,7 @@ def csr_dense_routes(product: Product) -> Iterator[Route]:
             ),
             copy_work(rows * columns, dtype, out_steps, (width, 1), (min(rows, 16), min(width, columns))),
         )
-        yield route(_PANELS, work, room_bytes(strips * rows, (used * width, dtype)), width)
+        yield route(_PANELS, work, workspace_bytes(strips * rows, (used * width, dtype)), width)
 
 
 def scatter_route(product: Product) -> Route:
@@ -160,7 +160,7 @@ def scatter_route(product: Product) -> Route:
         "rows": depth,
     }
 
-    def prepare(seconds: float) -> Step:
+    def prepare(seconds: float) -> Fill:
         scatter, finish = Launch(kernels.scatter_rows, parts, seconds), Launch(kernels.add_up_parts, rows, 0)
 
         def step(out: Array, operands: Sequence[Any], bias: Array) -> None:
@@ -183,11 +183,11 @@ def csr_csr_route(product: Product) -> Route:
     own = {"overhead": 1, "entries": a.form.entries, "products": a.form.entries * b.form.entries / depth}
     own |= {"result_cells": rows * columns, "picked": rows * columns * (out_steps[1] != 1)}
 
-    def prepare(seconds: float) -> Step:
+    def prepare(seconds: float) -> Fill:
         workers = Workers(kernels.product_of_csrs, rows, seconds, (columns, FLOAT64))
         return lambda out, operands, bias: workers(
             a.csr(operands), b.csr(operands), Strided(bias, *bias_steps), Strided(out, *out_steps)
         )
 
-    nbytes = held_bytes + a.csr_bytes + b.csr_bytes + room_bytes(rows, (columns, FLOAT64))
+    nbytes = held_bytes + a.csr_bytes + b.csr_bytes + workspace_bytes(rows, (columns, FLOAT64))
     return Route("sparse", _BOTH, add_work(own, a.csr_work, b.csr_work), nbytes, prepare, a.form)

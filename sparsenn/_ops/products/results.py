@@ -17,13 +17,13 @@ from ..._storage.sparse import Array, on_copied_pattern
 from ..drivers.routes import finished
 from .routes import no_bias
 from .sampled import sparse_gradient
-from .views import Step, in_order, memory_order
+from .views import Fill, in_order, memory_order
 
 
 def filling_result(route: Route, result: Result, bias: Form | None) -> Route:
     """Of a forward op."""
 
-    def filling(step: Step) -> Run:
+    def filling(step: Fill) -> Run:
         def run(out: Array | None, *operands: Any) -> Any:
             buffer = result.buffer(out)
             biases = no_bias(result.compute) if bias is None else to_dense(operands[bias.position], result.compute)
@@ -38,7 +38,7 @@ def filling_result(route: Route, result: Result, bias: Form | None) -> Route:
 def filling_gradient(route: Route, result: Result) -> Route:
     """Of the input."""
 
-    def filling(step: Step) -> Run:
+    def filling(step: Fill) -> Run:
         def run(operands: Sequence[Any]) -> Any:
             step(buffer := result.buffer(None), operands, no_bias(result.compute))
             return result.from_buffer(buffer, None)
@@ -67,7 +67,7 @@ class WeightGradient:
         """The step is given a flat array of zeros."""
         weight, dtype = self._weight, self._compute
 
-        def filling(step: Step) -> Run:
+        def filling(step: Fill) -> Run:
             def run(operands: Sequence[Any]) -> Any:
                 step(buffer := np.zeros(weight.size, dtype), operands, no_bias(dtype))
                 if not weight.is_sparse:

@@ -17,7 +17,7 @@ from ..._storage.operands import DType
 from ..._storage.sparse import Array, Shape
 from ..drivers.routes import densifying_work, scan_work
 
-Step = Callable[[Array, Sequence[Any], Array], None]  # (the result, the call's operands, the bias)
+Fill = Callable[[Array, Sequence[Any], Array], None]  # (the result, the call's operands, the bias)
 
 
 def c_steps(shape: Shape, unit: int = 1) -> Shape:

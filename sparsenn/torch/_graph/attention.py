@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from sparsenn_kernels.attention import frozen as kernels
-from sparsenn_kernels.products.lists import tile_loops
+from sparsenn_kernels.products.lists import microkernel_table
 from sparsenn_kernels.targets import tuning
 
 from ..._ops.products.panels import block_cells, ceil_divide, evenly, lanes_for
@@ -87,7 +87,7 @@ def attend(
     seconds = samples * heads * (queries + height) * (keys + lanes) * (width + value_width) * _SECONDS_PER_PRODUCT
     count, loops = (
         samples * heads * ceil_divide(queries, band),
-        tile_loops(FLOAT32, set(range(lanes, strip + 1, lanes))),
+        microkernel_table(FLOAT32, set(range(lanes, strip + 1, lanes))),
     )
     workers = Workers(kernels.attend_frozen, count, seconds, *kernels.workspace(sizes, FLOAT32))
     workers(tuple(map(_stack, (query, key, value, y))), masks, packing, sizes, loops)

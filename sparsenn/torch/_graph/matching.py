@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.nn import functional
 
-from sparsenn_kernels.products.lists import LONGEST
+from sparsenn_kernels.products.lists import MAX_LIST_LENGTH
 
 from ..._ops.drivers.along import LONGEST_ROW
 from ..._ops.frozen.phases import has_gaps
@@ -278,7 +278,8 @@ def _attention(query: Any, key: Any, value: Any, allowed: Any, addends: list[Any
     shapes = [shape_of(x) for x in (query, key, value)]
     _require(all(len(shape) == 4 and shape[0] == shapes[0][0] for shape in shapes), "it isn't on a batch of heads")
     _require(
-        shapes[1][1] == shapes[2][1] and type(shapes[0][3]) is int and shapes[0][3] <= LONGEST, "its heads are unusual"
+        shapes[1][1] == shapes[2][1] and type(shapes[0][3]) is int and shapes[0][3] <= MAX_LIST_LENGTH,
+        "its heads are unusual",
     )
     _require(shapes[0][2] != 1, "it has one query, for which PyTorch's needs no plan for each length")
     _require(all(len(shape_of(mask)) <= 4 for mask in addends), "its mask has more axes than its scores")

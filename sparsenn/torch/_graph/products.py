@@ -10,8 +10,8 @@ from torch import Tensor
 from sparsenn_kernels.between import judge_zeros
 
 from ..._ops.conv.geometry import Convolution
-from ..._ops.conv.method import Run, cheapest
-from ..._ops.frozen.drafts import geometry_of
+from ..._ops.conv.method import PreparedMethod, cheapest
+from ..._ops.frozen.drafts import LayerOptions, geometry_of
 from ..._ops.frozen.weights import ENTRIES, STRIPS, TAPS_FIRST, Filters
 from ..._planning.costs import shareable_seconds
 from ..._runtime import settings
@@ -29,12 +29,12 @@ _DENSEST_BY_ROWS = 0.45  # up to here, windows do better to skip their own zeros
 @lru_cache(maxsize=1024, typed=True)
 def _prepared(
     filters: Filters, geometry: Any, x_shape: Shape, strides: tuple[Shape, Shape], skips: bool, threads: int
-) -> list[Run]:
+) -> list[PreparedMethod]:
     """One way to run it, and perhaps a second for an input that turns out to be mostly zeros."""
     if geometry is None:
         gather = Convolution.of_matrices(x_shape, filters.shape[0]).forward(*strides, filters.steps)
     else:
-        _, convolution = geometry_of(x_shape, filters.given_shape, (*geometry[:4], False, *geometry[4:]), None)
+        _, convolution = geometry_of(x_shape, filters.given_shape, LayerOptions(*geometry[:4], False, *geometry[4:]))
         gather = filters.gathers(convolution, *strides, geometry[0])
     methods = list(filters.skipping_methods(gather, _DENSEST_BY_ROWS)) if skips else [cheapest(filters.methods(gather))]
     return [method.prepare(shareable_seconds(method.model.owned(method.work))) for method in methods]

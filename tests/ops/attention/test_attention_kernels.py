@@ -11,7 +11,7 @@ from attention_support import KERNELS, assert_relatively_close, attention, backw
 from reference import attention as reference
 from sparsenn._ops.attention import backward as backward_module
 from sparsenn._ops.attention import problems
-from sparsenn._planning.dispatch import Method
+from sparsenn._planning.dispatch import ForcedRoute
 from sparsenn._planning.plan import cache
 from support import assert_close, assert_same, kernels_run, traced
 
@@ -61,8 +61,8 @@ def test_a_shared_dense_mask_is_listed_once(rng):
     with kernels_run() as names:
         check(
             make(rng, np.float32, (3,)),
-            Method("attention/listed"),
-            backward_path=Method("attention_backward/listed"),
+            ForcedRoute("attention/listed"),
+            backward_path=ForcedRoute("attention_backward/listed"),
             attn_mask=np.broadcast_to(rng.random((70, 150)) < 0.05, (3, 70, 150)),
         )
     assert {"store_marked", "attention_csr_forward", "attention_csr_backward"} <= names

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from records.points import draw_sites
 from reference.points import Layer
 from sparsenn import neighbor_map, sparse_conv, sparse_conv_backward
-from sparsenn._planning.dispatch import Method
+from sparsenn._planning.dispatch import ForcedRoute
 from support import DATA, assert_close, assert_same, kernels_run, random_array, traced
 
 pytestmark = pytest.mark.kernels
@@ -104,7 +104,7 @@ def test_each_route(route, inputs, outputs, dtype, rng, tiny_pieces):
     x, dy = random_array(rng, (len(coordinates), inputs), 0.3), random_array(rng, (len(layer.outputs), outputs), 0.3)
     weight, store = random_array(rng, (outputs, inputs, 3, 3)), sp.csr_array if route == "entries" else np.asarray
     arrays = store(dy.astype(dtype)), store(x.astype(dtype)), weight.astype(dtype)
-    forced = {"neighbors": neighbors, "path": Method(f"sparse_conv/{route}")}
+    forced = {"neighbors": neighbors, "path": ForcedRoute(f"sparse_conv/{route}")}
     with kernels_run() as names:
         results = sparse_conv(*arrays[1:], **forced), *sparse_conv_backward(*arrays, **forced)
     assert {"gather_neighbors", "weigh_neighbors"} <= names

@@ -10,7 +10,7 @@ from reference import pool as reference
 from sparsenn._ops.pool import bands
 from sparsenn._ops.pool import dense as dense_pool
 from sparsenn._ops.pool.geometry import PoolOptions
-from sparsenn._planning.dispatch import Method
+from sparsenn._planning.dispatch import ForcedRoute
 from sparsenn._planning.trace import listening
 from sparsenn._runtime import settings
 from sparsenn_kernels.lang.target import vector_bytes
@@ -76,7 +76,7 @@ def forced(model, kernel, op, *arguments, **options):
     """Calls an op by one route, and checks that it was taken, and that `kernel` ran."""
     chosen = []
     with kernels_run() as names, listening(lambda decision, choice: chosen.extend(choice.methods)):
-        result = op(*arguments, **options, path=Method(model))
+        result = op(*arguments, **options, path=ForcedRoute(model))
     assert chosen == [model]
     assert kernel in names
     return result

@@ -10,7 +10,7 @@ import sparsenn
 from records.conv import draw_conv
 from reference import conv as reference
 from sparsenn import conv1d, conv2d, conv2d_backward
-from sparsenn._planning.dispatch import Method
+from sparsenn._planning.dispatch import ForcedRoute
 from support import assert_canonical, assert_close, random_array, run, sparse, traced
 
 
@@ -37,7 +37,7 @@ def test_a_sparse_result_from_unfolded_entries(data, axes, rng):
     if "input_shape" not in options and x.ndim > 2:
         x, options["input_shape"] = x.reshape(len(x) if x.ndim == axes + 2 else 1, -1), x.shape
     y = getattr(sparsenn, f"conv{axes}d")(
-        sparse(x), weight, **options, out_format="csr", path=Method("conv/unfolded_entries")
+        sparse(x), weight, **options, out_format="csr", path=ForcedRoute("conv/unfolded_entries")
     )
     assert_canonical(y)
     assert_close(y, reference.conv(axes, x, weight, **options))

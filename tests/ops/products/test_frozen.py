@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import sparsenn
 from records.conv import draw_conv
-from sparsenn._planning.dispatch import Method, Quote
+from sparsenn._planning.dispatch import ForcedRoute, Quote
 from support import DATA, assert_close, kernels_run, random_array, sparse
 from table import OPS
 
@@ -62,7 +62,7 @@ def check_each_method(name, arrays, options, activation, store=np.asarray):
     for method in methods:
         out = residual.copy()
         with kernels_run() as names:
-            assert layer(store(x), residual=out, out=out, **call, path=Method(method)) is out
+            assert layer(store(x), residual=out, out=out, **call, path=ForcedRoute(method)) is out
         assert KERNELS[method] in names
         assert_close(out, ACTIVATIONS[activation](plain + residual))
     return methods
@@ -122,7 +122,7 @@ def test_a_register_tile_skips_only_what_all_its_rows_lack():
     """An infinite weight shows which inputs were multiplied."""
     x, weight = np.zeros((12, 64), np.float32), np.ones((16, 64), np.float32)
     x[:, 0], x[7, 5], weight[:, 5] = 1, 2, np.inf
-    y = sparsenn.freeze(sparsenn.linear, weight)(x, path=Method("engine/live_inputs"))
+    y = sparsenn.freeze(sparsenn.linear, weight)(x, path=ForcedRoute("engine/live_inputs"))
     assert np.all(y[:4] == 1)
     assert np.all(y[7] == np.inf)
 

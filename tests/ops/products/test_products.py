@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import sparsenn
 from records.conv import draw_conv
-from sparsenn._planning.dispatch import Method
+from sparsenn._planning.dispatch import ForcedRoute
 from sparsenn._tools.estimates import quote
 from support import assert_close, dense, kernels_run, parts, random_array, sparse
 from table import OPS, widened
@@ -51,7 +51,7 @@ def check_each_method(op, arguments, expected, bounds, tolerance):
     methods = methods_of(op, arguments)
     for method in methods:
         with kernels_run() as names:
-            results = parts(op(**arguments, path=Method(method)))
+            results = parts(op(**arguments, path=ForcedRoute(method)))
         is_trivial = any(0 in getattr(value, "shape", ()) for value in arguments.values())
         assert is_trivial or method not in KERNELS or names & KERNELS[method], (method, names)
         for result, wanted, bound in zip(results, parts(expected), parts(bounds), strict=True):
@@ -156,7 +156,7 @@ def test_skipping_row_by_row_and_in_pairs(rows, outputs, density, rng, tiny_piec
     results = []
     for threads in (1, 5):
         sparsenn.set_num_threads(threads)
-        results.append(sparsenn.linear(x, weight, path=Method("product/skipping")))
+        results.append(sparsenn.linear(x, weight, path=ForcedRoute("product/skipping")))
     assert_close(results[0], x.astype(float) @ weight.T.astype(float))
     np.testing.assert_array_equal(*results)
 
@@ -182,7 +182,7 @@ def test_a_large_product_may_be_left_to_blas(bias, rng):
     shapes = {"x": (600, 640), "weight": (700, 640), "bias": bias}
     arrays = {name: random_array(rng, shape, 1, np.float32) for name, shape in shapes.items()}
     with kernels_run() as names:
-        y = sparsenn.linear(**arrays, path=Method("product/blas"))
+        y = sparsenn.linear(**arrays, path=ForcedRoute("product/blas"))
     assert names <= {"sample_nonzeros"}
     assert_close(y, RECORDS["linear"].reference(**widened(arrays)))
 
