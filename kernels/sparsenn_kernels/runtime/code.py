@@ -9,7 +9,7 @@ import numba
 
 from ..lang.numba_private import compiler_lock, load_object
 from . import cache, machine_code
-from .reporting import reported
+from .reporting import announced, reported
 
 if hasattr(os, "register_at_fork"):  # a child forked in mid-compilation would wait for this lock for ever
     os.register_at_fork(
@@ -25,18 +25,27 @@ class Loaded(NamedTuple):
 _loaded: dict[str, Loaded] = {}
 
 
+def _compile_once(
+    name: str, label: str, signature: str, make: Callable[[str], machine_code.MachineCode]
+) -> machine_code.MachineCode:
+    """Compile and save a kernel, or wait for the process that is already doing so."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("sparsenn's kernels can't run uncompiled; unset NUMBA_DISABLE_JIT")
+    with announced(), cache.locked(name):
+        compiled = cache.load(name)
+        if compiled is None:
+            with reported(label, signature):
+                compiled = make(name)
+            cache.save(name, compiled)
+    return compiled
+
+
 def loaded(function: Callable[..., Any], signature: str, make: Callable[[str], machine_code.MachineCode]) -> Loaded:
     """`make` compiles the function, given the name of its entry point."""
     with compiler_lock:
         name = cache.name_of(function, signature)
         if name not in _loaded:
-            compiled = cache.load(name)
-            if compiled is None:
-                if numba.config.DISABLE_JIT:
-                    raise RuntimeError("sparsenn's kernels can't run uncompiled; unset NUMBA_DISABLE_JIT")
-                with reported(function.__name__, signature):
-                    compiled = make(name)
-                cache.save(name, compiled)
+            compiled = cache.load(name) or _compile_once(name, function.__name__, signature, make)
             _loaded[name] = Loaded(load_object(compiled.code, name), compiled.returns)
         return _loaded[name]
 

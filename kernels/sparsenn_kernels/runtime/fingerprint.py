@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 PACKAGE = Path(__file__).parent.parent
 # Read at import, so that a digest describes the code that is running even if an upgrade follows.
@@ -16,7 +16,8 @@ SOURCES = {
     for path in PACKAGE.rglob("*.py")
 }
 # These only find and call a kernel's code. What shapes it is `machine_code`.
-_DECORATORS = {f"{__package__}.kernel", f"{__package__}.launch"}
+_LOADERS = {f"{__package__}.kernel", f"{__package__}.launch", f"{__package__}.code"}
+_DIGEST_CHARACTERS = 12
 _RELATIVE_IMPORT = re.compile(r"^ *from (\.[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
@@ -29,32 +30,46 @@ def _imports_of(module: str) -> frozenset[str]:
     return frozenset(found & SOURCES.keys())
 
 
-def of_modules(modules: Iterable[str]) -> str:
-    return hashlib.sha256(b"\0".join(SOURCES[module] for module in sorted(modules))).hexdigest()
+def _of_modules(modules: Iterable[str]) -> str:
+    text = b"\0".join(SOURCES[module] for module in sorted(modules))
+    return hashlib.sha256(text).hexdigest()[:_DIGEST_CHARACTERS]
 
 
 @cache
 def _with_imports(module: str) -> str:
+    """Return the digest of a module and of everything that it imports from this package."""
     if module not in SOURCES:  # a kernel from outside the package may use any of it
-        return of_modules(SOURCES)
+        return _of_modules(SOURCES)
     reached: set[str] = set()
     pending = {module, f"{__package__}.machine_code"}
     while pending:
         reached |= pending
-        pending = {imported for name in pending for imported in _imports_of(name)} - reached - _DECORATORS
-    return of_modules(reached)
+        pending = {imported for name in pending for imported in _imports_of(name)} - reached - _LOADERS
+    return _of_modules(reached)
 
 
-def _of_value(value: Any) -> Any:
-    if isinstance(value, FunctionType):
-        return of_function(value)
-    if isinstance(value, dict):  # the choices of `by_type`
-        value = tuple(value.items())
-    return tuple(map(_of_value, value)) if isinstance(value, tuple) else repr(value)
+def current_digests() -> set[str]:
+    """Return every digest that `of_function` can report for these sources."""
+    return {_of_modules(SOURCES), *map(_with_imports, SOURCES)}
 
 
-def of_function(function: Callable[..., Any]) -> tuple[Any, ...]:
-    """It covers what the function closes over, since all the kernels from one factory have one name."""
-    enclosed = [_of_value(cell.cell_contents) for cell in function.__closure__ or ()]
-    place = (function.__module__, function.__qualname__, function.__code__.co_firstlineno)
-    return place, _with_imports(function.__module__), *enclosed
+class Fingerprint(NamedTuple):
+    identity: tuple[Any, ...]  # where the function is defined, and what it closes over
+    digests: list[str]  # of its module, and of the modules of the functions that it closes over
+
+
+def of_function(function: Callable[..., Any]) -> Fingerprint:
+    """Describe a function and what it closes over, since all the kernels from one factory have one name."""
+    digests = set()
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, FunctionType):
+            digests.add(_with_imports(value.__module__))
+            enclosed = [describe(cell.cell_contents) for cell in value.__closure__ or ()]
+            return value.__module__, value.__qualname__, value.__code__.co_firstlineno, *enclosed
+        if isinstance(value, dict):  # the choices of `by_type`
+            value = tuple(value.items())
+        return tuple(map(describe, value)) if isinstance(value, tuple) else repr(value)
+
+    identity = describe(function)
+    return Fingerprint(identity, sorted(digests))

@@ -37,11 +37,8 @@ def _notice() -> None:
 
 
 @contextmanager
-def reported(name: str, signature: str) -> Iterator[None]:
-    """Wraps one compilation. The notice comes from a timer, so that it shows during the wait."""
-    for listener in compile_listeners:
-        listener(name)
-    _logger.debug("compiling %s for %s", name, signature)
+def announced() -> Iterator[None]:
+    """Show the notice if the wait for a kernel gets long. It comes from a timer, so that it shows during the wait."""
     start = time.perf_counter()
     if start - _wait.end > _PATIENCE_SECONDS / 4:  # short compilations in a row are one wait
         _wait.start = start
@@ -54,4 +51,14 @@ def reported(name: str, signature: str) -> Iterator[None]:
     finally:
         timer.cancel()
         _wait.end = time.perf_counter()
-    _logger.info("compiled %s in %.2f s", name, _wait.end - start)
+
+
+@contextmanager
+def reported(name: str, signature: str) -> Iterator[None]:
+    """Log one compilation, and tell the listeners."""
+    for listener in compile_listeners:
+        listener(name)
+    _logger.debug("compiling %s for %s", name, signature)
+    start = time.perf_counter()
+    yield
+    _logger.info("compiled %s in %.2f s", name, time.perf_counter() - start)
