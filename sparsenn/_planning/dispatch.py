@@ -29,6 +29,10 @@ class Quote(NamedTuple):
     path: Any
 
 
+class NeedsDensePath(Exception):
+    """Raised, with the reason, by a sparse route that finds values it must not skip. The call is then redone."""
+
+
 class Route(NamedTuple):
     """One way to compute a result."""
 

@@ -20,8 +20,8 @@ from .._storage.operands import operand
 from .._storage.out import check_out, plain_out
 from .._storage.sampling import estimate_nonzeros, is_quick_to_sample
 from .._storage.sparse import Sparse, coarse
-from .dispatch import Choice, Quote, Request, Run, check_forced, check_path
-from .trace import Decision, is_tracing, record
+from .dispatch import Choice, NeedsDensePath, Quote, Request, Run, check_forced, check_path
+from .trace import Decision, is_tracing, record, untraced
 
 MOST_PLANS = 2048
 # Sampling an operand must be able to save this long, and this share of the call.
@@ -117,10 +117,17 @@ class Planner:
             check_out(out, operands, self._in_place)
         if is_quote:
             return choice
-        if is_tracing() and choice is not None:
-            record(Decision(self._op, choice.path, _traced_density(choice.lead, operands), choice.reason), choice)
         assert run is not None
-        return run(out, *operands, *values)
+        density = _traced_density(choice.lead, operands) if is_tracing() and choice is not None else None
+        try:
+            results = run(out, *operands, *values)
+        except NeedsDensePath as refusal:
+            with untraced():
+                results = self.run(operands, options, "dense", out, out_format, *values)
+            choice = choice and choice._replace(path="dense", reason=str(refusal))
+        if is_tracing() and choice is not None:
+            record(Decision(self._op, choice.path, density, choice.reason), choice)
+        return results
 
     def _described_in_python(
         self, operands: Sequence[Any], out: Any, options: tuple[Any, ...]

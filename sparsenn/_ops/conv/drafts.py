@@ -14,6 +14,7 @@ from ..._storage.result import Result
 from ..._storage.sparse import Array
 from ..drivers.routes import finished, scan_work
 from ..products.bias import bias_route
+from ..products.corrupt import checking_weight
 from ..products.results import WeightGradient, filling_gradient, filling_result
 from ..products.routes import empty_sum_routes
 from ..products.views import Fill, View, c_steps, steps_in_order
@@ -34,7 +35,8 @@ def _forward_routes(
         convolution.forward(source.steps, c_steps(y), weight.steps),
         int(bias is not None and bias.size > 1),
     )
-    return [*gather_routes(request, [gather], source, weight, convolution, [same_rows], math.prod(y), bias_step, held)]
+    routes = gather_routes(request, [gather], source, weight, convolution, [same_rows], math.prod(y), bias_step, held)
+    return checking_weight(request, routes, source.form, weight.form, windows_of(gather))
 
 
 def _backward_routes(
@@ -48,7 +50,8 @@ def _backward_routes(
         return _bias_routes(x, held)
     as_rows, size = [] if is_by_patches else phase_rows(convolution, steps, source.steps), math.prod(x.shape)
     bias_step = int(bias is not None and bias.size > 1)
-    routes = [*gather_routes(request, gathers, source, weight, convolution, as_rows, size, bias_step, held)]
+    unchecked = gather_routes(request, gathers, source, weight, convolution, as_rows, size, bias_step, held)
+    routes = checking_weight(request, unchecked, source.form, weight.form, sum(map(windows_of, gathers)))
     if sum([windows_of(gather) * gather.channels.outputs for gather in gathers]) * convolution.groups == size:
         return routes
 

@@ -101,7 +101,7 @@ def _routes(
             gather = convolution.forward((inputs, 0, 1), (outputs, 0, 1), filters.steps)
         method = gathering.by_source_entries(gather, filters.packing(gather), dtype, x, convolution.x.channels_last)
         yield route(method, as_csr(view), x)
-    elif may_lead(request, x):
+    elif may_lead(request, x) and (filters.is_finite or request.path != "auto"):
         yield from (route(method, dense(view), x) for method in filters.skipping_methods(gather, x.density))
 
 

@@ -112,7 +112,8 @@ class PhasedWeight(NamedTuple):
             phase = np.ascontiguousarray(whole[:, :, *taps])
             parts.append((taps, PackedWeight.of(phase, phase.shape, groups, dtype, channels_last, storage)))
             data[int(np.ravel_multi_index(last, kernel))] = parts[-1][1].data
-        return cls(PhasedFilters(whole.shape, groups, storage, entries, dtype.itemsize), data, parts)
+        is_finite = all(part.filters.is_finite for _, part in parts)
+        return cls(PhasedFilters(whole.shape, groups, storage, entries, dtype.itemsize, is_finite), data, parts)
 
     @property
     def nbytes(self) -> int:

@@ -22,6 +22,7 @@ from ..conv import engine, gathering
 from ..conv.geometry import Convolution, one_window, windows_of
 from ..conv.method import Method
 from ..conv.tiling import with_long_lines
+from ..products.corrupt import all_finite
 from ..products.views import View, c_steps, steps_in_order
 
 STRIPS, TAPS_FIRST, ENTRIES = range(3)  # how a weight is held: packed, plain for narrow groups, or as CSR
@@ -37,6 +38,7 @@ class Filters(NamedTuple):
     storage: int
     entries: int
     itemsize: int
+    is_finite: bool = True  # otherwise skipping an input's zeros would hide the weight's NaN or inf
 
     @property
     def dtype(self) -> DType:
@@ -66,6 +68,16 @@ class Filters(NamedTuple):
     @property
     def needs_adjacent_channels(self) -> bool:
         return self.storage == TAPS_FIRST and self.shape[1] > 1
+
+    @property
+    def is_pruned(self) -> bool:
+        """Whether it is held as CSR, so that even `methods` take the sparse path."""
+        return self.storage == ENTRIES
+
+    @property
+    def may_skip_zeros(self) -> bool:
+        """Whether it has `skipping_methods` that may run unless the caller has asked for the sparse path."""
+        return self.storage == STRIPS and self.is_finite
 
     def methods(self, gather: Any) -> Iterator[Method]:
         """Those that take no notice of the source's zeros."""
@@ -105,9 +117,10 @@ class PackedWeight(NamedTuple):
         cls, weight: Operand, shape: Shape, groups: int, dtype: DType, channels_last: bool, storage: int | None = None
     ) -> "PackedWeight":
         """It shares no memory with `weight`, which has the elements of `shape` in row-major order."""
-        entries = count_nonzeros(weight.csr.data if isinstance(weight, Sparse) else weight)
+        values = weight.csr.data if isinstance(weight, Sparse) else weight
+        entries = count_nonzeros(values)
         storage = storage_for(shape, groups, entries, dtype, channels_last) if storage is None else storage
-        filters = Filters(shape, groups, storage, entries, dtype.itemsize)
+        filters = Filters(shape, groups, storage, entries, dtype.itemsize, is_finite=all_finite(values))
         if filters.storage == ENTRIES:
             csr = to_csr(weight, dtype, (shape[0], math.prod(shape[1:])))
             return cls(filters, Csr(csr.indptr.copy(), csr.indices.copy(), csr.data.copy(), csr.rows, csr.columns))

@@ -21,6 +21,7 @@ from ..conv.routes import matrix_routes
 from ..drivers.routes import densifying_work, finished, scaled
 from ..products import listed
 from ..products.bias import bias_route
+from ..products.corrupt import checking_weight
 from ..products.entries import renumbered, used_columns
 from ..products.routes import no_bias, product_routes
 from ..products.sampled import Sample, sampled_routes, sparse_gradient
@@ -65,7 +66,7 @@ def forward(request: Request, x: Form, weight: Form, bias: Form | None, may_use_
     routes = product_routes(request, product, may_use_blas)
     if bias is None or bias.size == weight.shape[0]:
         routes += matrix_routes(request, product)
-    routes = [finished(route, filling) for route in routes]
+    routes = [finished(route, filling) for route in checking_weight(request, routes, x, weight, product.a.rows)]
     stays_sparse = bias is None and (x.is_sparse or weight.is_sparse)
     if stays_sparse if result.is_sparse else x.is_sparse and weight.is_sparse:
         route = listed.product_route(product.a, product.b, result, from_entries)
@@ -74,7 +75,14 @@ def forward(request: Request, x: Form, weight: Form, bias: Form | None, may_use_
 
 
 def _full_gradient(
-    request: Request, a: Matrix, b: Matrix, result: Result, held_bytes: float, may_use_blas: bool, flips: bool
+    request: Request,
+    a: Matrix,
+    b: Matrix,
+    result: Result,
+    held_bytes: float,
+    may_use_blas: bool,
+    flips: bool,
+    is_dx: bool = False,
 ) -> Choice:
     """`a @ b`. If it `flips`, that is the transpose of the gradient."""
     product, zero = Product(a, b, (b.columns, 1), (0, 0), held_bytes + result.buffered_nbytes), no_bias(result.compute)
@@ -91,7 +99,10 @@ def _full_gradient(
         gradient = listed.as_result(entries, result, None)
         return gradient.T if flips else gradient
 
-    routes = [finished(route, filling) for route in product_routes(request, product, may_use_blas)]
+    routes = product_routes(request, product, may_use_blas)
+    if is_dx:
+        routes = checking_weight(request, routes, a.form, b.form, a.rows)
+    routes = [finished(route, filling) for route in routes]
     if a.form.is_sparse and b.form.is_sparse:
         routes.append(listed.product_route(a, b, result, from_entries, held_bytes))
     return request.choose(result.shape, *routes)
@@ -165,7 +176,7 @@ def backward(request: Request, dy: Form, x: Form, weight: Form, may_use_blas: bo
         )
     elif need_dx:
         dx, held = (
-            _full_gradient(request, upstream, weights, Result.of(x.shape, dtype), 0, may_use_blas, False),
+            _full_gradient(request, upstream, weights, Result.of(x.shape, dtype), 0, may_use_blas, False, is_dx=True),
             x.size * dtype.itemsize,
         )
     if need_dweight and weight.is_sparse:

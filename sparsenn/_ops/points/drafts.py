@@ -8,6 +8,7 @@ from ..._storage.forms import Form
 from ..._storage.operands import compute_type, float_type, require_shape
 from ..._storage.result import Result
 from ..products.bias import bias_route
+from ..products.corrupt import checking_weight
 from ..products.results import WeightGradient, filling_gradient, filling_result
 from ..products.routes import empty_sum_routes
 from ..products.views import View
@@ -38,6 +39,7 @@ def forward(request: Request, x: Form, weight: Form, bias: Form | None, known: A
     routes = empty_sum_routes(result.buffered_nbytes)
     if sizes.pairs and weight.size:
         routes = [*gather_routes(request, x, View.of(weight, result.compute), sizes, False, result.buffered_nbytes)]
+        routes = checking_weight(request, routes, x, weight, sizes.targets)
     return request.produce(result, *[filling_result(route, result, bias) for route in routes])
 
 
@@ -51,6 +53,7 @@ def backward(request: Request, dy: Form, x: Form, weight: Form, need_dx: Any, ne
         routes = empty_sum_routes(result.buffered_nbytes)
         if has_terms:
             routes = [*gather_routes(request, dy, View.of(weight, compute), back, True, result.buffered_nbytes)]
+            routes = checking_weight(request, routes, dy, weight, back.targets)
         dx = request.choose(x.shape, *[filling_gradient(route, result) for route in routes])
     if flag("need_dweight", need_dweight):
         gradient = WeightGradient(weight, dtype, dy, x, x.size * dtype.itemsize if dx else 0)

@@ -12,7 +12,7 @@ from sparsenn_kernels.between import judge_zeros
 from ..._ops.conv.geometry import Convolution
 from ..._ops.conv.method import PreparedMethod, cheapest
 from ..._ops.frozen.drafts import LayerOptions, geometry_of
-from ..._ops.frozen.weights import ENTRIES, STRIPS, TAPS_FIRST, Filters
+from ..._ops.frozen.weights import ENTRIES, TAPS_FIRST, Filters
 from ..._planning.costs import shareable_seconds
 from ..._runtime import settings
 from ..._runtime.thread_count import get_num_threads
@@ -91,7 +91,7 @@ def product(
         binding.may_overwrite(y, residual, source)
     last_step = steps.epilogue(binding, filters.shape[0], _joined_biases(binding, weights, biases), residual, **stages)
 
-    skips = may_have_zeros and filters.storage == STRIPS and filters.shape[1] >= _FEWEST_SKIPPED_INPUTS
+    skips = may_have_zeros and filters.may_skip_zeros and filters.shape[1] >= _FEWEST_SKIPPED_INPUTS
     layouts = tuple(source.shape), (source.stride(), target.stride())
     usual, *others = _prepared(filters, geometry, *layouts, skips, get_num_threads())
     arguments, size = (target.numpy(), source.numpy(), packed, last_step), span(source.shape, source.stride())
