@@ -1,29 +1,26 @@
 """What PyTorch is doing around a call. All that the adapter reads of PyTorch's private state is read here."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
-from torch._dynamo.exc import TorchDynamoException
 from torch._functorch import config as compiler_config
+from torch._guards import CompileContext, TracingContext
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-CaptureError = TorchDynamoException
 
 PLAIN = (Tensor, torch.nn.Parameter)
 SYMBOLIC = (FakeTensor, FunctionalTensor)  # what tracers hold in place of data
 
-is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 frame_compiler: Callable[[], Any] = get_eval_frame_callback  # set within compiled code, even between its graphs
 function_modes: Callable[[], int] = torch._C._len_torch_function_stack
@@ -32,7 +29,20 @@ pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 suggested_format: Callable[[Tensor], torch.memory_format] = suggest_memory_format
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _has_func_transform = torch._C._are_functorch_transforms_active
+
+
+def is_in_torch_dispatch_mode() -> bool:
+    """Return whether this thread has a dispatch mode. PyTorch's function of this name answers for the whole process."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+
+
+def is_compiling() -> bool:
+    """Return whether this thread is compiling or exporting. `torch.compiler.is_compiling` answers for the process."""
+    if torch.compiler.is_dynamo_compiling() or CompileContext.try_get() is not None:
+        return True
+    return torch.compiler.is_compiling() and (TracingContext.try_get() is not None or is_in_torch_dispatch_mode())
 
 
 def top_function_mode() -> Any:
@@ -172,26 +182,6 @@ def graph_break(module: torch.fx.GraphModule) -> str | None:
     return cause.reason.strip().splitlines()[0] if cause.graph_break else None
 
 
-def without_subclass_guards(guards: Sequence[Any]) -> list[bool]:
-    """Which of Dynamo's guards to keep. Those on a frozen weight's insides run in Python, and can never fail."""
-
-    def is_needless(guard: Any) -> bool:
-        is_inside = guard.guard_type == "TENSOR_SUBCLASS_METADATA_MATCH" or guard.name.endswith(
-            (".wrapped", "flatten__()[0]")
-        )
-        return is_inside and "._parameters[" in guard.name
-
-    return [not is_needless(guard) for guard in guards]
-
-
-def forward_hooks(model: torch.nn.Module) -> Iterator[int]:
-    """The numbers of those that a call of the model runs."""
-    everyones = torch.nn.modules.module
-    yield from (*everyones._global_forward_pre_hooks, *everyones._global_forward_hooks)
-    for module in model.modules():
-        yield from (*module._forward_pre_hooks, *module._forward_hooks)
-
-
 def is_outermost(name: str) -> bool:
     """Whether the graph that Dynamo is handing over starts in a function whose name starts so."""
-    return bool(torch._guards.TracingContext.get().traced_code[0].co_name.startswith(name))
+    return bool(TracingContext.get().traced_code[0].co_name.startswith(name))

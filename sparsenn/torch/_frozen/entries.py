@@ -1,48 +1,58 @@
 """Where a call enters a frozen model: at its `forward`, or at a part of it, as `generate` calls an encoder."""
 
-import itertools
-from collections.abc import Callable
-from types import FunctionType, MethodType
+import inspect
+import warnings
+from collections.abc import Callable, Hashable
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.nn.parameter import is_lazy
 
 from ..._planning.trace import Decision, is_tracing, record
 from ..._runtime.threads import borrow
 from .. import _context
-from .._graph import backend
 from .._threads import team
+from . import frames
+from .capture import PART_NAME, Capturer, sharing_graphs, traceable
 from .encoder import EncoderForward
 from .session import ENTRY_NAME, Session, current
 
-_MOST_GRAPHS = 64  # for one function: sizes of 1, optional arguments and branches each make another
-_numbers = itertools.count()
+_OBSERVED = "a tracer, a transform or a mode must see the model's calls"
+_NESTED = "an input is a nested tensor"
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo files its graphs, and the axes that it saw vary, under the outermost code. So each entry has its own."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    code = call.__code__.replace(co_name=f"{ENTRY_NAME}{next(_numbers)}")
-    own = FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__}, closure=call.__closure__)
-    limits: dict[str, Any] = {"recompile_limit": _MOST_GRAPHS, "isolate_recompiles": True}
-    return torch.compile(own, backend=backend, options={"guard_filter_fn": _context.without_subclass_guards}, **limits)
-
-
-def _needs_gradient(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.requires_grad
-    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves(value))
+def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the tensors among a call's arguments, at any depth."""
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif value is not None:
+            found += [leaf for _, leaf in frames.leaves(value) if isinstance(leaf, Tensor)]
+    return found
 
 
-def _obstacle() -> str | None:
+def _obstacle(tensors: list[Tensor]) -> str | None:
+    """Return why this call must run as the stock model's, if it must."""
     if _context.function_modes() or _context.is_unusual() or _context.is_compiling():
-        return "a tracer, a transform or a mode must see the model's calls"
-    return "autocast is on" if torch.is_autocast_enabled("cpu") else None
+        return _OBSERVED
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    if any(tensor.is_nested for tensor in tensors):  # on which Dynamo's guards abort the process
+        return _NESTED
+    return None
+
+
+def warn_of_no_kernels(reason: str) -> None:
+    """Warn, at the line of the user's code that made the call."""
+    level = 1
+    frame = inspect.currentframe()
+    while frame is not None and frames.is_trusted(frame.f_code.co_filename):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(f"this frozen model runs none of sparsenn's kernels, and gains nothing: {reason}", stacklevel=level)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -51,68 +61,106 @@ def _is_within_a_frozen_call() -> bool:
 
 
 class Entry:
-    def __init__(self, function: Callable[..., Any], session: Session, skips_padding: bool = False) -> None:
+    """Stands in for a frozen model's `forward`, or for the call of one of its parts."""
+
+    def __init__(
+        self,
+        captured: FunctionType,
+        function: Callable[..., Any],
+        session: Session,
+        capturer: Capturer,
+        *,
+        is_whole_model: bool = False,
+        skips_padding: bool = False,
+    ) -> None:
+        self.__wrapped__ = function  # by which `inspect` finds the signature
+        self.session = session
         self.skips_padding = skips_padding  # never a part's, whose padded outputs the rest of the model may read
-        self.__wrapped__, self.session = function, session  # by which `inspect` finds the signature
-        self._compiled: Callable[..., Any] | None = None
-        self._failure: str | None = None
-        self._hooks_version = 0
+        self._captured = captured
+        self._capturer = capturer
+        self._may_warn = [True] if is_whole_model else []  # a list, so that only one thread can pop it
 
     @_context.never_compiled_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_within_a_frozen_call():
-            return self.__wrapped__(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() and _is_within_a_frozen_call():
+            return self.__wrapped__(*args, **kwargs)  # which joins the caller's graph
         return self._enter(args, kwargs)
 
     @_context.never_compiled
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = _tensors(args, kwargs)
+        if current.session is self.session:  # the graph broke off around this part
+            return self._run(args, kwargs, _obstacle(tensors))
+
         has_gradients = torch.is_grad_enabled()
-        if has_gradients and any(map(_needs_gradient, (*args, *kwargs.values()))):
+        if has_gradients and any(tensor.requires_grad for tensor in tensors):
             raise ValueError(
                 "a frozen model computes no gradients, and an input needs one; call it under torch.no_grad(), "
                 "or use sparsenn.torch.accelerate in place of freeze"
             )
-        previous = borrow(team())
+        outer_call = vars(current).copy()  # of another frozen model, which calls this one
+        previous_team = borrow(team())
         try:
-            current.session, current.skips_padding, current.has_run_a_graph = self.session, self.skips_padding, False
+            current.start(self.session, skips_padding=self.skips_padding)
             torch._C._set_grad_enabled(False)
-            return self._run(args, kwargs)
+            obstacle = _obstacle(tensors)
+            result = self._run(args, kwargs, obstacle)
+            self._finish(obstacle)
+            return result
         finally:
-            current.session, current.is_captured = None, False
+            vars(current).update(outer_call)
             torch._C._set_grad_enabled(has_gradients)
-            borrow(previous)
+            borrow(previous_team)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        failure = reason = self._failure or _obstacle()
-        if reason is None:
-            if (version := self.session.hooks_version()) != self._hooks_version or self._compiled is None:
-                self._compiled, self._hooks_version = _compiled(self.__wrapped__), version
-            current.is_captured = True
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], obstacle: str | None) -> Any:
+        was_captured = current.is_captured
+        current.is_captured = obstacle is None
+        try:
+            if obstacle is None:
+                return self._capturer.run(self._captured, args, kwargs)
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            current.is_captured = was_captured
+
+    def _finish(self, obstacle: str | None) -> None:
+        """Tell the capturer, the trace and the user what a successful call left to PyTorch."""
+        if current.failures:
+            self._capturer.remember(current.failures)
+        reason = obstacle or current.obstacle or self._capturer.last_failure or "Dynamo captured no graph"
+        if is_tracing() and (obstacle or current.failures or not current.has_run_a_graph):
+            record(Decision("forward", "torch", None, obstacle or self._capturer.last_failure or reason))
+        if self._may_warn and obstacle != _OBSERVED:
             try:
-                result = self._compiled(*args, **kwargs)
-            except _context.CaptureError as error:
-                cause = getattr(error, "inner_exception", error)
-                reason = f"it can't be captured: {type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
-            else:
-                if is_tracing() and not current.has_run_a_graph:
-                    record(Decision("forward", "torch", None, "Dynamo captured no graph"))
-                return result
-        current.is_captured = False
-        if is_tracing():
-            record(Decision("forward", "torch", None, reason))
-        result = self.__wrapped__(*args, **kwargs)  # if the call is at fault, this raises PyTorch's own error
-        if failure is None:
-            self._failure = reason
-        return result
+                self._may_warn.pop()
+            except IndexError:
+                return
+            if not current.has_run_a_step:
+                warn_of_no_kernels(reason)
 
 
-def install(model: nn.Module, skips_padding: bool) -> None:
-    """A part's entry is where `Module.compile` would put one. Copies and pickles of the part leave that out."""
-    session = Session(model)
+def _structure(module: nn.Module) -> Hashable:
+    """Return a key that is equal for parts that can probably share their graphs, such as a transformer's layers."""
+    return type(module), tuple(parameter.shape for parameter in module.parameters() if not is_lazy(parameter))
+
+
+def install(model: nn.Module, *, skips_padding: bool) -> None:
+    """Give the model and each part with parameters an entry.
+
+    A part's entry is where `Module.compile` would put one. Copies and pickles of the part leave that out.
+    """
+    session = Session()
+    capturer = Capturer()
+    first_of_structure: dict[Hashable, FunctionType] = {}
     for module in model.modules():
         if EncoderForward.suits(module):
             vars(module)["forward"] = EncoderForward(module)  # type: ignore[arg-type]
-        if module is not model and not _context.is_scripted(module) and next(module.parameters(), None) is not None:
-            module._compiled_call_impl = Entry(module._call_impl, session)
-    forward = vars(model).get("forward") or MethodType(type(model).forward, model)
-    vars(model)["forward"] = Entry(forward, session, skips_padding)
+        if module is model or _context.is_scripted(module) or next(module.parameters(), None) is None:
+            continue
+        call = module._call_impl
+        twin = first_of_structure.setdefault(_structure(module), traceable(call, PART_NAME))
+        module._compiled_call_impl = Entry(sharing_graphs(twin, call), call, session, capturer)
+
+    forward = model.forward
+    vars(model)["forward"] = Entry(
+        traceable(forward, ENTRY_NAME), forward, session, capturer, is_whole_model=True, skips_padding=skips_padding
+    )

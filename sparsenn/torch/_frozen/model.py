@@ -135,7 +135,7 @@ def freeze(model: Model, *, skip_padding: bool = False) -> Model:
             parameter.requires_grad, parameter.grad = False, None
         for module in frozen.modules():
             _apply_pruning(module)
-    entries.install(frozen, skip_padding)
+    entries.install(frozen, skips_padding=skip_padding)
     vars(frozen).update({name: partial(method, frozen) for name, method in _OVERRIDES.items()})
     return frozen
 

@@ -5,12 +5,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from sparsenn_kernels.lang.memory import CACHE_LINE
-
-from .._context import forward_hooks
 
 ENTRY_NAME = "frozen_entry_"
 _MOST_PROGRAMS = 512
@@ -23,18 +19,10 @@ class Arena(NamedTuple):
 
 
 class Session:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._hooks = (-1, 0)  # PyTorch's count of all the hooks ever made, and the version that was found then
+    def __init__(self) -> None:
         self.programs: dict[Hashable, Any] = {}
         self.arenas: list[Arena] = []  # the idle ones. There are as many as there have been calls at once
         self._binding = threading.Lock()
-
-    def hooks_version(self) -> int:
-        """It changes when a hook is added to the model. Dynamo notices only those that are removed."""
-        if (made := RemovableHandle.next_id) != self._hooks[0]:
-            self._hooks = made, hash(tuple(forward_hooks(self._model)))
-        return self._hooks[1]
 
     def keep(self, key: Hashable, bind: Callable[[], Any]) -> Any:
         """One thread binds at a time, so that no weight is packed twice. The oldest program makes room."""
@@ -58,10 +46,21 @@ class Session:
 
 
 class _Current(threading.local):
-    session: Any = None  # within a call of a frozen model
-    is_captured = False  # whether that call goes through Dynamo
-    skips_padding = False
-    is_in_a_graph = has_run_a_graph = False
+    """The state of this thread's call of a frozen model."""
+
+    def __init__(self) -> None:
+        self.start(None, skips_padding=False)
+
+    def start(self, session: Session | None, *, skips_padding: bool) -> None:
+        self.session: Any = session  # None outside a call
+        self.skips_padding = skips_padding
+        self.is_captured = False  # whether the call goes through Dynamo
+        self.is_in_a_graph = False
+        self.has_compiled_a_graph = False  # for the frame that is being captured
+        self.has_run_a_graph = False
+        self.has_run_a_step = False  # one of our kernels
+        self.obstacle: str | None = None  # why the first graph with no step of ours has none
+        self.failures: dict[Any, int] = {}  # the captures that failed, and how many attempts each counts for
 
 
 current = _Current()

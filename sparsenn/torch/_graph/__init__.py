@@ -15,7 +15,7 @@ from ..._planning.trace import is_tracing
 from .._context import graph_break, is_outermost
 from .._frozen.session import ENTRY_NAME, current
 from . import effects, formulas, fusing, matching, opening, padding, sizes, stretches
-from .running import run_traced
+from .running import Stretch, run_traced
 
 
 def _rewrite(module: fx.GraphModule) -> str | None:
@@ -51,10 +51,9 @@ def backend(module: fx.GraphModule, inputs: list[Any], **unused: Any) -> Callabl
     forward = compiled.forward
 
     def run(*values: Any) -> Any:
-        current.has_run_a_graph = current.is_in_a_graph = True
-        try:
-            return run_traced(compiled, values) if is_tracing() else forward(*values)
-        finally:
-            current.is_in_a_graph = False
+        return run_traced(compiled, values) if is_tracing() else forward(*values)
 
+    has_steps = any(isinstance(getattr(node.target, "__self__", None), Stretch) for node in graph.nodes)
+    reasons = [node.meta["reason"] for node in graph.nodes if node.meta.get("reason")]
+    run.obstacle = None if has_steps else reason or next(iter(reasons), "sparsenn has no step for its calls")  # type: ignore[attr-defined]
     return run
