@@ -9,7 +9,7 @@ from sparsenn_kernels.lang.floats import BFLOAT16_BITS, FLOAT16_BITS
 
 
 def is_half(dtype: np.dtype[Any]) -> bool:
-    return dtype.itemsize == 2 and (dtype.char == "e" or dtype.type.__name__ == "bfloat16")
+    return dtype.itemsize == 2 and (dtype.type is np.float16 or dtype.type.__name__ == "bfloat16")
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

@@ -13,7 +13,8 @@ from .structure import read_plain_csr, read_sparse
 
 DType = np.dtype[Any]
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-_ACCEPTED = frozenset("?bBhHiIlLqQnNefd")
+# By type number, since other libraries' types, such as ml_dtypes's, reuse NumPy's character codes.
+_ACCEPTED = frozenset(np.dtype(code).num for code in "?bBhHiIlLqQefd")
 
 
 class LazyOperandError(Exception):
@@ -36,7 +37,7 @@ def is_lazy(value: Any) -> bool:
 
 
 def _check_dtype(name: str, dtype: DType) -> None:
-    if dtype.char not in _ACCEPTED and not is_half(dtype):
+    if dtype.num not in _ACCEPTED and not is_half(dtype):
         raise TypeError(
             f"{name} must hold float16, bfloat16, float32, float64, integers or booleans, got {dtype}; "
             "convert it with .astype(np.float32)"

@@ -144,6 +144,22 @@ def test_sparse_arrays_do_not_need_the_matrix_base_class(monkeypatch):
     assert type(sparsenn.relu(sp.eye_array(2))) is sp.csr_array
 
 
+def test_every_other_type_of_ml_dtypes_is_refused():
+    """Some have the character code of one of NumPy's types, or of bfloat16."""
+    ml_dtypes = pytest.importorskip("ml_dtypes")
+    types = [each for each in vars(ml_dtypes).values() if isinstance(each, type) and issubclass(each, np.generic)]
+    assert ml_dtypes.float8_e4m3b11fnuz in types
+    sparsenn.relu(np.ones(2, ml_dtypes.bfloat16))  # whose plan must not be reused
+    for dtype in set(types) - {ml_dtypes.bfloat16}:
+        for x in (np.ones(2, dtype), np.ones(4, dtype)[::2]):
+            with pytest.raises(TypeError, match="x must hold"):
+                sparsenn.relu(x)
+            with pytest.raises(TypeError, match="weight must hold"):
+                sparsenn.freeze(sparsenn.linear, x[None])
+            with pytest.raises((TypeError, ValueError), match="out must"):
+                sparsenn.relu(np.ones(2, np.float32), out=x)
+
+
 def test_bfloat16_promotes_like_float16():
     bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
     x = np.array([[-1, 0, 2]], bfloat16)
