@@ -109,6 +109,19 @@ def test_an_edit_of_the_indices_survives_a_keyed_layer():
     assert torch.equal(layer(y).indices[:, 1], x.indices[:, 1] + 4)
 
 
+@pytest.mark.parametrize("kind", ["SubMConv3d", "SparseConv3d"])
+def test_a_layer_of_kernel_1_and_stride_1_multiplies_repeated_sites(theirs, kind):
+    indices = torch.tensor([[0, 1, 2, 3], [0, 1, 2, 3], [0, 0, 0, 0]], dtype=torch.int32)
+    features = torch.randn(3, 4)
+    layer = getattr(ours, kind)(4, 5, 1)
+    stock = getattr(theirs, kind)(4, 5, 1)
+    stock.load_state_dict(layer.state_dict())
+    output = layer(ours.SparseConvTensor(features, indices, [4, 4, 4], 1))
+    expected = stock(theirs.SparseConvTensor(features, indices, [4, 4, 4], 1))
+    torch.testing.assert_close(output.features, expected.features)
+    assert torch.equal(output.indices, expected.indices)
+
+
 def test_transforms_raise_clearly():
     layer, x = ours.SubMConv3d(4, 4, 3), cloud(ours)
     with pytest.raises(RuntimeError, match=r"under a torch\.func transform"):
@@ -130,6 +143,9 @@ def test_bad_indices_raise_even_after_a_good_call(layer, row, message):
     x = ours.SparseConvTensor(torch.ones(2, 1), torch.tensor([[0, 0], [0, 1]], dtype=torch.int32), [4], 1)
     layer(x)
     x.indices[1] = torch.tensor(row)
+    if row == [0, 0] and getattr(layer, "conv1x1", False):  # which may repeat a site
+        assert torch.equal(layer(x).indices, x.indices)
+        return
     with pytest.raises(ValueError, match=message):
         layer(x)
 

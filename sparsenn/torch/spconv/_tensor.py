@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ..._ops.points import NeighborMap, neighbor_map
-from ..._ops.points.sites import first_row
+from ..._ops.points.sites import as_columns, checked_coordinates, first_row, require_inside
 from ..._storage.sparse import Shape
 from .._calls import run_op
 from .._context import never_compiled
@@ -136,6 +136,10 @@ class SparseConvTensor:
         if neighbors is None or not self._fits(neighbors):
             neighbors = self._latest[key] = self._new_map(kernel_size, dilation=dilation, submanifold=True)
         return neighbors
+
+    def _check_range(self) -> None:
+        coordinates = checked_coordinates(self._coordinates())
+        require_inside(coordinates, as_columns(coordinates), tuple(self.spatial_shape))
 
     def _check_sites(self) -> None:
         """Making a map does, so any of these very sites will do."""

@@ -135,8 +135,11 @@ class SparseConvolution(SparseModule):
         return output
 
     def _multiply(self, input: SparseConvTensor) -> SparseConvTensor:
-        """spconv reads such a weight's memory as `(in, out)`, and published checkpoints depend on that."""
-        input._check_sites()
+        """Multiply each row by the weight. As in spconv, sites may repeat.
+
+        spconv reads such a weight's memory as `(in, out)`, and published checkpoints depend on that.
+        """
+        input._check_range()
         matrix = self.weight.reshape(self.in_channels, self.out_channels)
         tensors = given({"x": input.features, "weight": matrix.T}, bias=self.bias)
         return input.replace_feature(apply_eagerly("linear", tensors, {}))
