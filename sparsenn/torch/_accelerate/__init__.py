@@ -3,7 +3,8 @@
 module.forward -> a stand-in (forwards.py) -> a mode that sees its calls (watch.py) -> a verdict (rules.py)
 
 The module's own code runs, and only a call that is fully understood is replaced. Saved models name the stand-ins'
-classes, `_gelu`, `_rms_norm` and `_for_scripting`, so those keep their modules and their arguments.
+classes, `_gelu`, `_rms_norm`, `_for_scripting` and the overrides in copies.py, so those keep their modules and their
+arguments.
 """
 
 import copy
@@ -14,13 +15,13 @@ from torch import nn
 
 from ..._arguments import flag
 from .._context import is_compiled, is_scripted
+from .copies import SCRIPTING_HOOK, follow_copies, remove_hooks
 from .formulas import FormulaForward, known_formula
 from .forwards import IN_CHARGE, Forward, LayerForward
 from .fused import FUSED, FusedForward
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_SCRIPTING_HOOK = "__prepare_scriptable__"
 _LAYERS = {
     kind.forward
     for kind in (
@@ -34,6 +35,8 @@ _CALLING = {nn.CrossEntropyLoss.forward, nn.TransformerDecoderLayer.forward}
 
 def _stand_in(module: nn.Module) -> Forward | None:
     forward, previous = type(module).forward, vars(module).get("forward")
+    if hasattr(type(module), "__copy__"):  # its copies would share the stand-in, and so run the original
+        return None
     if isinstance(module, FUSED):
         return FusedForward(module, previous)
     if forward in _LAYERS and previous is None:
@@ -51,8 +54,7 @@ def _undo(module: nn.Module) -> None:
     """A stand-in that someone has since wrapped can't be removed. Once it isn't in charge, it only passes calls on."""
     own = vars(module)
     own.pop(IN_CHARGE, None)
-    if getattr(own.get(_SCRIPTING_HOOK), "func", None) is _for_scripting:
-        del own[_SCRIPTING_HOOK]
+    remove_hooks(module)
     while isinstance(old := own.get("forward"), Forward):
         del own["forward"]
         if old.previous is not None:
@@ -64,7 +66,7 @@ def _for_scripting(module: nn.Module) -> nn.Module:
     twin = copy.copy(module)
     vars(twin)["_modules"] = dict(module._modules)
     _undo(twin)
-    return twin.__prepare_scriptable__() if hasattr(twin, _SCRIPTING_HOOK) else twin  # type: ignore[operator]
+    return twin.__prepare_scriptable__() if hasattr(twin, SCRIPTING_HOOK) else twin  # type: ignore[operator]
 
 
 def accelerate(model: Model, enabled: bool = True) -> Model:
@@ -83,6 +85,7 @@ def accelerate(model: Model, enabled: bool = True) -> Model:
         if enabled and module not in compiled:
             if (stand_in := _stand_in(module)) is not None:
                 vars(module)["forward"] = stand_in
+                follow_copies(module)
             if type(module).__reduce__ is object.__reduce__:  # else pickling it might not survive the cycle
-                vars(module).setdefault(_SCRIPTING_HOOK, partial(_for_scripting, module))
+                vars(module).setdefault(SCRIPTING_HOOK, partial(_for_scripting, module))
     return model

@@ -87,6 +87,10 @@ class Forward:
     def _arguments(self) -> tuple[Any, ...]:
         return self.module, self.previous
 
+    def for_module(self, module: nn.Module) -> "Forward":
+        """Return a new stand-in of the same kind, in charge of another module."""
+        return type(self)(module, *self._arguments()[1:])
+
     def __reduce__(self) -> tuple[Any, ...]:
         if vars(self.module).get(IN_CHARGE) is self:
             return type(self), self._arguments()
