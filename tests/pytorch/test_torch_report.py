@@ -7,6 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 nn, profile = torch.nn, pytest.importorskip("sparsenn.torch").profile
+freeze = pytest.importorskip("sparsenn.torch").freeze
 report = pytest.importorskip("sparsenn.torch._profile.report")
 
 
@@ -90,3 +91,35 @@ def test_it_sees_the_calls_of_a_run_without_it():
     model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
     (line,) = repr(profile(model, torch.ones(2, 4, 8))).splitlines()[5:-1]
     assert line.endswith("PyTorch may fuse it, which is faster at this length")
+
+
+def test_the_advice_is_about_where_the_time_goes():
+    cause = report.no_remedy("Experts", "it makes no call that accelerate takes")
+    rows = [row("experts", "torch", [8.0] * 5, [8.0] * 5, remedy=cause)]
+    rows += [row("out", "torch", [2.0] * 5, [2.0] * 5, remedy="a larger batch")]
+    advice = repr(report.Profile({"torch": [10.0] * 5, "sparsenn": [10.0] * 5}, rows, "Forward")).splitlines()[2]
+    assert advice == f"What would help: {cause} (80% of the time)."
+
+
+class Inverting(nn.Linear):
+    def forward(self, x):
+        return torch.linalg.inv(super().forward(x))
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, freeze], ids=["accelerated", "frozen"])
+def test_a_part_that_stays_pytorchs_gives_its_reason_as_the_advice(prepare):
+    result = profile(prepare(nn.Sequential(Inverting(16, 16), nn.Softmin(-1)).eval()), torch.randn(16, 16))
+    left = [each for each in result._rows if each.path == "torch"]
+    assert left
+    assert all(each.remedy for each in left)
+    assert any(each.remedy.endswith(f"since {each.reason.partition('; ')[0]}") for each in left)
+
+
+@pytest.mark.slow
+def test_a_frozen_model_under_peft_has_its_layers_names_and_their_stock_times():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(16, 16)), peft.LoraConfig(target_modules=["0"])).eval()
+    rows = [each for each in profile(freeze(model), torch.randn(8, 16))._rows if each.layer != "(model)"]
+    assert rows
+    assert {each.layer for each in rows} <= dict(model.named_modules()).keys()
+    assert all(min(each.times["torch"]) > 0 for each in rows)

@@ -60,7 +60,7 @@ def _profile_frozen(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
                 ours.append(timed_steps(steps[side]))
     for tensor, values in buffers:
         tensor.data.copy_(values)
-    return Profile(totals, frozen_rows(ours, theirs), "Forward")
+    return Profile(totals, frozen_rows(model, ours, theirs, totals), "Forward")
 
 
 def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:

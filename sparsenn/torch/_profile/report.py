@@ -14,6 +14,7 @@ _HEADINGS = ("layer", "type", "input", "weight", "gradient", "path", "torch", "s
 _LEFT_ALIGNED = ("layer", "type", "path", "why not")
 _SMALLEST_DIFFERENCE = 1.03
 _NOTABLE_SHARE = 0.1  # of the time
+_NOTABLE_BESIDE_LARGEST = 1 / 3  # advice about a much smaller part would distract from the main cause
 _MOST_NAMED = 3
 _NUMBERS = re.compile(r"\d+(\.\d+(e[-+]\d+)?)?")
 
@@ -32,7 +33,12 @@ class Row(NamedTuple):
     path: str  # "torch" if none of its calls was taken
     times: Times
     reason: str  # why not, or any other note
-    remedy: str = ""  # what would let it be taken
+    remedy: str = ""  # what would make it faster, or else why nothing would
+
+
+def no_remedy(kind: str, reason: str) -> str:
+    """Word the advice for a part that stays PyTorch's whatever the user does."""
+    return f"nothing for {kind}, since {reason}"
 
 
 def _median(times: Times, side: str) -> float:
@@ -118,11 +124,10 @@ class Profile:
         else:
             outcome = f"{'a gain' if self.seconds['sparsenn'] < self.seconds['torch'] else 'a loss'}, {gain} the speed"
         kinds = [f"{kind} {share:.0%}" for kind, share in _largest_shares(self._rows, "kind")]
-        remedies = [
-            f"{remedy} ({share:.0%} of the time)"
-            for remedy, share in _largest_shares(self._rows, "remedy")
-            if share >= _NOTABLE_SHARE
-        ]
+        shares = _largest_shares(self._rows, "remedy")
+        largest = max((share for _, share in shares), default=0.0)
+        least = max(_NOTABLE_SHARE, _NOTABLE_BESIDE_LARGEST * largest)
+        remedies = [f"{remedy} ({share:.0%} of the time)" for remedy, share in shares if share >= least]
         return [
             f"Verdict: {outcome}. {self._passes}: {theirs} with PyTorch, {ours} with sparsenn.",
             f"Where the time goes: {', '.join(kinds) or 'to no layer'}.",

@@ -8,7 +8,7 @@ from ..._planning.trace import Decision
 from .._accelerate.products import NO_ZEROS
 from .._accelerate.verdicts import TOO_SMALL
 from .._context import is_compiled, is_scripted
-from .report import Densities, Row
+from .report import Densities, Row, no_remedy
 from .steps import Watchers
 
 MORE_ZEROS = "more zeros in the products, from pruned weights or ReLU inputs"
@@ -17,7 +17,7 @@ _REMEDIES = {  # by a part of the reason
     "no clear gain": MORE_ZEROS,
     TOO_SMALL: "a larger batch or input",
     "too few rows": "a larger batch or input",
-    "float32": "float32 throughout",
+    "float32": "float32 throughout, since accelerate leaves half precision to PyTorch",
     "autocast": "leaving autocast off",
     "it is on": "running on the CPU",
     "compiled": "leaving it uncompiled",
@@ -38,6 +38,12 @@ def _reason(module: nn.Module, decisions: list[Decision]) -> str:
     return "; ".join(dict.fromkeys(decision.reason for decision in first_of_each.values()))
 
 
+def _remedy(kind: str, reason: str) -> str:
+    if not reason:
+        return ""
+    return next((remedy for part, remedy in _REMEDIES.items() if part in reason), no_remedy(kind, reason))
+
+
 def _mean(densities: list[float | None]) -> float | None:
     known = [density for density in densities if density is not None]
     return statistics.fmean(known) if known else None
@@ -52,7 +58,7 @@ def make_rows(model: nn.Module, findings: Watchers, rounds: dict[str, list[dict[
             times = {side: [turn[name] for turn in turns] for side, turns in rounds.items()}
             densities = Densities(_mean(seen.inputs), seen.weight, _mean(seen.gradients))
             reason = _reason(module, decisions)
-            remedy = next((remedy for part, remedy in _REMEDIES.items() if part in reason), "")
             kind = type(module).__name__
+            remedy = _remedy(kind, reason)
             rows.append(Row(name or "(model)", kind, seen.shapes, densities, _path(decisions), times, reason, remedy))
     return rows
