@@ -7,6 +7,8 @@ from .._storage.sparse import Shape
 from .console import UsageError
 
 SHORT_NAMES = {"attention": "scaled_dot_product_attention"}
+# The library's main ops lead every table, in this order. The others follow as they were registered.
+_LEADING = ("max_pool", "avg_pool", "relu", "dropout", "softmax", "scaled_dot_product_attention")
 DTYPES = ("float32", "float64")
 
 
@@ -36,6 +38,11 @@ def thread_count(text: str) -> int:
     return int(text)
 
 
+def all_ops() -> list[str]:
+    leading = [name for prefix in _LEADING for name in SPECS if name.startswith(prefix)]
+    return list(dict.fromkeys([*leading, *SPECS]))
+
+
 def add_ops(parser: argparse.ArgumentParser) -> None:
     names = ", ".join([*SPECS, *SHORT_NAMES])
     parser.add_argument("ops", nargs="*", metavar="OP", help=f"any of {names}, or a backward op; default: all")
@@ -44,7 +51,7 @@ def add_ops(parser: argparse.ArgumentParser) -> None:
 def directions_by_op(words: list[str]) -> dict[str, set[str]]:
     """Each forward op's name, and the directions wanted of it. A forward name includes its backward."""
     selected: dict[str, set[str]] = {}
-    for given in [word for each in words for word in each.split(",") if word] or SPECS:
+    for given in [word for each in words for word in each.split(",") if word] or all_ops():
         stem = given.removesuffix("_backward")
         if (name := SHORT_NAMES.get(stem, stem)) not in SPECS:
             raise UsageError(f"there is no op {given!r}; choose from {', '.join(SPECS)}")

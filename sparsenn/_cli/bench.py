@@ -27,6 +27,10 @@ from .sweep import DENSITIES, Sweep, direction_calls, sweep
 
 _MOST_OPS_AT_FULL_EFFORT = 4
 _SURVEY_EFFORT = 0.03  # for more ops than that: about one turn for each path
+_CSR_CAVEAT = (
+    "The dense path's time includes making the CSR input dense, and storing a sparse result as CSR again.\n"
+    "So a gain here is not over an array that is already dense; for that, pass --storage dense.\n"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -134,7 +138,11 @@ def run(options: argparse.Namespace) -> None:
         raise UsageError("--key and --role describe the file of --input, which is missing")
     draw, bench, threads = options.plot and _drawer(options.plot), _Bench(options), get_num_threads()
     title = f"{bench.dtype}, {bench.storage} input, {counted(threads, 'thread')}"
-    heading = f"{title}; both paths are checked to agree\n" + (f"\n{bench.data}" if bench.data else "")
+    heading = f"{title}; both paths are checked to agree\n"
+    if bench.storage == "csr":
+        heading += _CSR_CAVEAT
+    if bench.data:
+        heading += f"\n{bench.data}"
     is_streamed = options.verbose and not options.json
     by_op: dict[str, list[Sweep]] = {}
     for number, name in enumerate(bench.selected, 1):

@@ -1,5 +1,7 @@
 """Errors, figures and progress messages. The last go to standard error, so that results can be piped."""
 
+import codecs
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +14,22 @@ THREAD_KERNELS = {
     kernel._function.__name__: kernel
     for kernel in (launcher.call_kernel, describing.describe_call, board.watch, board.join)
 }
+
+_ASCII_SPELLINGS = str.maketrans({"×": "x", "µ": "u"})
+
+
+def _spell_in_ascii(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    text = error.object[error.start : error.end].translate(_ASCII_SPELLINGS)
+    return text.encode("ascii", "backslashreplace").decode(), error.end
+
+
+def tolerate_any_encoding() -> None:
+    """Make output fall back on ASCII for a character that its encoding lacks, be it ours or in a file's name."""
+    codecs.register_error("sparsenn.ascii", _spell_in_ascii)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="sparsenn.ascii")
 
 
 class UsageError(Exception):

@@ -9,7 +9,7 @@ from .. import __version__
 from .._runtime.thread_count import set_num_threads
 from .._tools.calibrate import refit
 from . import arguments, bench, info, precompile
-from .console import UsageError, announcing_compilation, in_command_line_terms, progress
+from .console import UsageError, announcing_compilation, in_command_line_terms, progress, tolerate_any_encoding
 
 
 def _calibrate(options: argparse.Namespace) -> None:
@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    tolerate_any_encoding()
     options = _parser().parse_args(argv)
     if options.threads:
         set_num_threads(options.threads)

@@ -68,11 +68,10 @@ def _of_densities(sweeps: list[Sweep]) -> str:
     winners = [sweep for sweep in sweeps if _gains(sweep)]
     if not winners:
         return "The sparse path wins nowhere at these densities."
-    best = max(winners, key=lambda sweep: _best(sweep).advantage)
     text = f"The sparse path wins in {len(winners)} of these {len(sweeps)} calls"
     if crossovers := [sweep.crossover for sweep in winners if sweep.crossover is not None]:
         text += f", typically below {percent(statistics.median(crossovers))} nonzeros"
-    return f"{text}. It gains most in {best.op} ({_gain(best)} at {percent(_best(best).density)})."
+    return f"{text}."
 
 
 def _of_storages(sweeps: list[Sweep]) -> str:

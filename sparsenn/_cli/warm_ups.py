@@ -3,6 +3,7 @@
 To cover something that isn't an op, add a function of the dtype to `WARM_UPS`. Each is a job for one process.
 """
 
+import sys
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -83,7 +84,7 @@ def _narrow_layers(dtype: DType) -> None:
 
 
 def _transformer_layers(dtype: DType) -> None:
-    """Those of the README's encoder layer."""
+    """Those of a transformer encoder layer of width 256."""
     for inputs, outputs in ((256, 768), (256, 2048), (2048, 256)):
         _layer("linear", (256, inputs), (outputs, inputs), dtype)
 
@@ -119,10 +120,14 @@ def _point_layers(dtype: DType) -> None:
 
 
 def _frozen_models(dtype: DType) -> None:
-    if dtype == np.float32 and find_spec("torch"):
+    if dtype != np.float32 or not find_spec("torch"):
+        return
+    try:
         from ..torch._frozen.warm_up import run_every_step
-
-        run_every_step()
+    except ImportError as error:  # PyTorch is too old, which the other kernels don't mind
+        print(f"skipped the kernels of frozen models: {error}", file=sys.stderr)
+        return
+    run_every_step()
 
 
 WARM_UPS: list[Callable[[DType], None]] = [

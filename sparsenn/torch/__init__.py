@@ -11,6 +11,9 @@ try:
 except ImportError as error:
     raise ImportError("sparsenn.torch needs PyTorch; install sparsenn's torch extra, or torch itself") from error
 
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 13):
+    raise ImportError(f"sparsenn.torch needs PyTorch 2.13 or later, but {torch.__version__} is installed; upgrade it")
+
 from ._accelerate import accelerate
 from ._convolutions import conv1d, conv2d, conv3d
 from ._frozen.model import freeze

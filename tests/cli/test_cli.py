@@ -1,6 +1,7 @@
 """The command line."""
 
 import gzip
+import io
 import itertools
 import json
 import os
@@ -15,6 +16,7 @@ import scipy.sparse as sp
 
 import sparsenn
 from sparsenn._cli import holding, plain, precompile, sweep
+from sparsenn._cli.arguments import all_ops
 from sparsenn._cli.main import main
 from sparsenn._cli.summary import summarise
 from sparsenn._ops.sampling import generated
@@ -48,13 +50,51 @@ def test_every_op_in_both_directions(capsys, storage):
     report = bench(capsys, "--densities", "0,1%", "--storage", storage, "--threads", "3")
     assert (report["threads"], report["storage"]) == (3, storage)
     assert [result["op"] for result in report["results"]] == [
-        name + suffix for name in SPECS for suffix in ("", "_backward")
+        name + suffix for name in all_ops() for suffix in ("", "_backward")
     ]
     for result in report["results"]:
         assert [point["density"] for point in result["points"]] == [0, 0.01]
         assert all(
             min(point["seconds"].values()) > 0 and point["chosen"] in ("dense", "sparse") for point in result["points"]
         )
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "ascii"])
+def test_output_survives_an_encoding_that_lacks_its_characters(monkeypatch, encoding):
+    screen = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)
+    monkeypatch.setattr(sys, "stdout", screen)
+    monkeypatch.setattr("sparsenn._cli.info.cpu_name", lambda: "2× 中")
+    assert main(["info"]) == 0
+    assert rb"2x \u4e2d" in screen.buffer.getvalue()
+
+
+def test_an_old_pytorch_is_named_and_does_not_stop_compiling(tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '2.12.1+cpu'")
+    code = """
+        import sys
+        from sparsenn._cli import warm_ups
+        sys.stderr = sys.stdout
+        warm_ups._frozen_models(np.dtype(np.float32))
+        try:
+            import sparsenn.torch
+        except ImportError as error:
+            print(error)
+    """
+    skipped, refusal = python(code, cwd=tmp_path).splitlines()
+    assert refusal.startswith("sparsenn.torch needs PyTorch 2.13 or later, but 2.12.1+cpu is installed")
+    assert skipped == f"skipped the kernels of frozen models: {refusal}"
+
+
+def test_the_main_ops_come_first():
+    assert sorted(all_ops()) == sorted(SPECS)
+    assert all_ops()[0] == "max_pool1d"
+    assert all_ops()[6:10] == ["relu", "dropout", "softmax", "scaled_dot_product_attention"]
+
+
+@pytest.mark.parametrize("storage", ["csr", "dense"])
+def test_the_output_says_what_the_dense_path_includes(capsys, storage):
+    assert main(["bench", "relu", "--shape", "8,8", "--densities", "10%", "--storage", storage]) == 0
+    assert ("includes making the CSR input dense" in capsys.readouterr().out) == (storage == "csr")
 
 
 def test_the_table(capsys):
@@ -185,7 +225,7 @@ def test_several_ops_get_a_row_each_and_a_conclusion(capsys):
     command = ["bench", "relu", "dropout_backward", "--shape", "40,50", "--densities", "1%,1"]
     assert main(command) == 0
     brief = capsys.readouterr().out
-    assert [line.split()[0] for line in brief.splitlines()[3:6]] == ["op", "relu", "dropout"]
+    assert [line.split()[0] for line in brief.splitlines()[5:8]] == ["op", "relu", "dropout"]
     assert "The sparse path wins" in brief
     assert "density " not in brief
     assert main([*command, "--verbose"]) == 0
