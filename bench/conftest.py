@@ -17,7 +17,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "headline: a row that the README shows")
+    config.addinivalue_line("markers", "readme: a row that the README shows")
+    config.addinivalue_line("markers", "headline: one of the main rows of docs/benchmarks.md")
     config.addinivalue_line("markers", "inference: a whole model's inference, against the engines")
     config.option.benchmark_quiet = True  # its own table would show whole races, of all sides together
     config.stash[_RESULTS] = Results(is_saved=config.getoption("--publish", False))

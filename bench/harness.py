@@ -77,7 +77,7 @@ class Row:
     floor: float | None  # the least that the fastest peer's time over ours should be
     build: Callable[[], Sides]
     threads: int = 2
-    headline: bool = False
+    headline: bool = False  # docs/benchmarks.md shows it even if it wins
     infers: bool = False  # a whole model's inference, which must race the engines
 
 
@@ -194,10 +194,7 @@ def measure(row, rotates=True):
         start, foreign = time.perf_counter(), _foreign_seconds()
         turns = take_rounds(runners, _still_racing)
         foreign_cores = (_foreign_seconds() - foreign) / (time.perf_counter() - start)
-    rounds = len(turns["ours"])
-    ratios = {name: paired_ratio(turns[name], turns["ours"]) for name in sides.peers if len(turns[name]) == rounds}
-    peer = min(ratios, key=ratios.get)
     seconds = {name: statistics.median(times) for name, times in turns.items()}
-    record = {"peer": peer, "speed-up": ratios[peer], "seconds": seconds, "rounds": rounds, "inputs": len(copies)}
+    record = {"seconds": seconds, "rounds": len(turns["ours"]), "inputs": len(copies)}
     remarks = {"note": sides.note, "busy": foreign_cores > max(MOST_FOREIGN_CORES, os.cpu_count() - 2 * row.threads)}
     return record | {key: remark for key, remark in remarks.items() if remark}

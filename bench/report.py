@@ -11,10 +11,29 @@ from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 import tables
 from harness import Row
 from rows import MODEL_TABLES, all_captions, all_tables
-from store import all_cpus
+from store import all_cpus, forget
 
 ROOT = Path(__file__).parent.parent
-WORST_LOSSES, TRAINING_TABLES = 3, ("pretrained", "models")
+# What a user decides by. `pytest bench -m readme` measures them.
+README_ROWS = (
+    "linear, x is dense, 5% nonzero",
+    "pool 2×2, X as 1% CSR",
+    "ResNet-50, frozen, one image",
+    "ViT-base, frozen, one image",
+    "MiniLM, frozen, 1 × 12 tokens",
+    "MiniLM, frozen, 32 padded sentences, which the peers sort into 4 batches",
+    "MiniLM pruned by 95%, frozen, 8 × 24 tokens",
+    "MiniLM, training",
+    "point-cloud U-Net, 77,000 sites, inference",
+    "five layers of width 16, one sample",
+)
+README_SHARE = 0.7  # of the most README rows that any CPU has, from which a newer CPU takes the table over
+TRAINING_TABLES = ("pretrained", "models")
+TITLES = {"points": "Point clouds", "onnx": "ONNX"}  # of the tables whose name isn't their title
+MEMORY_CAPTION = (
+    "How much one step or call grows the process's peak resident size, after a warm-up at a smaller size.\n"
+    "In the transformer step, only the attention is sparsenn's."
+)
 # The tables that aren't races of declared rows: how each is written, and its caption.
 STUDIES = {
     "density": (
@@ -115,31 +134,39 @@ def _with_study(cpus, name):
     return [cpu for cpu in cpus if name in cpu["tables"] and len(cpu["tables"][name]) == most]
 
 
-def _page(cpus):
-    """What a user decides by, and every loss."""
-    measured, names = list(_measured(cpus)), [cpu["name"] for cpu in cpus]
-    inference = [(each.row, record) for each in measured if each.row.infers for record in each.records.values()]
-    raced = [(row, record) for row, record in inference if record["seconds"].keys() >= tables.ENGINES.keys()]
-    raced_names = {row.name for row, _ in raced}
-    shown = [race for race in inference if race in raced or race[0].name not in raced_names or tables.is_loss(race[1])]
-    training = [each for each in measured if each.table in TRAINING_TABLES and not each.row.infers]
-    points = [each for each in measured if each.table == "points"]
-    ops = [each for each in measured if not each.is_model]
+def _by_cpu(cpus, subject, chosen):
+    columns = [cpu["name"] for cpu in cpus if any(cpu["name"] in each.records for each in chosen)]
+    return tables.by_cpu(subject, columns, {each.row.name: each.records for each in chosen})
+
+
+def _model_sections(cpus, measured):
+    inference = [each for each in measured if each.row.infers]
+    remarked = [each.latest for each in inference if not tables.is_memory_note(each.latest[1])]
+    races = [(each.row, record) for each in inference for record in each.records.values()]
+    parts = ["## Inference", tables.inference(races), tables.notes(remarked)]
+
+    others = [each for each in measured if each.is_model and not each.row.infers]
+    parts += ["## Training", _by_cpu(cpus, "model", [each for each in others if each.table in TRAINING_TABLES])]
+    for name in dict.fromkeys(each.table for each in others if each.table not in TRAINING_TABLES):
+        parts += [f"## {TITLES.get(name, name.capitalize())}", all_captions().get(name)]
+        parts += [_by_cpu(cpus, "case", [each for each in others if each.table == name])]
+        for cpu in _with_study(cpus, "growth")[:1] if name == "points" else []:
+            parts += [f"{STUDIES['growth'][1]} On {cpu['name']}:", tables.growth(cpu["tables"]["growth"])]
+
+    with_memory = [each.latest for each in measured if tables.is_memory_note(each.latest[1])]
+    return [*parts, "## Memory", MEMORY_CAPTION, tables.memory(with_memory)]
+
+
+def _op_sections(cpus, measured):
+    ops = [each for each in measured if not each.is_model and not each.row.infers]
     losses = [each for each in ops if any(map(tables.is_loss, each.records.values()))]
-
-    def by_cpu(subject, chosen):
-        columns = [name for name in names if any(name in each.records for each in chosen)]
-        return tables.by_cpu(subject, columns, {each.row.name: each.records for each in chosen})
-
-    parts = [_hardware(cpus), "## Inference", tables.inference(shown)]
-    parts += ["## Training", by_cpu("model", training)]
-    parts += ["## Point clouds", all_captions()["points"], by_cpu("case", points)]
-    for cpu in _with_study(cpus, "growth")[:1]:
-        parts += [f"{STUDIES['growth'][1]} On {cpu['name']}:", tables.growth(cpu["tables"]["growth"])]
-    parts += ["## Memory", tables.notes(each.latest for each in measured if each.is_model)]
-    parts += ["## Ops", by_cpu("op", [each for each in ops if each.row.headline])]
+    parts = ["## Ops", _by_cpu(cpus, "op", [each for each in ops if each.row.headline])]
     parts += ["## Losses", "Each op row that loses on any CPU. The models' losses are marked above."]
-    parts += [by_cpu("op", losses), "## Density", STUDIES["density"][1]]
+    return [*parts, _by_cpu(cpus, "op", losses)]
+
+
+def _study_sections(cpus):
+    parts = ["## Density", STUDIES["density"][1]]
     for cpu in _with_study(cpus, "density"):
         parts += [f"On {cpu['name']}:", tables.density(cpu["tables"]["density"])]
     regrets = {cpu["name"]: cpu["tables"]["the dispatcher"] for cpu in cpus if "the dispatcher" in cpu["tables"]}
@@ -147,26 +174,34 @@ def _page(cpus):
     for cpu in _with_study(cpus, "first calls")[:1]:
         parts += ["## First calls", f"{STUDIES['first calls'][1]} On {cpu['name']}:"]
         parts += [tables.first_calls(cpu["tables"]["first calls"])]
-    return "\n\n".join(parts)
+    return parts
+
+
+def _page(cpus):
+    """What a user decides by, and every loss."""
+    measured = list(_measured(cpus))
+    parts = [_hardware(cpus), *_model_sections(cpus, measured), *_op_sections(cpus, measured), *_study_sections(cpus)]
+    return "\n\n".join(filter(None, parts))
 
 
 def _headline(cpus):
-    """Each row as it was last measured, on whichever CPU."""
+    """The README's rows and the worst loss, all on the latest CPU that has most of those rows."""
     measured = list(_measured(cpus))
-    races = [each.latest for each in measured]
-    losses = sorted((race for race in races if tables.is_loss(race[1])), key=lambda race: race[1]["speed-up"])
-    chosen = [each for each in measured if each.row.headline]
-    parts = [
-        tables.inference([each.latest for each in chosen if each.row.infers]),
-        tables.in_brief(
-            "training", [each.latest for each in chosen if each.table in TRAINING_TABLES and not each.row.infers]
-        ),
-        tables.in_brief("point clouds", [each.latest for each in chosen if each.table == "points"]),
-        tables.in_brief("op", [each.latest for each in chosen if not each.is_model]),
-        tables.in_brief("worst losses", losses[:WORST_LOSSES]),
-        f"Of the {len(races)} rows that have a peer, sparsenn loses {len(losses)}. Each is shown as last measured.",
-    ]
-    return "\n\n".join(parts)
+    by_name = {each.row.name: each for each in measured}
+    wanted = [by_name[name] for name in README_ROWS if name in by_name]
+    counts = {cpu["name"]: sum(cpu["name"] in each.records for each in wanted) for cpu in cpus}
+    cpu = next(cpu for cpu in cpus if counts[cpu["name"]] >= README_SHARE * max(counts.values()))
+
+    def races_of(chosen):
+        return [(each.row, each.records[cpu["name"]]) for each in chosen if cpu["name"] in each.records]
+
+    shown = races_of(wanted)
+    worst = min(races_of(measured), key=lambda race: tables.speed_up(race[1]))
+    if tables.is_loss(worst[1]) and worst not in shown:
+        shown.append(worst)
+    losses = sum(tables.is_loss(each.latest[1]) for each in measured)
+    tally = f"Of the {len(measured)} stored rows that have a peer, each as last measured, sparsenn loses {losses}."
+    return f"{tables.in_brief(shown)}\n\nOn {_machine(cpu)[0]}. {tally}"
 
 
 def _draw_density(cpu, path):
@@ -176,7 +211,8 @@ def _draw_density(cpu, path):
     for axes, (op, curves) in zip(panels, ops.items(), strict=True):
         for storage, curve in curves.items():
             style = {"color": "#d55e00", "marker": "s"} if storage == "CSR" else {"color": "#0072b2", "marker": "o"}
-            axes.plot(list(curve), [each["speed-up"] for each in curve.values()], label=f"x held as {storage}", **style)
+            speed_ups = [tables.speed_up(record) for record in curve.values()]
+            axes.plot(list(curve), speed_ups, label=f"x held as {storage}", **style)
         axes.axhline(1, color="black", linewidth=0.9, label="the fastest peer")
         axes.set(title=op, xscale="log", yscale="log", xlabel="nonzero share of x")
         axes.set_xticks([0.01, 0.03, 0.1, 0.3, 1])
@@ -211,7 +247,16 @@ def publish():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--publish", action="store_true")
-    if parser.parse_args().publish:
+    parser.add_argument(
+        "--forget",
+        nargs=2,
+        metavar=("REGEX", "COMMIT"),
+        help="first delete the results whose 'table: name' matches, and that were measured before that commit",
+    )
+    options = parser.parse_args()
+    if options.forget:
+        forget(*options.forget)
+    if options.publish or options.forget:
         publish()
     else:
         print(everything(all_cpus()))

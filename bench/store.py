@@ -44,6 +44,30 @@ def _read(path):
     return json.loads(path.read_text("utf-8"))
 
 
+def _write(path, stored):
+    """Save a CPU's results without its empty tables and unused runs. A file with no result is deleted."""
+    stored["tables"] = {name: records for name, records in stored["tables"].items() if records}
+    in_use = {each["run"] for records in stored["tables"].values() for each in records.values()}
+    stored["runs"] = {key: each for key, each in stored["runs"].items() if key in in_use}
+    if not in_use:
+        path.unlink()
+        return
+    FOLDER.mkdir(exist_ok=True)
+    path.write_text(json.dumps(stored, indent=1, ensure_ascii=False) + "\n", "utf-8")
+
+
+def forget(pattern, commit):
+    """Delete, on every CPU, the results whose 'table: name' matches and whose code is older than `commit`."""
+    earlier = {each[:7] for each in _git("rev-list", commit).split()[1:]}
+    for path in FOLDER.glob("*.json"):
+        stored = _read(path)
+        for table, records in stored["tables"].items():
+            for name, record in list(records.items()):
+                if re.search(pattern, f"{table}: {name}") and stored["runs"][record["run"]]["commit"][:7] in earlier:
+                    del records[name]
+        _write(path, stored)
+
+
 def all_cpus():
     """The one that was measured last comes first. Each has a short `name`."""
     cpus = [_read(path) for path in sorted(FOLDER.glob("*.json"))]
@@ -75,7 +99,4 @@ class Results:
         run = f"{self._run['commit']} {self._run['date']}"
         stored["runs"][run] = self._run
         stored["tables"].setdefault(table, {})[name] = record | {"run": run}
-        in_use = {each["run"] for records in stored["tables"].values() for each in records.values()}
-        stored["runs"] = {key: each for key, each in stored["runs"].items() if key in in_use}
-        FOLDER.mkdir(exist_ok=True)
-        self.path.write_text(json.dumps(stored, indent=1, ensure_ascii=False) + "\n", "utf-8")
+        _write(self.path, stored)

@@ -1,8 +1,11 @@
 """Markdown tables from stored records. A race is a declared row with its record."""
 
+import re
+
 from engines import ENGINES
 
 DISPATCH_TARGET = 1.15
+_MEMORY_NOTE = re.compile(r"grows the process by (\d+ MiB).*, and by (\d+ MiB)")
 
 
 def table(header, rows):
@@ -20,17 +23,28 @@ def times(ratio):
     return f"{ratio:.2f}×" if ratio < 10 else f"{ratio:.0f}×"
 
 
+def fastest_peer(record):
+    peers = {side: seconds for side, seconds in record["seconds"].items() if side not in ("ours", "limit")}
+    return min(peers, key=peers.get)
+
+
+def speed_up(record):
+    """The fastest peer's time over ours, each rounded as it is shown, so that a reader's division agrees."""
+    theirs, ours = (float(f"{record['seconds'][side]:.3g}") for side in (fastest_peer(record), "ours"))
+    return theirs / ours
+
+
 def has_real_peer(record):
-    return not record["peer"].startswith("our ")
+    return not fastest_peer(record).startswith("our ")
 
 
 def is_loss(record):
-    return has_real_peer(record) and round(record["speed-up"], 2) < 1
+    return has_real_peer(record) and round(speed_up(record), 2) < 1
 
 
 def _verdict(record):
     remarks = {" (loss)": is_loss(record), " (busy machine)": "busy" in record}
-    return times(record["speed-up"]) + "".join(remark for remark, applies in remarks.items() if applies)
+    return times(speed_up(record)) + "".join(remark for remark, applies in remarks.items() if applies)
 
 
 def _beside_target(target, is_missed):
@@ -38,23 +52,23 @@ def _beside_target(target, is_missed):
 
 
 def _floor(row, record):
-    return "" if row.floor is None else _beside_target(f"{row.floor:g}×", round(record["speed-up"], 2) < row.floor)
+    return "" if row.floor is None else _beside_target(f"{row.floor:g}×", round(speed_up(record), 2) < row.floor)
 
 
-def _peer(record):
-    """It is called the fastest only if others were raced."""
-    name = record["peer"].replace("PyTorch", "eager PyTorch") if has_real_peer(record) else record["peer"]
-    count = len(record["seconds"].keys() - {"ours", "limit"})
-    return f"{name}, fastest of {count}" if count > 1 else name
+def _peer_name(record):
+    name = fastest_peer(record)
+    return name.replace("PyTorch", "eager PyTorch") if has_real_peer(record) else name
 
 
-def in_brief(subject, races):
-    """The races' records must name their `cpu`."""
-    rows = [
-        (row.name, duration(record["seconds"]["ours"]), _peer(record), _verdict(record), record["cpu"])
-        for row, record in races
-    ]
-    return table((subject, "time", "against", "speed-up", "CPU"), rows)
+def in_brief(races):
+    """Our time, the fastest peer's, and their ratio."""
+
+    def cells(row, record):
+        ours = duration(record["seconds"]["ours"])
+        theirs = duration(record["seconds"][fastest_peer(record)])
+        return row.name, ours, theirs, _peer_name(record), _verdict(record)
+
+    return table(("case", "sparsenn", "fastest peer", "which is", "speed-up"), [cells(*race) for race in races])
 
 
 def inference(races):
@@ -62,7 +76,7 @@ def inference(races):
 
     def cells(row, record):
         seconds = [duration(record["seconds"].get(side)) or "not raced" for side in ("ours", "PyTorch", *ENGINES)]
-        return row.name, *seconds, f"{_verdict(record)} over {record['peer']}", record["cpu"]
+        return row.name, *seconds, f"{_verdict(record)} over {fastest_peer(record)}", record["cpu"]
 
     header = ("inference", "sparsenn", "eager PyTorch", *ENGINES, "speed-up", "CPU")
     return table(header, [cells(*race) for race in races])
@@ -72,21 +86,32 @@ def by_cpu(subject, cpus, records_by_row):
     """A column for each CPU. A row's records are by the CPU's name."""
 
     def cell(record):
-        return f"{_verdict(record)} over {record['peer']}" if record else ""
+        return f"{_verdict(record)} over {fastest_peer(record)}" if record else ""
 
     rows = [(name, *[cell(records.get(cpu)) for cpu in cpus]) for name, records in records_by_row.items()]
     return table((subject, *cpus), rows)
+
+
+def is_memory_note(record):
+    return bool(_MEMORY_NOTE.search(record.get("note", "")))
 
 
 def notes(races):
     return "\n".join(f"- {record['note']}" for _, record in races if "note" in record)
 
 
+def memory(races):
+    """The figures in the races' notes on memory. The records must name their `cpu`."""
+    rows = [(row.name, *_MEMORY_NOTE.search(record["note"]).groups(), record["cpu"]) for row, record in races]
+    return table(("case", "sparsenn", "eager PyTorch", "CPU"), rows)
+
+
 def in_full(races):
     def cells(row, record):
         seconds = record["seconds"]
         others = ", ".join(f"{side} {duration(each)}" for side, each in seconds.items() if side != "ours")
-        return row.name, duration(seconds["ours"]), others, record["peer"], _verdict(record), _floor(row, record)
+        ours = duration(seconds["ours"])
+        return row.name, ours, others, fastest_peer(record), _verdict(record), _floor(row, record)
 
     header = ("case", "ours", "the others", "against", "speed-up", "floor")
     return f"{table(header, [cells(*race) for race in races])}\n\n{notes(races)}".strip()

@@ -3,11 +3,12 @@
 import pytest
 
 from harness import checked_sides, measure, on_threads
+from report import README_ROWS
 from rows import MODEL_TABLES, all_tables
 
 
 def _case(table, row):
-    kinds = {"headline": row.headline, "inference": row.infers}
+    kinds = {"readme": row.name in README_ROWS, "headline": row.headline, "inference": row.infers}
     marks = [getattr(pytest.mark, kind) for kind, applies in kinds.items() if applies]
     return pytest.param(table, row, id=f"{table}: {row.name}", marks=marks)
 
