@@ -26,10 +26,16 @@ def snippets(page, language):
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page, "python")], ids=lambda page: page.name)
 def test_python_snippets(page):
     namespace = {}
+    missing = set()
     for code in snippets(page, "python"):
-        if all(importlib.util.find_spec(name) for name in OPTIONAL if re.search(rf"import .*\b{name}\b", code)):
+        needed = [name for name in OPTIONAL if re.search(rf"(import .*|from )\b{name}\b", code)]
+        absent = {name for name in needed if not importlib.util.find_spec(name)}
+        if not absent:
             exec(code, namespace)
-    assert "sparsenn" in namespace or pytest.skip("needs an extra")
+        missing |= absent
+    if missing:
+        pytest.skip(f"some snippets need {', '.join(sorted(missing))}")
+    assert "sparsenn" in namespace
 
 
 COMMANDS = [

@@ -6,13 +6,14 @@ settings. `copy.copy` and `nn.DataParallel` both look their method up on the ins
 
 import copy
 import sys
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import nn
 
-from .forwards import IN_CHARGE
+from .forwards import IN_CHARGE, Forward
 
 SCRIPTING_HOOK = "__prepare_scriptable__"
 
@@ -21,7 +22,7 @@ def _rebind(twin: nn.Module, original: nn.Module) -> nn.Module:
     """Point what `accelerate` added at `twin`, a shallow copy of `original`."""
     own = vars(twin)
     stand_in = own.pop(IN_CHARGE, None)
-    if stand_in is not None and own.get("forward") is stand_in:
+    if isinstance(stand_in, Forward) and own.get("forward") is stand_in:
         own["forward"] = stand_in.for_module(twin)
     for name in (SCRIPTING_HOOK, *_OVERRIDES):
         hook = own.get(name)
@@ -44,10 +45,10 @@ def _replicate(module: nn.Module) -> nn.Module:
     return _rebind(replica, module)
 
 
-_OVERRIDES = {"__reduce_ex__": _reduce_ex, "_replicate_for_data_parallel": _replicate}
+_OVERRIDES: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduce_ex, "_replicate_for_data_parallel": _replicate}
 
 
-def _is_ours(hook: Any) -> bool:
+def _is_ours(hook: Any) -> TypeGuard[partial[Any]]:
     return isinstance(hook, partial) and str(getattr(hook.func, "__module__", "")).startswith(str(__package__))
 
 
