@@ -11,7 +11,7 @@ from .lang.memory import CACHE_LINE, lanes_of, load, load_first, load_like, pref
 from .lang.staging import primitive
 from .lang.values import Pointer, Vector, as_vector
 from .lang.vector import lane_count, minimum, multiply_add, sums_of
-from .products.panels import in_register
+from .products.register_tile import in_register
 from .tiles import Tile, zero_tile
 
 Table = tuple[Pointer, int]

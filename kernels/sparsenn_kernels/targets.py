@@ -7,8 +7,8 @@ from .lang import target
 
 class Tuning(NamedTuple):
     registers: int  # vector registers
-    tile_rows: int  # a dense product's register tile, which with its operands fills the registers
-    tile_registers: int
+    tile_rows: int  # mr of a dense product's register tile, which with its operands fills the registers
+    tile_registers: int  # its nr, in registers
     skip_registers: int  # the sums that a zero-skipping product holds
     panel_bytes: int  # what stays in the first-level cache beside the data that streams past it
     block_bytes: int  # the same for the second level

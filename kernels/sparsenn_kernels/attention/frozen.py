@@ -14,8 +14,10 @@ from ..lang.jit import helper, inlined
 from ..lang.memory import address_of, cast, int_scratch, lanes_of, load, load_first, lowest, splat, store
 from ..lang.values import Pointer
 from ..lang.vector import first_lanes, max_of, maximum, minimum, multiply_add, quotient, select, sum_of
-from ..products.lists import LIST_CELLS, MAX_LIST_LENGTH, SHORT_TILE, Pace, entry_step, list_all
-from ..products.panels import SPARE_ROWS, Depth
+from ..products.lists import LIST_CAPACITY, MAX_LIST_LENGTH, entry_step, list_every_input, microkernel_for
+from ..products.panels import Segments
+from ..products.prefetch import PrefetchSchedule
+from ..products.register_tile import SPARE_ROWS
 from ..products.strided import Strided, copy_matrix, flipped, from_cell
 from ..routines import call
 from ..runs import fill, load_upto, store_upto
@@ -73,9 +75,10 @@ def _padded(sizes: Sizes, count: int) -> int:
 
 
 def workspace(sizes: Sizes, dtype: np.dtype[Any]) -> tuple[tuple[int, np.dtype[Any]], ...]:
-    keys, values = _padded(sizes, sizes.keys), _padded(sizes, sizes.value_width)
+    keys = _padded(sizes, sizes.keys)
+    values = _padded(sizes, sizes.value_width)
     cells = keys * (sizes.width + values) + (sizes.band + 1) * (keys + sizes.strip) + sizes.band * (values + 1)
-    return (cells, dtype), (2 * LIST_CELLS, np.dtype(np.int32))
+    return (cells, dtype), (2 * LIST_CAPACITY, np.dtype(np.int32))
 
 
 @inlined
@@ -108,9 +111,11 @@ class _Panels(NamedTuple):
 
 @inlined
 def _new_panels(cells: Pointer, sizes: Sizes, depth: int, columns: int, inputs: Pointer) -> _Panels:
-    pitch, segment = _strip_width(cells, sizes, columns), int_scratch(2)
-    segment[0], segment[1] = 0, minimum(depth, MAX_LIST_LENGTH)
-    list_all(inputs, Depth(segment, 1), entry_step(address_of(cells + pitch) - address_of(cells)))
+    pitch = _strip_width(cells, sizes, columns)
+    segment = int_scratch(2)
+    segment[0] = 0
+    segment[1] = minimum(depth, MAX_LIST_LENGTH)
+    list_every_input(inputs, Segments(segment, 1), entry_step(address_of(cells + pitch) - address_of(cells)))
     return _Panels(cells, pitch, inputs)
 
 
@@ -125,26 +130,41 @@ def _pack(panels: _Panels, matrix: Strided, depth: int, columns: int) -> None:
 
 @helper
 def _multiply(left: Strided, panels: _Panels, sums: Strided, shape: Any, sizes: Sizes, loops: Pointer) -> None:
-    """`shape` is the rows, the depth and the columns to multiply, and then the depth that is packed."""
-    (rows, depth, columns, packed_depth), starts = shape, int_scratch(SPARE_ROWS)
-    pace = Pace(starts, 0, 0, 0)  # there is nothing to ask for ahead
+    """Write `left @ panels` to `sums`. `shape` is the (rows, depth, columns) to multiply, and the depth as packed."""
+    rows, depth, columns, packed_depth = shape
+    starts = int_scratch(SPARE_ROWS)
+    no_prefetches = PrefetchSchedule(addresses=starts, length=0, period=0, burst=0)
     for column in range(0, columns, panels.pitch):
-        loop = loops + 2 * quotient(_strip_width(sums.data, sizes, columns - column), lanes_of(sums.data))
+        width = minimum(columns - column, sizes.strip)
         for start in range(0, depth, MAX_LIST_LENGTH):
-            panel, count = (
-                panels.cells + (column * packed_depth + start * panels.pitch),
-                minimum(depth - start, MAX_LIST_LENGTH),
-            )
+            inputs = left.data + start
+            count = minimum(depth - start, MAX_LIST_LENGTH)
+            panel = panels.cells + (column * packed_depth + start * panels.pitch)
             for row in range(0, rows, sizes.height):
                 for index in range(sizes.height):
                     starts[index] = minimum(row + index, rows - 1) * left.row_stride
-                address, to = loop[1 if rows - row <= SHORT_TILE else 0], from_cell(sums, row, column).data
-                call(address, left.data + start, starts, panels.inputs, count, panel, to, sums.row_stride, start, pace)
+                microkernel = microkernel_for(loops, inputs, rows - row, width)
+                tile = from_cell(sums, row, column).data
+                call(
+                    microkernel,
+                    inputs,
+                    starts,
+                    panels.inputs,
+                    count,
+                    panel,
+                    tile,
+                    sums.row_stride,
+                    start > 0,
+                    no_prefetches,
+                )
 
 
 @helper
 def _read_masks(added: Pointer, masks: Masks, sample: int, head: int, query: int, keys: int, picks: Any) -> None:
-    """What one query's scores get. `picks` is its sample's positions, whether they are read, and else the first."""
+    """Write what the masks add to one query's scores.
+
+    `picks` is the positions of the sample's kept tokens, whether those have gaps, and the first of them.
+    """
     positions, has_gaps, first = picks
     allowed = from_cell(_matrix(masks.allowed, sample, head), query, first)
     bias = from_cell(_matrix(masks.bias, sample, head), query, first)
@@ -166,9 +186,15 @@ def _read_masks(added: Pointer, masks: Masks, sample: int, head: int, query: int
 
 @inlined
 def _to_weights(scores: Pointer, added: Pointer, scale: float, keys: int, all_keys: int) -> Any:
-    """Returns the inverse of their sum. Past `keys` they are 0, and so they all are if no key takes part."""
-    lanes, floor = lanes_of(scores), splat(scores, lowest(scores))
-    whole, peak, total = keys & -lanes, floor, splat(scores, 0)
+    """Turn a row of scores into the numerators of its softmax, and return the inverse of their sum.
+
+    Past `keys` they are 0, and so they all are if no key takes part.
+    """
+    lanes = lanes_of(scores)
+    floor = splat(scores, lowest(scores))
+    whole = keys & -lanes
+    peak = floor
+    total = splat(scores, 0)
     for at in range(0, whole, lanes):
         score = multiply_add(load(scores + at), scale, load(added + at))
         store(scores + at, score)
@@ -201,11 +227,16 @@ def attend_frozen(
     first: int,
     last: int,
 ) -> None:
-    """`stacks` are the query, the key, the value and the result. The range is of (sample, head, band of queries)."""
+    """Attend for jobs [first, last), numbered by (sample, head, band of queries).
+
+    `stacks` are the query, the key, the value and the result.
+    """
     query, key, value, result = stacks
-    room, value_room, lanes = _padded(sizes, sizes.keys), _padded(sizes, sizes.value_width), lanes_of(work)
+    room = _padded(sizes, sizes.keys)
+    value_room = _padded(sizes, sizes.value_width)
+    lanes = lanes_of(work)
     key_panels = _new_panels(work, sizes, sizes.width, sizes.keys, inputs)
-    value_panels = _new_panels(work + room * sizes.width, sizes, sizes.keys, sizes.value_width, inputs + LIST_CELLS)
+    value_panels = _new_panels(work + room * sizes.width, sizes, sizes.keys, sizes.value_width, inputs + LIST_CAPACITY)
     scores = Strided(value_panels.cells + room * value_room, room + lanes, 1)
     added = scores.data + sizes.band * (room + sizes.strip)
     sums = Strided(added + (room + sizes.strip), value_room, 1)
@@ -216,11 +247,16 @@ def attend_frozen(
 
     for number in range(first, last):
         sample, head, band = unravel(number, sizes.heads, quotient(sizes.queries + sizes.band - 1, sizes.band))
-        queries, keys, positions, origin, has_gaps = sizes.queries, sizes.keys, tokens.positions, 0, False
+        queries = sizes.queries
+        keys = sizes.keys
+        positions = tokens.positions
+        origin = 0
+        has_gaps = False
         if tokens.are_packed:
             queries = keys = tokens.starts[sample + 1] - tokens.starts[sample]
             positions += tokens.starts[sample]
-            origin, has_gaps = positions[0], positions[keys - 1] - positions[0] >= keys
+            origin = positions[0]
+            has_gaps = positions[keys - 1] - positions[0] >= keys
         top = band * sizes.band
         if top >= queries:
             continue

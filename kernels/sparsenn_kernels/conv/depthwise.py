@@ -7,9 +7,9 @@ from ..lang.memory import lanes_of, load, splat, store
 from ..lang.staging import primitive
 from ..lang.values import Pointer, Vector
 from ..lang.vector import minimum, multiply_add, quotient
-from ..products.ahead import MOST_AHEAD, Ahead, fetch, pace
 from ..products.epilogue import Epilogue
-from ..products.panels import SPARE_ROWS
+from ..products.prefetch import QUEUE_CAPACITY, PrefetchQueue, prefetch_rate, prefetch_step
+from ..products.register_tile import SPARE_ROWS
 from ..products.strided import Strided, copy_matrix
 from ..runs import fill
 from ..runtime.launch import range_kernel
@@ -21,7 +21,7 @@ from .geometry import (
     taps_of,
     windows_in,
 )
-from .tiles import and_source, and_target, deliver, list_windows, load_target, stage_source
+from .tiles import enqueue_source, enqueue_target, finish_tile, list_windows, load_target, stage_source
 
 Column = tuple[Vector, ...]  # a register for each of SPARE_ROWS windows
 
@@ -38,9 +38,9 @@ class Blocks(NamedTuple):
 
 
 def workspace(gather: Gather, blocks: Blocks) -> tuple[int, int]:
-    """Elements and int64s."""
+    """Return the sizes of the kernels' `work` and `tables`."""
     rows = blocks.windows + SPARE_ROWS + taps_of(gather)
-    return blocks.staged + (rows + 1) * gather.width.pitch, rows + MOST_AHEAD
+    return blocks.staged + (rows + 1) * gather.width.pitch, rows + QUEUE_CAPACITY
 
 
 @primitive
@@ -71,7 +71,7 @@ def _across_groups(gather: Gather, weight: Pointer, channel: int, tap: int) -> S
 
 @inlined
 def _load_weights(held: Pointer, gather: Gather, weight: Pointer, channel: int, channels: int, pitch: int) -> None:
-    """(taps, pitch)."""
+    """Copy the weights of some channels to `held`, as (taps, pitch)."""
     if channels < pitch:
         fill(held, taps_of(gather) * pitch, 0)
     for tap in range(taps_of(gather)):
@@ -91,44 +91,49 @@ def gather_depthwise(
     first: int,
     last: int,
 ) -> None:
-    """The range is of (block, tile)."""
-    pitch, taps = gather.width.pitch, taps_of(gather)
-    staged, weights = work, work + blocks.staged
+    """Compute jobs [first, last), numbered by (block of channels, tile)."""
+    pitch = gather.width.pitch
+    taps = taps_of(gather)
+    staged = work
+    weights = work + blocks.staged
     sums = weights + taps * pitch
-    offsets, starts = tables, tables + taps
+    offsets = tables
+    starts = tables + taps
     addresses = starts + (blocks.windows + SPARE_ROWS)
     for tap in range(taps):
         offsets[tap] = tap_offset(gather, tap)
 
     for number in range(first, last):
         block = quotient(number, blocks.tiles)
-        index, channel = number - block * blocks.tiles, block * pitch
-        tile, channels = numbered_tile(gather, index), minimum(gather.channels.groups - channel, pitch)
+        index = number - block * blocks.tiles
+        channel = block * pitch
+        tile = numbered_tile(gather, index)
+        channels = minimum(gather.channels.groups - channel, pitch)
         if index == 0 or number == first:
             _load_weights(weights, gather, weight, channel, channels, pitch)
         stage_source(gather, tile, source, channel, channels, staged)
         list_windows(gather, tile, starts)
         fill(starts + windows_in(tile), SPARE_ROWS, 0)
-        ahead = and_target(Ahead(addresses, 0), gather, tile, target, channel, channels)
+        queue = enqueue_target(PrefetchQueue(addresses, 0), gather, tile, target, channel, channels)
         if index + 1 < blocks.tiles:
-            ahead = and_source(ahead, gather, numbered_tile(gather, index + 1), source, channel, channels)
+            queue = enqueue_source(queue, gather, numbered_tile(gather, index + 1), source, channel, channels)
 
         steps = quotient(windows_in(tile) + SPARE_ROWS - 1, SPARE_ROWS)
-        rate = pace(ahead, steps)
+        rate = prefetch_rate(queue, steps)
         for step in range(steps):
-            fetch(ahead, rate, step)
+            prefetch_step(queue, rate, step)
             windows = _windows(staged, starts + step * SPARE_ROWS)
             for at in range(0, channels, lanes_of(work)):
                 column = _repeated(splat(work, 0))
                 for tap in range(taps):
                     column = _plus_tap(column, windows, offsets[tap] + at, load(weights + (tap * pitch + at)))
                 _store_column(sums + (step * SPARE_ROWS * pitch + at), pitch, column)
-        deliver(gather, tile, epilogue, target, channel, channels, Strided(sums, pitch, 1), 0)
+        finish_tile(gather, tile, epilogue, target, channel, channels, Strided(sums, pitch, 1), 0)
 
 
 @inlined
 def _add_products(sums: Pointer, cells: Pointer, starts: Pointer, held: Pointer, pitch: int, count: int) -> None:
-    """For two registers of groups. Alternate windows add to two sums, to hide the latency of one."""
+    """Add one tap's gradient for two registers of groups. Windows alternate between two sums, to hide latency."""
     even = odd = splat(sums, 0, 2)
     for window in range(count):
         even, odd = odd, multiply_add(load(cells + starts[window], 2), load(held + window * pitch, 2), even)
@@ -147,10 +152,13 @@ def weigh_depthwise(
     first: int,
     last: int,
 ) -> None:
-    """The weight's gradient. The range is of (part, block), and each part has a result of its own."""
-    pitch, taps = gather.width.pitch, taps_of(gather)
-    staged, sums = work, work + blocks.staged
-    held, starts = sums + taps * pitch, tables
+    """Compute the weight's gradient. The range is of (part, block), and each part has a result of its own."""
+    pitch = gather.width.pitch
+    taps = taps_of(gather)
+    staged = work
+    sums = work + blocks.staged
+    held = sums + taps * pitch
+    starts = tables
     for number in range(first, last):
         part = quotient(number, blocks.number)
         channel = (number - part * blocks.number) * pitch

@@ -17,7 +17,7 @@ from ..runs import fill
 from ..runtime.launch import range_kernel
 from ..windows import unravel
 from .geometry import Gather, Tile, Track, tap_weights, taps_of, windows_in
-from .tiles import deliver, load_target
+from .tiles import finish_tile, load_target
 
 
 class Sample(NamedTuple):
@@ -35,7 +35,7 @@ def _whole(gather: Gather, image: int) -> Tile:
 
 @inlined
 def _window(track: Track, coordinate: int, tap: int) -> int:
-    """The one whose tap reads this cell, or -1."""
+    """Return the window whose tap reads this cell, or -1."""
     reach = coordinate + track.before - tap * track.dilation
     window = reach if track.stride == 1 else quotient(maximum(reach, 0), track.stride)
     return window if reach >= 0 and window * track.stride == reach and window < track.windows else -1
@@ -52,18 +52,22 @@ def _add_scaled(sums: Pointer, value: Any, factors: Pointer, count: int) -> None
 def _meet_windows(
     gather: Gather, sample: Sample, position: int, value: Any, held: Pointer, weights: Pointer, weighs: bool
 ) -> None:
-    """`held` is (groups, windows, pitch), and `weights` (groups, strips, taps, inputs, a strip's width).
+    """Add one entry's products to `held`, or for the weight's gradient (`weighs`), to `weights`.
 
-    It adds to `held`, or if it `weighs`, to `weights`.
+    `held` is (groups, windows, pitch), and `weights` (groups, strips, taps, inputs, a strip's width).
     """
-    depth, height, width, channels = gather.depth, gather.height, gather.width, gather.channels
+    depth = gather.depth
+    height = gather.height
+    width = gather.width
+    channels = gather.channels
     inner = channels.groups * channels.inputs if sample.channels_last else depth.size * height.size * width.size
     outer = quotient(position, inner)
     cell, channel = (outer, position - outer * inner) if sample.channels_last else (position - outer * inner, outer)
     layer, line, column = unravel(cell, height.size, width.size)
     group = 0 if channels.groups == 1 else quotient(channel, channels.inputs)
     held += group * depth.windows * height.windows * width.windows * sample.pitch
-    all_rows, first_row = taps_of(gather) * channels.inputs, channel - group * channels.inputs
+    all_rows = taps_of(gather) * channels.inputs
+    first_row = channel - group * channels.inputs
     if group:
         weights += group * quotient(sample.pitch + sample.strip - 1, sample.strip) * sample.strip * all_rows
     for i in range(depth.taps):
@@ -75,7 +79,8 @@ def _meet_windows(
                 if w < 0:
                     continue
                 outputs = held + ((d * height.windows + h) * width.windows + w) * sample.pitch
-                row, start = ((i * height.taps + j) * width.taps + k) * channels.inputs + first_row, 0
+                row = ((i * height.taps + j) * width.taps + k) * channels.inputs + first_row
+                start = 0
                 while start < sample.pitch:
                     size = minimum(sample.pitch - start, sample.strip)
                     factors = weights + (start * all_rows + row * sample.strip)
@@ -91,8 +96,10 @@ def _meet_entries(
     gather: Gather, sample: Sample, x: Csr, image: int, held: Pointer, weights: Pointer, weighs: bool
 ) -> None:
     size = quotient(x.rows * x.columns, gather.batch.size)
-    start, stop = image * size, (image + 1) * size
-    first, last = entry_at(x, start), entry_at(x, stop)
+    start = image * size
+    stop = (image + 1) * size
+    first = entry_at(x, start)
+    last = entry_at(x, stop)
     for row in range(quotient(start, x.columns), quotient(stop - 1, x.columns) + 1):
         for entry in range(maximum(x.indptr[row], first), minimum(x.indptr[row + 1], last)):
             _meet_windows(
@@ -121,18 +128,20 @@ def gather_entries(
     for image in range(first, last):
         tile = _whole(gather, image)
         fill(held, gather.channels.groups * windows_in(tile) * sample.pitch, 0)
-        _meet_entries(gather, sample, x, image, held, aligned(packed), False)
+        _meet_entries(gather, sample, x, image, held, aligned(packed), weighs=False)
         for group in range(gather.channels.groups):
             sums = _held_group(tile, held, sample.pitch, group)
-            deliver(gather, tile, epilogue, target, group * outputs, outputs, sums, 0)
+            finish_tile(gather, tile, epilogue, target, group * outputs, outputs, sums, 0)
 
 
 @range_kernel
 def weigh_entries(
     gather: Gather, x: Csr, target: Pointer, out: Pointer, sample: Sample, held: Any, totals: Any, first: int, last: int
 ) -> None:
-    """The weight's gradient, summed in float64 `totals`. The range is of parts, which have a result each."""
-    channels, images, taps = gather.channels, gather.batch.size, taps_of(gather)
+    """Compute the weight's gradient, in float64 `totals`. The range is of parts, which have a result each."""
+    channels = gather.channels
+    images = gather.batch.size
+    taps = taps_of(gather)
     fill(held, channels.groups * windows_in(_whole(gather, 0)) * sample.pitch, 0)
     for part in range(first, last):
         fill(totals, channels.groups * taps * channels.inputs * sample.pitch, 0)
@@ -141,7 +150,7 @@ def weigh_entries(
             for group in range(channels.groups):
                 cells = _held_group(tile, held, sample.pitch, group)
                 load_target(gather, tile, target, group * channels.outputs, channels.outputs, cells)
-            _meet_entries(gather, sample, x, image, held, totals, True)
+            _meet_entries(gather, sample, x, image, held, totals, weighs=True)
         for row in range(channels.groups * taps * channels.inputs):
             group, tap, channel = unravel(row, taps, channels.inputs)
             result = from_cell(tap_weights(gather, out + part * sample.weight_size, group, tap), channel, 0)

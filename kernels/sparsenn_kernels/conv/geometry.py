@@ -25,7 +25,7 @@ class Track(NamedTuple):
     source_step: int
     target_step: int
     weight_step: int
-    tile: int = 1  # windows
+    tile: int = 1  # the windows of a tile along this axis
     by_tap: bool = False  # a tile is staged as a run of cells for each tap, where that is fewer than all it spans
     pitch: int = 0  # between staged cells
 
@@ -42,6 +42,8 @@ class Channels(NamedTuple):
 
 
 class Gather(NamedTuple):
+    """The geometry of one product. A linear layer has a single tap, and its rows lie along the width."""
+
     batch: Track
     depth: Track
     height: Track
@@ -71,16 +73,19 @@ def tiles_along(track: Track) -> int:
 
 @inlined
 def window_pitch(track: Track) -> int:
+    """Return the distance between neighbouring windows in a staged tile."""
     return track.pitch if track.by_tap else track.pitch * track.stride
 
 
 @inlined
 def tap_pitch(track: Track) -> int:
+    """Return the distance between neighbouring taps in a staged tile."""
     return track.pitch * (track.tile if track.by_tap else track.dilation)
 
 
 @inlined
 def staged_cells(track: Track, windows: int) -> int:
+    """Return how many cells along this axis are staged for so many windows."""
     if track.by_tap:
         return (track.taps - 1) * track.tile + windows
     return (windows - 1) * track.stride + (track.taps - 1) * track.dilation + 1
@@ -88,7 +93,7 @@ def staged_cells(track: Track, windows: int) -> int:
 
 @inlined
 def _cut(track: Track, number: int) -> tuple[int, int, int]:
-    """The number of the tile among the outer axes, and its first window and windows along this one."""
+    """Split a tile's number into its number among the outer axes, and its first window and windows along this one."""
     outer = quotient(number, tiles_along(track))
     first = (number - outer * tiles_along(track)) * track.tile
     return outer, first, minimum(track.windows - first, track.tile)
@@ -110,13 +115,13 @@ def windows_in(tile: Tile) -> int:
 
 @inlined
 def lines_per_run(gather: Gather, tile: Tile) -> int:
-    """How many of the tile's lines follow each other evenly in the target."""
+    """Return how many of the tile's lines follow each other evenly in the target."""
     return tile.lines if gather.height.target_step == tile.columns * gather.width.target_step else 1
 
 
 @helper
 def target_offset(gather: Gather, tile: Tile, channel: int, number: int) -> int:
-    """Where one of the tile's lines starts."""
+    """Return where one of the tile's lines starts in the target."""
     image, layer, line = unravel(number, tile.layers, tile.lines)
     start = gather.target_start + channel * gather.channels.target_step + tile.column * gather.width.target_step
     start += (tile.image + image) * gather.batch.target_step + (tile.layer + layer) * gather.depth.target_step
@@ -125,7 +130,7 @@ def target_offset(gather: Gather, tile: Tile, channel: int, number: int) -> int:
 
 @inlined
 def target_line(gather: Gather, tile: Tile, target: Pointer, channel: int, number: int) -> Strided:
-    """(windows, channels), from the start of one of the tile's lines."""
+    """Return the target as a (windows, channels) matrix, from the start of one of the tile's lines."""
     start = target + target_offset(gather, tile, channel, number)
     return Strided(start, gather.width.target_step, gather.channels.target_step)
 
@@ -137,7 +142,7 @@ def taps_of(gather: Gather) -> int:
 
 @helper
 def tap_weights(gather: Gather, weight: Pointer, group: int, tap: int) -> Strided:
-    """(inputs, outputs). Taps are numbered in row-major order."""
+    """Return one tap's (inputs, outputs) matrix of an unpacked weight. Taps are numbered in row-major order."""
     layer, line, column = unravel(tap, gather.height.taps, gather.width.taps)
     start = gather.weight_start + group * gather.channels.group_step + column * gather.width.weight_step
     start += layer * gather.depth.weight_step + line * gather.height.weight_step
@@ -146,6 +151,6 @@ def tap_weights(gather: Gather, weight: Pointer, group: int, tap: int) -> Stride
 
 @inlined
 def tap_offset(gather: Gather, tap: int) -> int:
-    """In a staged tile, from a window's start."""
+    """Return the distance in a staged tile from a window's start to one of its taps."""
     layer, line, column = unravel(tap, gather.height.taps, gather.width.taps)
     return layer * tap_pitch(gather.depth) + line * tap_pitch(gather.height) + column * tap_pitch(gather.width)

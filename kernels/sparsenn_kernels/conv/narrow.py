@@ -4,7 +4,7 @@ It reads and writes channels-last arrays in place, and a window multiplies only 
 has as many outputs as inputs, a power of two. So lane `c` meets each input of its group as lane `c ^ turn`.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..lang.jit import Fixed, helper, inlined, merged
 from ..lang.memory import int_scratch, lanes_of, load, prefetch, splat, store
@@ -12,7 +12,7 @@ from ..lang.staging import primitive
 from ..lang.values import Pointer, Vector
 from ..lang.vector import lane_count, minimum, multiply_add, shuffle
 from ..products.epilogue import Epilogue, Patch, finish
-from ..products.panels import in_register
+from ..products.register_tile import in_register
 from ..products.strided import Strided, copy_matrix
 from ..runtime.launch import range_kernel
 from ..windows import Slide, real_taps, unravel
@@ -22,14 +22,16 @@ _WINDOWS = 8  # that meet one column of weights while it is in the first-level c
 
 
 def workspace(gather: Gather, pitch: int) -> tuple[int, int]:
-    """Elements and int64s."""
+    """Return the sizes of the kernel's `held` and `taps`."""
     return (taps_of(gather) * gather.channels.inputs + _WINDOWS) * pitch, 2 * taps_of(gather) * (_WINDOWS + 1)
 
 
 @helper
 def _load_weights(held: Pointer, gather: Gather, weight: Pointer, pitch: int) -> None:
-    """(taps, turns, pitch)."""
-    size, groups, step = gather.channels.inputs, gather.channels.groups, gather.channels.group_step
+    """Copy the weights to `held`, as (taps, turns, pitch)."""
+    size = gather.channels.inputs
+    groups = gather.channels.groups
+    step = gather.channels.group_step
     for tap in range(taps_of(gather)):
         first = tap_weights(gather, weight, 0, tap)
         for turn in range(size):
@@ -46,8 +48,11 @@ def _real_taps(track: Track, window: int) -> tuple[int, int]:
 
 @helper
 def _list_taps(taps: Pointer, gather: Gather, pitch: int, layers: Any, lines: Any, columns: Any) -> int:
-    """For each tap in these ranges, its offsets among the source and the held weights. Returns how many there are."""
-    depth, height, width, count = gather.depth, gather.height, gather.width, 0
+    """Write the offsets in the source and in the held weights of each tap in these ranges. Return their number."""
+    depth = gather.depth
+    height = gather.height
+    width = gather.width
+    count = 0
     for i in range(layers[0], layers[1]):
         for j in range(lines[0], lines[1]):
             for k in range(columns[0], columns[1]):
@@ -68,20 +73,34 @@ def _plus_tap(total: Vector, cells: Pointer, weights: Pointer, pitch: int, size:
     return total
 
 
+class _Piece(NamedTuple):
+    """A few neighbouring windows of one line."""
+
+    cells: Any  # the first window's inputs
+    step: int  # to the next window's
+    sums: Any  # (rows, pitch)
+    pitch: int
+    rows: int
+    next_cells: Any  # what the next line will read and write, which is prefetched
+    next_results: Any
+    result_step: int
+
+
 @merged
-def _sum_column(piece: Any, weights: Pointer, lists: Any, at: int, size: int, registers: int) -> int:
-    """Some registers of channels, for each window of a piece. Returns how many channels that is."""
-    (cells, step, sums, pitch, rows, later_cells, later_results, result_step), (taps, starts, stops) = piece, lists
-    for row in range(rows):
-        total = splat(sums, 0, registers)
-        for line in range(at, at + lanes_of(sums, registers), lanes_of(sums)):
-            prefetch(later_cells + (row * step + line))
-            prefetch(later_results + (row * result_step + line))
-        window, column = cells + (row * step + at), weights + at
+def _sum_column(piece: _Piece, weights: Pointer, lists: Any, at: int, size: int, registers: int) -> int:
+    """Sum some registers of channels, from `at`, for each window of a piece. Return how many channels that is."""
+    taps, starts, stops = lists
+    for row in range(piece.rows):
+        for line in range(at, at + lanes_of(weights, registers), lanes_of(weights)):
+            prefetch(piece.next_cells + (row * piece.step + line))
+            prefetch(piece.next_results + (row * piece.result_step + line))
+        total = splat(weights, 0, registers)
+        window = piece.cells + (row * piece.step + at)
+        column = weights + at
         for tap in range(starts[row], stops[row], 2):
-            total = _plus_tap(total, window + taps[tap], column + taps[tap + 1], pitch, size)
-        store(sums + (row * pitch + at), total)
-    return lanes_of(sums, registers)
+            total = _plus_tap(total, window + taps[tap], column + taps[tap + 1], piece.pitch, size)
+        store(piece.sums + (row * piece.pitch + at), total)
+    return lanes_of(weights, registers)
 
 
 @range_kernel
@@ -98,35 +117,55 @@ def gather_narrow_groups(
     first: int,
     last: int,
 ) -> None:
-    """For at least a register of channels, in groups of `size`. The range is of the target's lines."""
-    depth, height, width, lanes = gather.depth, gather.height, gather.width, lanes_of(held)
-    channels, step, room = gather.channels.groups * size.value, width.stride * width.source_step, 2 * taps_of(gather)
+    """Compute lines [first, last) of the target. There is at least a register of channels, in groups of `size`."""
+    depth = gather.depth
+    height = gather.height
+    width = gather.width
+    lanes = lanes_of(held)
+    channels = gather.channels.groups * size.value
+    step = width.stride * width.source_step
+    room = 2 * taps_of(gather)
     _load_weights(held, gather, weight, pitch)
-    sums, places = held + taps_of(gather) * size.value * pitch, int_scratch(_WINDOWS)
-    starts, stops = int_scratch(_WINDOWS), int_scratch(_WINDOWS)
+    sums = held + taps_of(gather) * size.value * pitch
+    places = int_scratch(_WINDOWS)
+    starts = int_scratch(_WINDOWS)
+    stops = int_scratch(_WINDOWS)
     for row in range(_WINDOWS):
         places[row] = row * width.target_step
     next_line = ((height.taps - 1) * height.dilation + height.stride) * height.source_step
 
     for number in range(first, last):
         image, layer, line = unravel(number, depth.windows, height.windows)
-        layers, lines = _real_taps(depth, layer), _real_taps(height, line)
+        layers = _real_taps(depth, layer)
+        lines = _real_taps(height, line)
         whole = _list_taps(taps, gather, pitch, layers, lines, (0, width.taps))
         corner = image * gather.batch.source_step + (layer * depth.stride - depth.before) * depth.source_step
         corner += (line * height.stride - height.before) * height.source_step - width.before * width.source_step
         start = target_offset(gather, Tile(image, layer, line, 0, 1, 1, 1, width.windows), 0, 0)
         for top in range(0, width.windows, _WINDOWS):
-            rows, place = minimum(width.windows - top, _WINDOWS), start + top * width.target_step
+            rows = minimum(width.windows - top, _WINDOWS)
+            place = start + top * width.target_step
             for row in range(rows):
-                columns, own = _real_taps(width, top + row), (row + 1) * room
-                starts[row], stops[row] = 0, 2 * whole
+                columns = _real_taps(width, top + row)
+                own = (row + 1) * room
+                starts[row] = 0
+                stops[row] = 2 * whole
                 if columns[1] - columns[0] < width.taps:
-                    starts[row], stops[row] = (
-                        own,
-                        own + 2 * _list_taps(taps + own, gather, pitch, layers, lines, columns),
-                    )
-            cells, results, done = source + (corner + top * step), target + place, 0
-            piece = cells, step, sums, pitch, rows, cells + next_line, results + height.target_step, width.target_step
+                    starts[row] = own
+                    stops[row] = own + 2 * _list_taps(taps + own, gather, pitch, layers, lines, columns)
+            cells = source + (corner + top * step)
+            results = target + place
+            done = 0
+            piece = _Piece(
+                cells=cells,
+                step=step,
+                sums=sums,
+                pitch=pitch,
+                rows=rows,
+                next_cells=cells + next_line,
+                next_results=results + height.target_step,
+                result_step=width.target_step,
+            )
             while done < channels:
                 if done + 4 * lanes <= channels:
                     done += _sum_column(piece, held, (taps, starts, stops), done, size.value, 4)

@@ -1,4 +1,4 @@
-"""The packed weights of a gather, which every loop over dense storage reads."""
+"""Packs a weight of any layout into the panels that the product engine reads."""
 
 from typing import Any, NamedTuple
 
@@ -6,53 +6,78 @@ from ..lang.jit import helper, inlined
 from ..lang.memory import aligned, lanes_of, load, scratch, store
 from ..lang.values import Pointer
 from ..lang.vector import minimum, quotient
+from ..products.panels import Segments
 from ..products.strided import Strided, copy_matrix, from_cell
 from ..runs import fill
 from ..runtime.launch import range_kernel
 from ..windows import unravel
 from .geometry import Gather, tap_weights, taps_of
 
-_PACKED_AT_ONCE, _INPUTS_AT_ONCE = 288, 32  # rows of a register
+_PACKED_AT_ONCE = 288  # rows, of one register each
+_INPUTS_AT_ONCE = 32
 _BLOCK_CELLS = _PACKED_AT_ONCE * 16
 
 
 class Packing(NamedTuple):
-    """Packed weights are (groups, chunks, strips, depth, a strip's width)."""
+    """The layout of packed weights, which are (groups, chunks, strips, depth, a strip's width)."""
 
     unit: int  # the last chunk is padded to a multiple of this, a power of two
     spread: int  # the taps among a job's columns: those along the width, or 1
     depth: int
-    chunk: int  # outputs, padded
+    chunk: int  # the outputs that are packed together, padded
     chunks: int
     strip: int  # a panel's width
 
 
 class Panels(NamedTuple):
+    """The depth, (tap, input), cut into panels. Each is one or more contiguous segments of a window's inputs."""
+
     segments: Any  # pairs (offset in the staged tile, length), which cover the depth in order
     edges: Any  # pairs (first segment, first index along the depth), for each panel and for the end
     number: int
 
 
 @inlined
+def panel_segments(panels: Panels, index: int) -> Segments:
+    first = panels.edges[2 * index]
+    return Segments(panels.segments + 2 * first, panels.edges[2 * index + 2] - first)
+
+
+@inlined
+def panel_start(panels: Panels, index: int) -> int:
+    """Return a panel's first index along the depth, which is also its first row of weights."""
+    start: int = panels.edges[2 * index + 1]
+    return start
+
+
+@inlined
+def panel_depth(panels: Panels, index: int) -> int:
+    return panel_start(panels, index + 1) - panel_start(panels, index)
+
+
+@inlined
 def chunk_outputs(gather: Gather, packing: Packing, chunk: int) -> int:
+    """Return how many real outputs a chunk has. The last may have fewer than the others."""
     outputs: int = minimum(gather.channels.outputs - chunk * packing.chunk, packing.chunk)
     return outputs
 
 
 @inlined
 def chunk_pitch(gather: Gather, packing: Packing, chunk: int) -> int:
+    """Return `chunk_outputs` with its padding."""
     pitch: int = minimum((chunk_outputs(gather, packing, chunk) + packing.unit - 1) & -packing.unit, packing.chunk)
     return pitch
 
 
 @inlined
 def chunk_weights(packed: Pointer, packing: Packing, group: int, chunk: int) -> Pointer:
+    """Return the start of a chunk. Packed weights begin at their array's first cache line."""
     return aligned(packed) + (group * packing.chunks + chunk) * (packing.depth * packing.spread * packing.chunk)
 
 
 @helper
 def _tap_rows(weights: Pointer, gather: Gather, packing: Packing, pitch: int, output: int, tap: int) -> Strided:
-    """Where one register of outputs has a tap's (inputs, lanes) among a chunk's packed weights."""
+    """Return the (inputs, lanes) matrix of one tap and one register of outputs, within a chunk's `weights`."""
     row = quotient(tap, packing.spread)
     column = (packing.spread - 1 - (tap - row * packing.spread)) * pitch + output  # a later tap has an earlier window
     strip_start = quotient(column, packing.strip) * packing.strip
@@ -63,8 +88,11 @@ def _tap_rows(weights: Pointer, gather: Gather, packing: Packing, pitch: int, ou
 
 @inlined
 def _has_taps_last(gather: Gather) -> bool:
-    """Whether an output's (inputs, taps) are contiguous, as in a weight in C order."""
-    depth, height, width, taps = gather.depth, gather.height, gather.width, taps_of(gather)
+    """Return whether an output's (inputs, taps) are contiguous, as in a weight in C order."""
+    depth = gather.depth
+    height = gather.height
+    width = gather.width
+    taps = taps_of(gather)
     return (
         gather.channels.input_step == taps <= _PACKED_AT_ONCE
         and (width.taps == 1 or width.weight_step == 1)
@@ -75,17 +103,22 @@ def _has_taps_last(gather: Gather) -> bool:
 
 @range_kernel
 def pack_weights(gather: Gather, weight: Pointer, packed: Pointer, packing: Packing, first: int, last: int) -> None:
-    """The range is of (group, chunk, register). `packed` has a cache line to spare.
+    """Pack registers [first, last) of the outputs, numbered by (group, chunk, register). `packed` has a spare line.
 
     A few inputs at a time go through a block that stays in cache while its taps are dealt out.
     """
-    lanes, inputs, taps = lanes_of(packed), gather.channels.inputs, taps_of(gather)
-    block, is_taps_last = scratch(packed, _BLOCK_CELLS), _has_taps_last(gather)  # (inputs, taps, lanes), or one tap's
+    lanes = lanes_of(packed)
+    inputs = gather.channels.inputs
+    taps = taps_of(gather)
+    block = scratch(packed, _BLOCK_CELLS)  # (inputs, taps, lanes), or one tap's (inputs, lanes)
+    is_taps_last = _has_taps_last(gather)
     step = quotient(_PACKED_AT_ONCE, taps) if is_taps_last else _INPUTS_AT_ONCE
     for number in range(first, last):
         group, chunk, register = unravel(number, packing.chunks, quotient(packing.chunk, lanes))
-        outputs, output = chunk_outputs(gather, packing, chunk), register * lanes
-        pitch, count = chunk_pitch(gather, packing, chunk), minimum(outputs - output, lanes)
+        outputs = chunk_outputs(gather, packing, chunk)
+        output = register * lanes
+        pitch = chunk_pitch(gather, packing, chunk)
+        count = minimum(outputs - output, lanes)
         weights = chunk_weights(packed, packing, group, chunk)
         if count < lanes:
             fill(block, _PACKED_AT_ONCE * lanes, 0)
@@ -96,9 +129,8 @@ def pack_weights(gather: Gather, weight: Pointer, packed: Pointer, packing: Pack
                 if not is_taps_last:
                     copy_matrix(Strided(block, lanes, 1), source, size, count)
                 elif tap == 0:
-                    copy_matrix(
-                        Strided(block, lanes, 1), Strided(source.data, 1, source.column_stride), size * taps, count
-                    )
+                    all_taps = Strided(source.data, 1, source.column_stride)
+                    copy_matrix(Strided(block, lanes, 1), all_taps, size * taps, count)
                 target = from_cell(_tap_rows(weights, gather, packing, pitch, output, tap), start, 0)
                 for index in range(size):
                     row = index * taps + tap if is_taps_last else index

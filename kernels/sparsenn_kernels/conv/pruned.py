@@ -13,15 +13,15 @@ from ..lang.staging import primitive
 from ..lang.values import Pointer
 from ..lang.vector import minimum, quotient
 from ..picked_rows import dot_rows, weighted_sum
-from ..products.ahead import MOST_AHEAD, Ahead, fetch, pace
 from ..products.epilogue import Epilogue
+from ..products.prefetch import QUEUE_CAPACITY, PrefetchQueue, prefetch_rate, prefetch_step
 from ..products.strided import Strided
 from ..runs import fill
 from ..runtime.launch import range_kernel
 from ..tiles import transposed
 from ..windows import unravel
 from .geometry import Gather, Tile, numbered_tile, tap_offset, taps_of, windows_in
-from .tiles import and_source, and_target, deliver, list_windows, load_target, stage_source
+from .tiles import enqueue_source, enqueue_target, finish_tile, list_windows, load_target, stage_source
 
 PANEL_REGISTERS = 4
 _DOTS_AT_ONCE = 256
@@ -36,14 +36,14 @@ class Unfolding(NamedTuple):
 
 
 def workspace(gather: Gather, unfolding: Unfolding, lanes: int, held_outputs: int) -> tuple[int, int]:
-    """Elements and int64s."""
+    """Return the sizes of the kernels' `work` and `tables`."""
     panel = gather.channels.inputs * taps_of(gather) * PANEL_REGISTERS * lanes
-    return unfolding.staged + held_outputs * unfolding.pitch + panel, unfolding.pitch + MOST_AHEAD
+    return unfolding.staged + held_outputs * unfolding.pitch + panel, unfolding.pitch + QUEUE_CAPACITY
 
 
 @primitive
 def _unfold_square(target: Pointer, stride: int, cells: Pointer, starts: Pointer, inputs: Any) -> None:
-    """Past the last input the rows are stored first, in its place."""
+    """Transpose a square of windows by inputs. Rows past the last input are stored first, in its place."""
     lanes = range(lanes_of(cells))
     square = transposed([load(cells + starts[window]) for window in lanes])
     for index in reversed(lanes):
@@ -52,7 +52,9 @@ def _unfold_square(target: Pointer, stride: int, cells: Pointer, starts: Pointer
 
 @helper
 def _unfold(gather: Gather, staged: Pointer, starts: Pointer, panel: Pointer, width: int) -> None:
-    lanes, inputs, taps = lanes_of(panel), gather.channels.inputs, taps_of(gather)
+    lanes = lanes_of(panel)
+    inputs = gather.channels.inputs
+    taps = taps_of(gather)
     for tap in range(taps):
         cells = staged + tap_offset(gather, tap)
         for channel in range(0, inputs, lanes):
@@ -65,18 +67,22 @@ def _unfold(gather: Gather, staged: Pointer, starts: Pointer, panel: Pointer, wi
 def _stage(
     gather: Gather, tile: Tile, source: Pointer, group: int, staged: Pointer, starts: Pointer, pitch: int
 ) -> None:
-    """The spare windows repeat the first."""
+    """Stage a tile and list its windows. The spare windows repeat the first."""
     stage_source(gather, tile, source, group * gather.channels.inputs, gather.channels.inputs, staged)
     fill(starts, pitch, 0)
     list_windows(gather, tile, starts)
 
 
 @merged
-def _sum_band(sums: Pointer, weight: Csr, row: int, rows: int, panel: Pointer, ahead: Ahead, registers: int) -> None:
-    width, rate = lanes_of(sums, registers), pace(ahead, rows)
+def _sum_band(
+    sums: Pointer, weight: Csr, row: int, rows: int, panel: Pointer, queue: PrefetchQueue, registers: int
+) -> None:
+    width = lanes_of(sums, registers)
+    rate = prefetch_rate(queue, rows)
     for index in range(rows):
-        fetch(ahead, rate, index)
-        entry, count = weight.indptr[row + index], weight.indptr[row + index + 1] - weight.indptr[row + index]
+        prefetch_step(queue, rate, index)
+        entry = weight.indptr[row + index]
+        count = weight.indptr[row + index + 1] - weight.indptr[row + index]
         zeros = splat(sums, 0, registers)
         total = weighted_sum(zeros, weight.data + entry, panel, width, weight.indices + entry, count, False)
         store(sums + index * width, total)
@@ -95,10 +101,16 @@ def gather_pruned(
     first: int,
     last: int,
 ) -> None:
-    """The range is of (group, tile, part). A tile is one panel, which is as narrow as its windows allow."""
-    inputs, outputs, lanes = gather.channels.inputs, gather.channels.outputs, lanes_of(work)
-    staged, sums, starts, addresses = work, work + unfolding.staged, tables, tables + unfolding.pitch
-    panel, bands = sums + BAND * unfolding.pitch, quotient(outputs + BAND - 1, BAND)
+    """Compute jobs [first, last), numbered by (group, tile, part). A tile is one panel, as narrow as it can be."""
+    inputs = gather.channels.inputs
+    outputs = gather.channels.outputs
+    lanes = lanes_of(work)
+    staged = work
+    sums = work + unfolding.staged
+    starts = tables
+    addresses = tables + unfolding.pitch
+    panel = sums + BAND * unfolding.pitch
+    bands = quotient(outputs + BAND - 1, BAND)
     for number in range(first, last):
         group, index, part = unravel(number, unfolding.tiles, unfolding.parts)
         tile = numbered_tile(gather, index)
@@ -107,19 +119,20 @@ def gather_pruned(
             _stage(gather, tile, source, group, staged, starts, unfolding.pitch)
             _unfold(gather, staged, starts, panel, width)
         for band in range(quotient(bands * part, unfolding.parts), quotient(bands * (part + 1), unfolding.parts)):
-            row, rows = group * outputs + band * BAND, minimum(outputs - band * BAND, BAND)
-            ahead = and_target(Ahead(addresses, 0), gather, tile, target, row, rows)
+            row = group * outputs + band * BAND
+            rows = minimum(outputs - band * BAND, BAND)
+            queue = enqueue_target(PrefetchQueue(addresses, 0), gather, tile, target, row, rows)
             if epilogue.has_residual:
-                ahead = and_target(ahead, gather, tile, epilogue.residual, row, rows)
+                queue = enqueue_target(queue, gather, tile, epilogue.residual, row, rows)
             if band + 1 == bands and index + 1 < unfolding.tiles:
-                ahead = and_source(ahead, gather, numbered_tile(gather, index + 1), source, group * inputs, inputs)
+                queue = enqueue_source(queue, gather, numbered_tile(gather, index + 1), source, group * inputs, inputs)
             if width == lanes:
-                _sum_band(sums, weight, row, rows, panel, ahead, 1)
+                _sum_band(sums, weight, row, rows, panel, queue, 1)
             elif width == 2 * lanes:
-                _sum_band(sums, weight, row, rows, panel, ahead, 2)
+                _sum_band(sums, weight, row, rows, panel, queue, 2)
             else:
-                _sum_band(sums, weight, row, rows, panel, ahead, PANEL_REGISTERS)
-            deliver(gather, tile, epilogue, target, row, rows, Strided(sums, 1, width), 0)
+                _sum_band(sums, weight, row, rows, panel, queue, PANEL_REGISTERS)
+            finish_tile(gather, tile, epilogue, target, row, rows, Strided(sums, 1, width), 0)
 
 
 @range_kernel
@@ -135,13 +148,19 @@ def weigh_pruned(
     first: int,
     last: int,
 ) -> None:
-    """Adds the gradient at each entry to float64 `totals`, (parts, entries). The range is of (part, group)."""
-    outputs, pitch, width = gather.channels.outputs, unfolding.pitch, lanes_of(work, PANEL_REGISTERS)
-    staged, held, starts, dots = work, work + unfolding.staged, tables, scratch(work, _DOTS_AT_ONCE)
+    """Add the gradient at each entry to float64 `totals`, (parts, entries). The range is of (part, group)."""
+    outputs = gather.channels.outputs
+    pitch = unfolding.pitch
+    width = lanes_of(work, PANEL_REGISTERS)
+    staged = work
+    held = work + unfolding.staged
+    starts = tables
+    dots = scratch(work, _DOTS_AT_ONCE)
     panel = held + outputs * pitch
     for number in range(first, last):
         part = quotient(number, gather.channels.groups)
-        group, sums = number - part * gather.channels.groups, totals + part * pattern.indptr[pattern.rows]
+        group = number - part * gather.channels.groups
+        sums = totals + part * pattern.indptr[pattern.rows]
         first_tile = quotient(unfolding.tiles * part, unfolding.parts)
         for index in range(first_tile, quotient(unfolding.tiles * (part + 1), unfolding.parts)):
             tile = numbered_tile(gather, index)
@@ -151,7 +170,8 @@ def weigh_pruned(
                 _unfold(gather, staged, starts + window, panel, width)
                 real = minimum(windows_in(tile) - window, width)
                 for output in range(outputs):
-                    row, gradients = group * outputs + output, held + (output * pitch + window)
+                    row = group * outputs + output
+                    gradients = held + (output * pitch + window)
                     for entry in range(pattern.indptr[row], pattern.indptr[row + 1], _DOTS_AT_ONCE):
                         count = minimum(pattern.indptr[row + 1] - entry, _DOTS_AT_ONCE)
                         dot_rows(dots, gradients, (panel, width), pattern.indices + entry, count, real)

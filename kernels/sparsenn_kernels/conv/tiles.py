@@ -3,8 +3,8 @@
 from ..lang.jit import helper, inlined
 from ..lang.values import Pointer
 from ..lang.vector import maximum, minimum, quotient
-from ..products.ahead import Ahead, and_matrix
 from ..products.epilogue import Epilogue, finish_matrix
+from ..products.prefetch import PrefetchQueue, enqueue_matrix
 from ..products.strided import Strided, copy_matrix, from_cell
 from ..runs import fill
 from ..windows import unravel
@@ -22,7 +22,7 @@ from .geometry import (
 
 @inlined
 def _coordinate(track: Track, first_window: int, cell: int) -> int:
-    """Of a staged cell in the source."""
+    """Return a staged cell's coordinate in the source, which may lie in the padding."""
     start = first_window * track.stride - track.before
     if not track.by_tap:
         return start + cell
@@ -32,9 +32,10 @@ def _coordinate(track: Track, first_window: int, cell: int) -> int:
 
 @inlined
 def real_cells(track: Track, first_window: int, windows: int, run: int) -> tuple[int, int, int, int]:
-    """Of one staged run: the coordinate of its cell 0, its length, and the cells [first, last) that aren't padding."""
+    """Return a staged run's starting coordinate, its length, and the cells [first, last) that aren't padding."""
     start = first_window * track.stride - track.before + run * track.dilation
-    step, length = (track.stride, windows) if track.by_tap else (1, staged_cells(track, windows))
+    step = track.stride if track.by_tap else 1
+    length = windows if track.by_tap else staged_cells(track, windows)
     first = minimum(quotient(maximum(-start, 0) + step - 1, step), length)
     last = minimum(quotient(maximum(track.size - start, 0) + step - 1, step), length)
     return start, length, first, maximum(first, last)
@@ -42,7 +43,8 @@ def real_cells(track: Track, first_window: int, windows: int, run: int) -> tuple
 
 @inlined
 def _stage_line(width: Track, tile: Tile, line: Strided, channels: int, staged: Pointer) -> None:
-    pitch, step = width.pitch, width.stride if width.by_tap else 1
+    pitch = width.pitch
+    step = width.stride if width.by_tap else 1
     for run in range(width.taps if width.by_tap else 1):
         start, length, first, last = real_cells(width, tile.column, tile.columns, run)
         cells = Strided(
@@ -66,8 +68,9 @@ def _source_line(gather: Gather, source: Pointer, image: int, layer: int, line: 
 
 @inlined
 def source_corner(gather: Gather, tile: Tile, source: Pointer, channel: int) -> Pointer:
-    """The first cell of a tile that meets no padding."""
-    layer, line = _coordinate(gather.depth, tile.layer, 0), _coordinate(gather.height, tile.line, 0)
+    """Return the first input of a tile, which must not meet the padding."""
+    layer = _coordinate(gather.depth, tile.layer, 0)
+    line = _coordinate(gather.height, tile.line, 0)
     cells = _source_line(gather, source, tile.image, layer, line, channel)
     corner: Pointer = from_cell(cells, _coordinate(gather.width, tile.column, 0), 0).data
     return corner
@@ -75,7 +78,10 @@ def source_corner(gather: Gather, tile: Tile, source: Pointer, channel: int) -> 
 
 @helper
 def stage_source(gather: Gather, tile: Tile, source: Pointer, channel: int, channels: int, staged: Pointer) -> None:
-    depth, height, width = gather.depth, gather.height, gather.width
+    """Copy the cells that a tile reads to `staged`, with the padding as zeros and `channels` channels last."""
+    depth = gather.depth
+    height = gather.height
+    width = gather.width
     for image in range(tile.images):
         for i in range(staged_cells(depth, tile.layers)):
             layer = _coordinate(depth, tile.layer, i)
@@ -90,43 +96,54 @@ def stage_source(gather: Gather, tile: Tile, source: Pointer, channel: int, chan
 
 
 @helper
-def and_source(ahead: Ahead, gather: Gather, tile: Tile, source: Pointer, channel: int, channels: int) -> Ahead:
-    """About what `stage_source` will read: along each axis, the first run."""
-    depth, height, width = gather.depth, gather.height, gather.width
+def enqueue_source(
+    queue: PrefetchQueue, gather: Gather, tile: Tile, source: Pointer, channel: int, channels: int
+) -> PrefetchQueue:
+    """Queue about what `stage_source` will read: along each axis, the first run."""
+    depth = gather.depth
+    height = gather.height
+    width = gather.width
     layer, _, first_layer, last_layer = real_cells(depth, tile.layer, tile.layers, 0)
     line, _, first_line, last_line = real_cells(height, tile.line, tile.lines, 0)
     column, _, first, last = real_cells(width, tile.column, tile.columns, 0)
     if depth.by_tap or (width.by_tap and width.stride > 1):
-        return ahead
-    cells, line_step = last - first, height.stride if height.by_tap else 1
+        return queue
+    cells = last - first
+    line_step = height.stride if height.by_tap else 1
     if line_step == 1 and height.source_step == cells * width.source_step:
-        cells, last_line = cells * (last_line - first_line), first_line + 1
+        cells *= last_line - first_line  # the lines are one run
+        last_line = first_line + 1
     for image in range(tile.image, tile.image + tile.images):
         for i in range(first_layer, last_layer):
             for j in range(first_line, last_line):
                 real = _source_line(gather, source, image, layer + i, line + j * line_step, channel)
-                ahead = and_matrix(ahead, from_cell(real, column + first, 0), cells, channels)
-    return ahead
+                queue = enqueue_matrix(queue, from_cell(real, column + first, 0), cells, channels)
+    return queue
 
 
 @helper
-def and_target(ahead: Ahead, gather: Gather, tile: Tile, target: Pointer, channel: int, channels: int) -> Ahead:
+def enqueue_target(
+    queue: PrefetchQueue, gather: Gather, tile: Tile, target: Pointer, channel: int, channels: int
+) -> PrefetchQueue:
+    """Queue the cells of the target that a tile will write."""
     together = lines_per_run(gather, tile)
     for line in range(0, tile.images * tile.layers * tile.lines, together):
-        ahead = and_matrix(ahead, target_line(gather, tile, target, channel, line), together * tile.columns, channels)
-    return ahead
+        queue = enqueue_matrix(
+            queue, target_line(gather, tile, target, channel, line), together * tile.columns, channels
+        )
+    return queue
 
 
 @inlined
 def staged_line(gather: Gather, tile: Tile, number: int) -> int:
-    """Where the first window of one of the tile's lines starts."""
+    """Return where the first window of one of the tile's lines starts."""
     image, layer, line = unravel(number, tile.layers, tile.lines)
     return image * gather.batch.pitch + layer * window_pitch(gather.depth) + line * window_pitch(gather.height)
 
 
 @helper
 def list_windows(gather: Gather, tile: Tile, starts: Pointer) -> None:
-    """Where each of the tile's windows starts in the staged source."""
+    """Write where each of the tile's windows starts in the staged source."""
     for line in range(tile.images * tile.layers * tile.lines):
         start = staged_line(gather, tile, line)
         for column in range(tile.columns):
@@ -135,7 +152,7 @@ def list_windows(gather: Gather, tile: Tile, starts: Pointer) -> None:
 
 @helper
 def load_target(gather: Gather, tile: Tile, target: Pointer, channel: int, channels: int, held: Strided) -> None:
-    """Copies the target into `held`, (windows, channels)."""
+    """Copy a tile of the target into `held`, (windows, channels)."""
     together = lines_per_run(gather, tile)
     for line in range(0, tile.images * tile.layers * tile.lines, together):
         cells = target_line(gather, tile, target, channel, line)
@@ -143,7 +160,7 @@ def load_target(gather: Gather, tile: Tile, target: Pointer, channel: int, chann
 
 
 @helper
-def deliver(
+def finish_tile(
     gather: Gather,
     tile: Tile,
     epilogue: Epilogue,
@@ -153,9 +170,10 @@ def deliver(
     sums: Strided,
     gap: int,
 ) -> None:
-    """Finishes `sums`, (windows, channels), into the target. Their lines have `gap` unused windows between them."""
+    """Run the epilogue on `sums`, (windows, channels), whose lines have `gap` unused windows between them."""
     together = 1 if gap else lines_per_run(gather, tile)
     for line in range(0, tile.images * tile.layers * tile.lines, together):
-        to, added = target_line(gather, tile, target, channel, line), target_offset(gather, tile, channel, line)
-        held = from_cell(sums, line * (tile.columns + gap), 0)
-        finish_matrix(epilogue, to, epilogue.residual + added, held, together * tile.columns, channels, channel)
+        results = target_line(gather, tile, target, channel, line)
+        residual = epilogue.residual + target_offset(gather, tile, channel, line)
+        line_sums = from_cell(sums, line * (tile.columns + gap), 0)
+        finish_matrix(epilogue, results, residual, line_sums, together * tile.columns, channels, channel)

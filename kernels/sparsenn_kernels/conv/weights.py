@@ -11,34 +11,36 @@ from ..lang.jit import helper, inlined
 from ..lang.memory import aligned, int_scratch, lanes_of, load, store
 from ..lang.values import Pointer
 from ..lang.vector import minimum, quotient
-from ..products.ahead import MOST_AHEAD, Ahead, share_of
 from ..products.outer import Terms
 from ..products.panels import (
-    SPARE_ROWS,
     WORD,
-    Depth,
-    Left,
+    LeftOperand,
+    Segments,
     cut_into_segments,
-    end_rows,
     mark_nonzeros,
     multiply_panel,
+    pad_row_tables,
     padded_width,
+    segment_length,
+    segment_offset,
 )
+from ..products.prefetch import QUEUE_CAPACITY, PrefetchQueue, queue_part
+from ..products.register_tile import SPARE_ROWS
 from ..products.strided import Strided, copy_matrix, flipped, from_cell
 from ..routines import call
 from ..runs import fill, store_upto
 from ..runtime.launch import range_kernel
 from ..windows import unravel
 from .geometry import Gather, numbered_tile, tap_weights, windows_in
-from .packing import Panels
-from .tiles import and_source, and_target, list_windows, load_target, stage_source
+from .packing import Panels, panel_depth, panel_segments, panel_start
+from .tiles import enqueue_source, enqueue_target, list_windows, load_target, stage_source
 
 
 class Shares(NamedTuple):
     """A job is one part of the tiles, one group, one band of its outputs, and some of the strips of columns."""
 
     skips: bool
-    is_picked: bool
+    is_picked: bool  # whether panels are gathered; otherwise outer products read the staged source in place
     tiles: int
     parts: int
     band: int
@@ -57,30 +59,38 @@ def _target_room(shares: Shares) -> int:
 
 @inlined
 def strip_cells(shares: Shares) -> int:
-    """Of one strip's totals."""
+    """Return the number of one strip's totals."""
     return (shares.band + SPARE_ROWS) * shares.strip
 
 
 def workspace(shares: Shares) -> tuple[int, int]:
-    """Elements and int64s."""
-    tables = 2 * (shares.band + SPARE_ROWS) + 2 * shares.pitch + MOST_AHEAD + _target_room(shares) // WORD
+    """Return the sizes of the kernel's `work` and `tables`."""
+    tables = 2 * (shares.band + SPARE_ROWS) + 2 * shares.pitch + QUEUE_CAPACITY + _target_room(shares) // WORD
     return shares.staged + _target_room(shares) + (shares.panel_depth + 1) * shares.strip, tables
 
 
 @helper
-def _pick_panel(panel: Pointer, width: int, staged: Pointer, windows: Pointer, rows: int, picks: Depth) -> None:
-    """Copies whole vectors. What overshoots a segment is overwritten by the next, or lands in spare columns."""
-    lanes, column = lanes_of(panel), 0
+def _pick_panel(panel: Pointer, width: int, staged: Pointer, windows: Pointer, rows: int, picks: Segments) -> None:
+    """Gather a panel from the staged source, with a row for each window.
+
+    It copies whole vectors. What overshoots a segment is overwritten by the next, or lands in spare columns.
+    """
+    lanes = lanes_of(panel)
+    column = 0
     if picks.number == 1:
         for row in range(rows):
-            line, cells = panel + row * width, staged + (windows[row] + picks.segments[0])
+            line = panel + row * width
+            cells = staged + (windows[row] + segment_offset(picks, 0))
             for at in range(0, width, lanes):
-                store(line + at, load(cells + minimum(at, (picks.segments[1] - 1) & -lanes)))
+                store(line + at, load(cells + minimum(at, (segment_length(picks, 0) - 1) & -lanes)))
         return
     for segment in range(picks.number):
-        offset, length = picks.segments[2 * segment], picks.segments[2 * segment + 1]
+        offset = segment_offset(picks, segment)
+        length = segment_length(picks, segment)
         for at in range(0, length, lanes):
-            target, cells, room = panel + (column + at), staged + (offset + at), width - column - at
+            target = panel + (column + at)
+            cells = staged + (offset + at)
+            room = width - column - at
             for row in range(rows):
                 store_upto(target + row * width, load(cells + windows[row]), room)
         column += length
@@ -90,7 +100,8 @@ def _pick_panel(panel: Pointer, width: int, staged: Pointer, windows: Pointer, r
 def _store_strip(
     gather: Gather, out: Pointer, group: int, row: int, rows: int, sums: Strided, first: int, last: int
 ) -> None:
-    inputs, column = gather.channels.inputs, first
+    inputs = gather.channels.inputs
+    column = first
     while column < last:
         tap = quotient(column, inputs)
         count = minimum((tap + 1) * inputs, last) - column
@@ -113,42 +124,52 @@ def weigh_by_panels(
     first: int,
     last: int,
 ) -> None:
-    """The range is of (part, group, band, strips). `columns` has a strip's segments in place of a panel's.
+    """Sum the gradient into `totals`, for jobs [first, last), numbered by (part, group, band, strips).
 
+    `columns` cuts (tap, input) into strips.
     `totals` is (parts, groups, bands, all strips, band + SPARE_ROWS, strip), with a cache line to spare.
     """
-    channels, skips, strip = gather.channels, shares.skips, shares.strip
-    strip_sums, across = strip_cells(shares), quotient(columns.number + shares.strips - 1, shares.strips)
-    staged, values = work, work + shares.staged
+    channels = gather.channels
+    skips = shares.skips
+    strip = shares.strip
+    strip_sums = strip_cells(shares)
+    across = quotient(columns.number + shares.strips - 1, shares.strips)
+    staged = work
+    values = work + shares.staged
     panel = values + _target_room(shares)
-    starts, sum_starts = tables, tables + (shares.band + SPARE_ROWS)
+    starts = tables
+    sum_starts = tables + (shares.band + SPARE_ROWS)
     windows = sum_starts + (shares.band + SPARE_ROWS)
-    targets, addresses, segments = windows + shares.pitch, windows + 2 * shares.pitch, int_scratch(32)
-    bits = addresses + MOST_AHEAD
+    targets = windows + shares.pitch
+    addresses = windows + 2 * shares.pitch
+    segments = int_scratch(32)
+    bits = addresses + QUEUE_CAPACITY
 
     for number in range(first, last):
         outer, band, chunk = unravel(number, shares.bands, across)
         part = quotient(outer, channels.groups)
-        group, row = outer - part * channels.groups, band * shares.band
-        left = Left(values, bits, starts, sum_starts, minimum(channels.outputs - row, shares.band))
-        edges, strips = (
-            columns.edges + 2 * chunk * shares.strips,
-            minimum(columns.number - chunk * shares.strips, shares.strips),
-        )
-        first_input, first_output = group * channels.inputs, group * channels.outputs + row
+        group = outer - part * channels.groups
+        row = band * shares.band
+        left = LeftOperand(values, bits, starts, sum_starts, minimum(channels.outputs - row, shares.band))
+        first_strip = chunk * shares.strips
+        strips = minimum(columns.number - first_strip, shares.strips)
+        first_input = group * channels.inputs
+        first_output = group * channels.outputs + row
         for index in range(left.rows):
-            starts[index], sum_starts[index] = index * shares.pitch, index * strip
+            starts[index] = index * shares.pitch
+            sum_starts[index] = index * strip
         for index in range(shares.pitch):
             targets[index] = index * left.rows
-        end_rows(starts, sum_starts, left.rows, left.rows * strip)
-        sums = aligned(totals) + ((outer * shares.bands + band) * columns.number + chunk * shares.strips) * strip_sums
+        pad_row_tables(starts, sum_starts, left.rows, left.rows * strip)
+        sums = aligned(totals) + ((outer * shares.bands + band) * columns.number + first_strip) * strip_sums
         fill(sums, strips * strip_sums, 0)
         fill(panel, (shares.panel_depth + 1) * strip, 0)
 
         held = Strided(values, 1, shares.pitch) if shares.is_picked else Strided(values, left.rows, 1)
         last_tile = quotient(shares.tiles * (part + 1), shares.parts)
         for tile_number in range(quotient(shares.tiles * part, shares.parts), last_tile):
-            tile, later = numbered_tile(gather, tile_number), Ahead(addresses, 0)
+            tile = numbered_tile(gather, tile_number)
+            for_tile = PrefetchQueue(addresses, 0)
             stage_source(gather, tile, source, first_input, channels.inputs, staged)
             list_windows(gather, tile, windows)
             load_target(gather, tile, target, first_output, left.rows, held)
@@ -156,40 +177,44 @@ def weigh_by_panels(
                 mark_nonzeros(bits, values, left.rows * shares.pitch)
             if tile_number + 1 < last_tile:
                 following = numbered_tile(gather, tile_number + 1)
-                later = and_source(later, gather, following, source, first_input, channels.inputs)
-                later = and_target(later, gather, following, target, first_output, left.rows)
+                for_tile = enqueue_source(for_tile, gather, following, source, first_input, channels.inputs)
+                for_tile = enqueue_target(for_tile, gather, following, target, first_output, left.rows)
 
             blocks = quotient(windows_in(tile) + shares.panel_depth - 1, shares.panel_depth)
             for index in range(strips):
-                edge = edges + 2 * index
-                width = padded_width(panel, skips, edge[3] - edge[1])
-                picks = Depth(columns.segments + 2 * edge[0], edge[2] - edge[0])
+                width = padded_width(panel, skips, panel_depth(columns, first_strip + index))
+                picks = panel_segments(columns, first_strip + index)
                 for block in range(blocks):
                     start = quotient(windows_in(tile) * block, blocks)
                     size = quotient(windows_in(tile) * (block + 1), blocks) - start
-                    ahead, own = share_of(later, index * blocks + block, strips * blocks), sums + index * strip_sums
+                    queue = queue_part(for_tile, index * blocks + block, strips * blocks)
+                    own = sums + index * strip_sums
                     if shares.is_picked:
                         _pick_panel(panel, width, staged, windows + start, size, picks)
-                        multiply_panel(
-                            loops, left, cut_into_segments(segments, skips, start, size), panel, width, own, ahead
-                        )
+                        depth = cut_into_segments(segments, skips, start, size)
+                        multiply_panel(loops, left, depth, panel, width, own, queue)
                     else:
-                        terms = Terms(values, bits, targets + start, staged + picks.segments[0], windows + start, size)
-                        call(loops[quotient(width, lanes_of(own))], terms, left.rows, own, strip, ahead)
+                        terms = Terms(
+                            values, bits, targets + start, staged + segment_offset(picks, 0), windows + start, size
+                        )
+                        call(loops[quotient(width, lanes_of(own))], terms, left.rows, own, strip, queue)
 
 
 @range_kernel
 def add_up_weights(
     gather: Gather, totals: Pointer, out: Pointer, shares: Shares, columns: Panels, first: int, last: int
 ) -> None:
-    """Adds the other parts' totals to the first's, and stores those. The range is of (group, band, strip)."""
+    """Add the other parts' totals to the first's, and store those. The range is of (group, band, strip)."""
     strip_sums = strip_cells(shares)
     part_size = gather.channels.groups * shares.bands * columns.number * strip_sums
     for number in range(first, last):
         group, band, index = unravel(number, shares.bands, columns.number)
-        sums, row, edge = aligned(totals) + number * strip_sums, band * shares.band, columns.edges + 2 * index
+        sums = aligned(totals) + number * strip_sums
+        row = band * shares.band
         for part in range(1, shares.parts):
             for at in range(0, shares.band * shares.strip, lanes_of(sums)):
                 store(sums + at, load(sums + at) + load(sums + (part * part_size + at)))
         rows = minimum(gather.channels.outputs - row, shares.band)
-        _store_strip(gather, out, group, row, rows, Strided(sums, shares.strip, 1), edge[1], edge[3])
+        start = panel_start(columns, index)
+        stop = panel_start(columns, index + 1)
+        _store_strip(gather, out, group, row, rows, Strided(sums, shares.strip, 1), start, stop)

@@ -11,9 +11,10 @@ from ..lang.jit import by_type, inlined
 from ..lang.memory import aligned, int_scratch, lanes_of, load, store
 from ..lang.values import Pointer
 from ..lang.vector import minimum, multiply_add
-from ..products.ahead import MOST_AHEAD, Ahead, and_matrix, share_of
 from ..products.epilogue import Epilogue, Patch, finish
-from ..products.panels import SPARE_ROWS, Left, cut_into_segments, end_rows, multiply_panel
+from ..products.panels import LeftOperand, cut_into_segments, multiply_panel, pad_row_tables
+from ..products.prefetch import QUEUE_CAPACITY, PrefetchQueue, enqueue_matrix, queue_part
+from ..products.register_tile import SPARE_ROWS
 from ..products.strided import Strided
 from ..runs import fill
 from ..runtime.launch import range_kernel
@@ -41,7 +42,7 @@ class _Tap(NamedTuple):
 
 def workspace(tiles: Tiles, taps: int) -> tuple[int, int]:
     """Elements and int64s."""
-    return (tiles.rows + 1) * tiles.pitch, 3 * (tiles.rows + SPARE_ROWS) + taps + MOST_AHEAD
+    return (tiles.rows + 1) * tiles.pitch, 3 * (tiles.rows + SPARE_ROWS) + taps + QUEUE_CAPACITY
 
 
 @inlined
@@ -57,22 +58,26 @@ def _panel(tap: _Tap, packing: Packing, tiles: Tiles, column: int, row: int) -> 
     return tap.weights + (column * packing.depth + (tap.number * tiles.inputs + row) * width), width
 
 
-def _by_panels(source: Sorted, tap: _Tap, packing: Packing, tiles: Tiles, tables: Pointer, ahead: Ahead) -> None:
+def _by_panels(
+    source: Sorted, tap: _Tap, packing: Packing, tiles: Tiles, tables: Pointer, queue: PrefetchQueue
+) -> None:
     run, segments = tap.run, int_scratch(32)
-    left = Left(aligned(source.values), source.bits, tables, tables + (tiles.rows + SPARE_ROWS), run.number)
+    left = LeftOperand(aligned(source.values), source.bits, tables, tables + (tiles.rows + SPARE_ROWS), run.number)
     for pair in range(run.number):
         left.starts[pair] = run.sources[pair] * source.pitch
         left.sum_starts[pair] = (run.targets[pair] - tap.first) * tiles.pitch
-    end_rows(left.starts, left.sum_starts, run.number, tiles.rows * tiles.pitch)
+    pad_row_tables(left.starts, left.sum_starts, run.number, tiles.rows * tiles.pitch)
     for column in range(0, tiles.pitch, packing.chunk):
         for row in range(0, tiles.inputs, tiles.panel_depth):
             depth = cut_into_segments(segments, source.skips, row, minimum(tiles.inputs - row, tiles.panel_depth))
             panel, width = _panel(tap, packing, tiles, column, row)
-            multiply_panel(tiles.loops, left, depth, panel, width, tap.sums + column, ahead)
-            ahead = Ahead(ahead.addresses, 0)
+            multiply_panel(tiles.loops, left, depth, panel, width, tap.sums + column, queue)
+            queue = PrefetchQueue(queue.addresses, 0)
 
 
-def _by_entries(source: Entries, tap: _Tap, packing: Packing, tiles: Tiles, tables: Pointer, ahead: Ahead) -> None:
+def _by_entries(
+    source: Entries, tap: _Tap, packing: Packing, tiles: Tiles, tables: Pointer, queue: PrefetchQueue
+) -> None:
     run, x = tap.run, source.matrix
     for pair in range(run.number):
         row, sums = source.rows[run.sources[pair]], tap.sums + (run.targets[pair] - tap.first) * tiles.pitch
@@ -104,11 +109,11 @@ def gather_neighbors(
     room, weights = tiles.rows + SPARE_ROWS, chunk_weights(packed, packing, 0, 0)
     places, cursors, addresses = tables + 2 * room, tables + 3 * room, tables + (3 * room + pairs.taps)
     for tile in range(first, last):
-        start, later = tile * tiles.rows, Ahead(addresses, 0)
+        start, for_tile = tile * tiles.rows, PrefetchQueue(addresses, 0)
         count = minimum(pairs.targets - start, tiles.rows)
         for index in range(count):
             places[index] = rows[start + index] * tiles.outputs
-            later = and_matrix(later, Strided(target + places[index], 0, 1), 1, tiles.outputs)
+            for_tile = enqueue_matrix(for_tile, Strided(target + places[index], 0, 1), 1, tiles.outputs)
         fill(sums, (tiles.rows + 1) * tiles.pitch, 0)
         for tap in range(pairs.taps):
             run = run_of(pairs, tap, start, start + count, cursors, tile > first)
@@ -119,6 +124,6 @@ def gather_neighbors(
                     packing,
                     tiles,
                     tables,
-                    share_of(later, tap, pairs.taps),
+                    queue_part(for_tile, tap, pairs.taps),
                 )
         finish(epilogue, Patch(sums, tiles.pitch, target, epilogue.residual, places, count, tiles.outputs, 0, 0))

@@ -6,8 +6,8 @@ from ..lang.jit import by_type
 from ..lang.memory import aligned, lanes_of
 from ..lang.values import Pointer
 from ..lang.vector import minimum, quotient
-from ..products.ahead import Ahead
 from ..products.outer import Terms
+from ..products.prefetch import PrefetchQueue
 from ..routines import call
 from ..runtime.launch import range_kernel
 from .forward import add_scaled
@@ -32,7 +32,7 @@ def _weigh_sorted(x: Sorted, dy: Sorted, run: Run, totals: Pointer, shares: Shar
     for column in range(0, dy.pitch, shares.strip):
         terms = Terms(aligned(x.values), x.bits, x_starts, aligned(dy.values) + column, dy_starts, run.number)
         loop = shares.loops[quotient(minimum(dy.pitch - column, shares.strip), lanes_of(totals))]
-        call(loop, terms, x.channels, totals + column, dy.pitch, Ahead(tables, 0))
+        call(loop, terms, x.channels, totals + column, dy.pitch, PrefetchQueue(tables, 0))
 
 
 def _weigh_entries(source: Entries, dy: Sorted, run: Run, totals: Pointer, shares: Shares, tables: Pointer) -> None:

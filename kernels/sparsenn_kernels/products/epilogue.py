@@ -17,15 +17,15 @@ from ..lang.vector import minimum, multiply_add, select
 from ..routines import Routine, call, routine
 from ..runtime.launch import range_kernel
 from ..targets import tuning
-from .ahead import Integers
-from .panels import Floats
+from .register_tile import Floats, Integers
 from .strided import Strided, copy_matrix, flipped, from_cell
 
-_PIECE_ROWS, _PIECE_COLUMNS = 16, 128
+_PIECE_ROWS = 16
+_PIECE_COLUMNS = 128
 
 
 class Epilogue(NamedTuple):
-    """An array that it doesn't have may be any of the same type."""
+    """The arguments of the last step. An array whose flag is off is never read, and may be any of the same type."""
 
     routine: int  # the address of the `finishing` routine
     scale: Floats  # these two have a value for each channel
@@ -47,13 +47,13 @@ class Patch(NamedTuple):
     rows: int
     columns: int
     channel: int  # the first
-    is_channel_a_row: int
+    is_channel_a_row: int  # whether channels lie along the rows, as in a channels-first target
 
 
 def _finish_columns(
     activation: str | None, epilogue: Epilogue, patch: Patch, at: Any, registers: int, count: Any
 ) -> None:
-    """Whole registers of every row, or with a `count`, so many cells."""
+    """Emit the epilogue for some columns of every row: whole registers from `at`, or with a `count`, so many cells."""
 
     def read(source: Pointer) -> Any:
         return load(source, registers) if count is None else load_first(source, count)
@@ -61,7 +61,8 @@ def _finish_columns(
     def value_if(condition: Any, value: Callable[[], Any], otherwise: Any) -> Any:
         return fold(condition != 0, [otherwise], lambda *unused: [value()])[0]
 
-    scale, bias = splat(patch.sums, 1, registers), splat(patch.sums, -0.0, registers)
+    scale = splat(patch.sums, 1, registers)
+    bias = splat(patch.sums, -0.0, registers)
     by_column = patch.is_channel_a_row == 0
     scale = value_if(
         select(by_column, epilogue.has_scale, 0), lambda: read(epilogue.scale + (patch.channel + at)), scale
@@ -69,7 +70,8 @@ def _finish_columns(
     bias = value_if(select(by_column, epilogue.has_bias, 0), lambda: read(epilogue.bias + (patch.channel + at)), bias)
 
     def finish_row(row: Any) -> None:
-        sums, place = read(patch.sums + (row * patch.pitch + at)), patch.places[row] + at
+        sums = read(patch.sums + (row * patch.pitch + at))
+        place = patch.places[row] + at
 
         def with_rows_own() -> Any:
             scaled = value_if(epilogue.has_scale, lambda: sums * epilogue.scale[patch.channel + row], sums)
@@ -88,6 +90,7 @@ def _finish_columns(
 
 @cache
 def finishing(activation: str | None) -> Routine:
+    """Return the routine that runs the epilogue with this activation on a `Patch`."""
     wide = tuning().tile_registers
 
     @primitive
@@ -95,7 +98,8 @@ def finishing(activation: str | None) -> Routine:
         _finish_columns(activation, epilogue, patch, at, registers, count[0] if count else None)
 
     def finish_patch(epilogue: Epilogue, patch: Patch) -> None:
-        at, lanes = 0, lanes_of(patch.sums)
+        at = 0
+        lanes = lanes_of(patch.sums)
         while at + wide * lanes <= patch.columns:
             finish_columns(epilogue, patch, at, wide)
             at += wide * lanes
@@ -117,30 +121,38 @@ def finish(epilogue: Epilogue, patch: Patch) -> None:
 def finish_matrix(
     epilogue: Epilogue, target: Strided, residual: Pointer, sums: Strided, rows: int, columns: int, channel: int
 ) -> None:
-    """For matrices of any strides, whose columns are channels. `residual` has the strides of `target`.
+    """Run the epilogue on matrices of any strides, whose columns are channels.
 
-    Vectors lie along the target's contiguous axis. What doesn't lie so goes through the stack, a piece at a time.
+    `residual` has the strides of `target`. Vectors lie along the target's contiguous axis.
+    What doesn't lie so goes through the stack, a piece at a time.
     """
     is_flipped = target.row_stride == 1 and (target.column_stride != 1 or columns == 1)
     if is_flipped:
-        target, sums, rows, columns = flipped(target), flipped(sums), columns, rows
-    added, is_direct = Strided(residual, target.row_stride, target.column_stride), target.column_stride == 1
+        target = flipped(target)
+        sums = flipped(sums)
+        rows, columns = columns, rows
+    added = Strided(residual, target.row_stride, target.column_stride)
+    is_direct = target.column_stride == 1
     turned = Strided(scratch(residual, 2048), _PIECE_COLUMNS, 1)
-    held, places = Strided(scratch(residual, 2048), _PIECE_COLUMNS, 1), int_scratch(_PIECE_ROWS)
+    held = Strided(scratch(residual, 2048), _PIECE_COLUMNS, 1)
+    places = int_scratch(_PIECE_ROWS)
     for row in range(_PIECE_ROWS):
         places[row] = row * (target.row_stride if is_direct else _PIECE_COLUMNS)
 
     for row in range(0, rows, _PIECE_ROWS):
         for column in range(0, columns, _PIECE_COLUMNS):
-            height, width = minimum(rows - row, _PIECE_ROWS), minimum(columns - column, _PIECE_COLUMNS)
+            height = minimum(rows - row, _PIECE_ROWS)
+            width = minimum(columns - column, _PIECE_COLUMNS)
             piece = from_cell(sums, row, column)
             if piece.column_stride != 1:
                 copy_matrix(turned, piece, height, width)
                 piece = turned
-            to, plus = from_cell(target, row, column), from_cell(added, row, column)
+            to = from_cell(target, row, column)
+            plus = from_cell(added, row, column)
             if not is_direct:
                 copy_matrix(held, plus, height if epilogue.has_residual else 0, width)
-                to, plus = held, held
+                to = held
+                plus = held
             first = channel + (row if is_flipped else column)
             patch = Patch(piece.data, piece.row_stride, to.data, plus.data, places, height, width, first, is_flipped)
             finish(epilogue, patch)
@@ -152,8 +164,10 @@ def finish_matrix(
 def finish_cells(
     sums: Pointer, epilogue: Epilogue, target: Pointer, channels: int, inner: int, first: int, last: int
 ) -> None:
-    """The epilogue alone, on contiguous `(outer, channels, inner)`. The range is of rows along the last real axis."""
-    place, length = int_scratch(1), channels if inner == 1 else inner
+    """Run the epilogue alone on contiguous `(outer, channels, inner)`. The range is of rows along the last axis."""
+    place = int_scratch(1)
+    length = channels if inner == 1 else inner
     for row in range(first, last):
-        place[0], channel = row * length, 0 if inner == 1 else row % channels
+        place[0] = row * length
+        channel = 0 if inner == 1 else row % channels
         finish(epilogue, Patch(sums + place[0], 0, target, epilogue.residual, place, 1, length, channel, inner > 1))

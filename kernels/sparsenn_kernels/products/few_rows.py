@@ -13,7 +13,7 @@ _LISTED = 256
 
 
 class FewRows(NamedTuple):
-    """The rows of `a` and of the result are contiguous."""
+    """The sizes of the product. The rows of `a` and of the result are contiguous."""
 
     rows: int
     depth: int
@@ -29,9 +29,11 @@ class FewRows(NamedTuple):
 def few_rows_by_sums(
     a: Pointer, b: Pointer, bias: Pointer, out: Pointer, sizes: FewRows, first: int, last: int
 ) -> None:
-    """The rows of `b` are contiguous, and the result is a weighted sum of them."""
-    picks, values = int_scratch(_LISTED), scratch(a, _LISTED)
-    column, stop = first * sizes.step, minimum(last * sizes.step, sizes.columns)
+    """Compute each row as a weighted sum of the rows of `b`, which are contiguous. The range is of strips."""
+    picks = int_scratch(_LISTED)
+    values = scratch(a, _LISTED)
+    column = first * sizes.step
+    stop = minimum(last * sizes.step, sizes.columns)
     for row in range(sizes.rows):
         for at in range(column, stop):
             out[row * sizes.columns + at] = bias[at * sizes.bias_stride]
@@ -40,7 +42,8 @@ def few_rows_by_sums(
             count = 0
             for inner in range(start, minimum(start + _LISTED, sizes.depth)):
                 value = a[row * sizes.a_stride + inner]
-                picks[count], values[count] = inner, value
+                picks[count] = inner
+                values[count] = value
                 count += (value != 0) | (not sizes.skips)
             line = out + (row * sizes.columns + column)
             add_weighted_rows(line, values, (b + column, sizes.b_stride), picks, count, stop - column)
@@ -50,7 +53,7 @@ def few_rows_by_sums(
 def few_rows_by_dots(
     a: Pointer, b: Pointer, bias: Pointer, out: Pointer, sizes: FewRows, first: int, last: int
 ) -> None:
-    """The columns of `b` are contiguous. A few stay in cache while every row meets them."""
+    """Compute dots with the columns of `b`, which are contiguous. A few stay in cache while every row meets them."""
     picks = int_scratch(DOT_COLUMNS)
     for column in range(first * DOT_COLUMNS, minimum(last * DOT_COLUMNS, sizes.columns), DOT_COLUMNS):
         count = minimum(sizes.columns - column, DOT_COLUMNS)

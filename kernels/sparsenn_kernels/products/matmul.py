@@ -8,8 +8,9 @@ from ..lang.values import Pointer
 from ..lang.vector import minimum, quotient
 from ..runs import fill
 from ..runtime.launch import range_kernel
-from .ahead import MOST_AHEAD, Ahead, and_matrix
-from .panels import SPARE_ROWS, WORD, Left, cut_into_segments, end_rows, mark_nonzeros, multiply_panel, padded_width
+from .panels import WORD, LeftOperand, cut_into_segments, mark_nonzeros, multiply_panel, pad_row_tables, padded_width
+from .prefetch import QUEUE_CAPACITY, PrefetchQueue, enqueue_matrix
+from .register_tile import SPARE_ROWS
 from .strided import Strided, copy_matrix, from_cell
 
 DEEPEST_PANEL = 1024
@@ -38,7 +39,7 @@ def _block_size(blocking: Blocking) -> int:
 def workspace(blocking: Blocking) -> tuple[int, int]:
     """Elements and int64s."""
     staged, sums = 2 * _block_size(blocking), (blocking.job_rows + 1) * blocking.job_columns
-    tables = 2 * (blocking.job_rows + SPARE_ROWS) + MOST_AHEAD + staged // WORD
+    tables = 2 * (blocking.job_rows + SPARE_ROWS) + QUEUE_CAPACITY + staged // WORD
     return staged + sums + blocking.panel_depth * blocking.panel_width, tables
 
 
@@ -117,11 +118,11 @@ def _share_of_rows(rows: int, number: int, shares: int) -> int:
 
 
 @inlined
-def _start_job(job: _Job, bias: Strided, left: Left, sums: Pointer, blocking: Blocking) -> None:
+def _start_job(job: _Job, bias: Strided, left: LeftOperand, sums: Pointer, blocking: Blocking) -> None:
     strip, strip_sums = blocking.panel_width, (blocking.job_rows + 1) * blocking.panel_width
     for row in range(job.rows):
         left.starts[row], left.sum_starts[row] = row * blocking.panel_depth, row * strip
-    end_rows(left.starts, left.sum_starts, job.rows, job.rows * strip)
+    pad_row_tables(left.starts, left.sum_starts, job.rows, job.rows * strip)
     for column in range(0, job.columns, strip):
         if job.part == 0:
             width = minimum(job.columns - column, strip)
@@ -166,7 +167,7 @@ def multiply_matrices(
     values = sums + (blocking.job_rows + 1) * blocking.job_columns
     starts, sum_starts = tables, tables + (blocking.job_rows + SPARE_ROWS)
     addresses, segments = sum_starts + (blocking.job_rows + SPARE_ROWS), int_scratch(32)
-    staged = _Staged(values, addresses + MOST_AHEAD)
+    staged = _Staged(values, addresses + QUEUE_CAPACITY)
     spare = _Staged(values + block_size, staged.bits + (block_size >> 6))
 
     job = _numbered_job(a, b, blocking, first)
@@ -174,11 +175,11 @@ def multiply_matrices(
     for number in range(first, last):
         following = _numbered_job(a, b, blocking, minimum(number + 1, last - 1))
         strips = quotient(job.columns + strip - 1, strip)
-        _start_job(job, bias, Left(values, tables, starts, sum_starts, job.rows), sums, blocking)
+        _start_job(job, bias, LeftOperand(values, tables, starts, sum_starts, job.rows), sums, blocking)
         for start in range(0, job.depth, pitch):
             depth, left = (
                 minimum(job.depth - start, pitch),
-                Left(staged.values, staged.bits, starts, sum_starts, job.rows),
+                LeftOperand(staged.values, staged.bits, starts, sum_starts, job.rows),
             )
             run = cut_into_segments(segments, skips, 0, depth)
             next_job, next_start = (job, start + pitch) if start + pitch < job.depth else (following, 0)
@@ -190,14 +191,14 @@ def multiply_matrices(
                 width = minimum(job.columns - column, strip)
                 padded = pack_panel(panel, skips, from_cell(job.b, start, column), depth, width)
                 top, bottom = _share_of_rows(next_rows, index, strips), _share_of_rows(next_rows, index + 1, strips)
-                ahead = and_matrix(Ahead(addresses, 0), from_cell(next_a, top, 0), bottom - top, next_depth)
+                queue = enqueue_matrix(PrefetchQueue(addresses, 0), from_cell(next_a, top, 0), bottom - top, next_depth)
                 next_b = (
                     from_cell(job.b, start, column + strip)
                     if index + 1 < strips
                     else from_cell(next_job.b, next_start, 0)
                 )
-                ahead = and_matrix(ahead, next_b, depth, minimum(strip, job.columns))
-                multiply_panel(loops, left, run, panel, padded, sums + index * strip_sums, ahead)
+                queue = enqueue_matrix(queue, next_b, depth, minimum(strip, job.columns))
+                multiply_panel(loops, left, run, panel, padded, sums + index * strip_sums, queue)
                 _stage(spare, next_a, top, bottom, next_depth, blocking)
             staged, spare = spare, staged
         _finish_job(job, sums, out, blocking)

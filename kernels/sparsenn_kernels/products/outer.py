@@ -12,15 +12,14 @@ from numpy.typing import NDArray
 
 from ..lang.memory import int_scratch, lanes_of, load
 from ..lang.staging import primitive
-from ..lang.target import vector_bytes
 from ..lang.values import Pointer
 from ..lang.vector import minimum, quotient, to_bits, trailing_zeros, without_lowest_bit
 from ..routines import Routine, routine
 from ..runs import fill
 from ..targets import tuning
-from .ahead import Ahead, Integers, fetch, pace
-from .lists import Tile, put
-from .panels import SPARE_ROWS, WORD, Floats, bits_of, in_register, plus_outer_product, zero_tile
+from .panels import WORD, bits_of, dense_tile_rows, register_counts
+from .prefetch import PrefetchQueue, prefetch_rate, prefetch_step
+from .register_tile import Floats, Integers, RegisterTile, accumulate_tile, in_register, plus_outer_product, zero_tile
 
 
 class Terms(NamedTuple):
@@ -35,57 +34,60 @@ class Terms(NamedTuple):
 
 
 @primitive
-def _channels(tile: Tile, first: Pointer) -> tuple[Pointer, ...]:
+def _channels(tile: RegisterTile, first: Pointer) -> tuple[Pointer, ...]:
     return tuple(first + index for index in range(len(tile)))
 
 
 @cache
 def _by_tiles(registers: int) -> Routine:
-    height = tuning().tile_rows if registers == tuning().tile_registers else SPARE_ROWS
+    height = dense_tile_rows(registers)
 
-    def weigh_by_tiles(terms: Terms, rows: int, totals: Floats, pitch: int, ahead: Ahead) -> None:
-        rate = pace(ahead, quotient(rows + height - 1, height))
+    def weigh_by_tiles(terms: Terms, rows: int, totals: Floats, pitch: int, queue: PrefetchQueue) -> None:
+        rate = prefetch_rate(queue, quotient(rows + height - 1, height))
         for channel in range(0, rows, height):
             tile = zero_tile(totals, height, registers)
-            fetch(ahead, rate, quotient(channel, height))
+            prefetch_step(queue, rate, quotient(channel, height))
             for pair in range(terms.number):
                 lines = _channels(tile, in_register(terms.left + channel + terms.left_starts[pair]))
                 tile = plus_outer_product(tile, lines, 0, in_register(terms.right + terms.right_starts[pair]))
-            put(totals + channel * pitch, pitch, tile, True)
+            accumulate_tile(totals + channel * pitch, pitch, tile)
 
     return routine(weigh_by_tiles)
 
 
 @cache
 def _by_bits(registers: int) -> Routine:
-    def weigh_by_bits(terms: Terms, rows: int, totals: Floats, pitch: int, ahead: Ahead) -> None:
-        """A word of pairs has a word of channels each. That square is read by columns."""
+    def weigh_by_bits(terms: Terms, rows: int, totals: Floats, pitch: int, queue: PrefetchQueue) -> None:
+        """Skip the zeros of `left`. Its masks are transposed, 64 pairs by 64 channels, to list each channel's pairs."""
         square = int_scratch(WORD)
         for first in range(0, terms.number, WORD):
-            left_starts, right_starts = terms.left_starts + first, terms.right_starts + first
+            left_starts = terms.left_starts + first
+            right_starts = terms.right_starts + first
             for corner in range(0, rows, WORD):
                 channels = minimum(rows - corner, WORD)
                 fill(square, WORD, 0)
                 for pair in range(minimum(terms.number - first, WORD)):
                     square[pair] = bits_of(terms.bits, left_starts[pair] + corner, channels)
                 for channel in range(channels):
-                    tile, word = zero_tile(totals, 1, registers), 0
+                    tile = zero_tile(totals, 1, registers)
+                    word = 0
                     for at in range(0, WORD, lanes_of(square)):
                         word |= to_bits(load(square + at) & (1 << channel) != 0) << at
                     lines = _channels(tile, terms.left + (corner + channel))
                     while word:
-                        pair, word = trailing_zeros(word), without_lowest_bit(word)
+                        pair = trailing_zeros(word)
+                        word = without_lowest_bit(word)
                         tile = plus_outer_product(
                             tile, lines, left_starts[pair], in_register(terms.right + right_starts[pair])
                         )
-                    put(totals + (corner + channel) * pitch, pitch, tile, True)
+                    accumulate_tile(totals + (corner + channel) * pitch, pitch, tile)
 
     return routine(weigh_by_bits)
 
 
-def outer_loops(skips: bool, dtype: np.dtype[Any], widths: Iterable[int]) -> NDArray[np.int64]:
-    """Addresses for strips of these widths, by their registers."""
+def outer_loops(dtype: np.dtype[Any], widths: Iterable[int], *, skips: bool) -> NDArray[np.int64]:
+    """Return the routines for strips of these widths, indexed by their registers."""
     table = np.zeros(tuning().skip_registers + 1, np.int64)
-    for registers in {width * dtype.itemsize // vector_bytes() for width in widths} - {0}:
+    for registers in register_counts(widths, dtype):
         table[registers] = (_by_bits if skips else _by_tiles)(registers).address(element=dtype)
     return table

@@ -38,7 +38,7 @@ def _transpose_square(target: Pointer, target_stride: int, source: Pointer, sour
 def _transpose_corner(
     target: Pointer, target_stride: int, source: Pointer, source_stride: int, rows: Any, columns: Any
 ) -> None:
-    """Part of a square. The spare rows repeat the last, and the spare columns are stored first, in its place."""
+    """Transpose part of a square. Spare rows repeat the last, and spare columns are stored first, in its place."""
     lanes = range(lanes_of(source))
     square = transposed([load_first(source + minimum(rows - 1, index) * source_stride, columns) for index in lanes])
     for index in reversed(lanes):
@@ -47,14 +47,16 @@ def _transpose_corner(
 
 @inlined
 def _transpose(target: Pointer, target_stride: int, source: Pointer, stride: int, rows: int, columns: int) -> None:
-    """The last square along an axis overlaps the one before it, if there is one."""
+    """Transpose in squares. The last along an axis overlaps the one before it, if there is one."""
     lanes = lanes_of(source)
-    height, width = minimum(rows, lanes), minimum(columns, lanes)
+    height = minimum(rows, lanes)
+    width = minimum(columns, lanes)
     for top in range(0, rows, lanes):
         row = minimum(top, rows - height)
         for left in range(0, columns, lanes):
             column = minimum(left, columns - width)
-            to, at = target + (column * target_stride + row), source + (row * stride + column)
+            to = target + (column * target_stride + row)
+            at = source + (row * stride + column)
             if height == lanes and width == lanes:
                 _transpose_square(to, target_stride, at, stride)
             else:
@@ -63,7 +65,7 @@ def _transpose(target: Pointer, target_stride: int, source: Pointer, stride: int
 
 @inlined
 def copy_run(target: Pointer, source: Pointer, count: int) -> None:
-    """The arrays don't overlap, so the last vector can overlap the one before it."""
+    """Copy between arrays that don't overlap. The last vector may overlap the one before it."""
     lanes = lanes_of(source)
     if count < lanes:
         copy(target, source, count)
@@ -83,14 +85,17 @@ def _gather_run(target: Pointer, source: Pointer, stride: int, count: int) -> No
 
 @helper
 def copy_matrix(target: Strided, source: Strided, rows: int, columns: int) -> None:
-    """In vectors wherever both have a contiguous axis."""
+    """Copy a matrix between any two layouts, in vectors wherever both have a contiguous axis."""
     if rows <= 0 or columns <= 0:
         return
     if columns == 1 or (rows > 1 and source.row_stride == 1 and source.column_stride != 1):
-        target, source, rows, columns = flipped(target), flipped(source), columns, rows
+        target = flipped(target)
+        source = flipped(source)
+        rows, columns = columns, rows
     if source.column_stride == 1 and target.column_stride == 1:
         if source.row_stride == columns and target.row_stride == columns:
-            rows, columns = 1, rows * columns
+            columns *= rows
+            rows = 1
         for row in range(rows):
             copy_run(target.data + row * target.row_stride, source.data + row * source.row_stride, columns)
     elif source.column_stride == 1 and target.row_stride == 1 and 4 * minimum(rows, columns) > lanes_of(source.data):
@@ -105,9 +110,13 @@ def copy_matrix(target: Strided, source: Strided, rows: int, columns: int) -> No
             )
     else:
         if rows > columns:
-            target, source, rows, columns = flipped(target), flipped(source), columns, rows
+            target = flipped(target)
+            source = flipped(source)
+            rows, columns = columns, rows
         for row in range(rows):
-            to, at = target.data + row * target.row_stride, source.data + row * source.row_stride
+            to = target.data + row * target.row_stride
+            at = source.data + row * source.row_stride
             for _ in range(columns):
                 to[0] = at[0]
-                to, at = to + target.column_stride, at + source.column_stride
+                to = to + target.column_stride
+                at = at + source.column_stride

@@ -31,10 +31,8 @@ def _forward_routes(
     if convolution.is_empty:
         return _bias_routes(convolution.y, held)
     y = convolution.y.array_shape
-    gather, bias_step = (
-        convolution.forward(source.steps, c_steps(y), weight.steps),
-        int(bias is not None and bias.size > 1),
-    )
+    gather = convolution.forward(source.steps, c_steps(y), weight.steps)
+    bias_step = int(bias is not None and bias.size > 1)
     routes = gather_routes(request, [gather], source, weight, convolution, [same_rows], math.prod(y), bias_step, held)
     return checking_weight(request, routes, source.form, weight.form, windows_of(gather))
 
@@ -43,12 +41,14 @@ def _backward_routes(
     request: Request, convolution: Convolution, source: View, weight: View, bias: Form | None, held: float
 ) -> list[Route]:
     """Of the gathers from its `y` to a contiguous `x`."""
-    x, steps = convolution.x, c_steps(convolution.x.array_shape)
+    x = convolution.x
+    steps = c_steps(convolution.x.array_shape)
     is_by_patches = convolution.has_wide_patches and not weight.form.is_sparse and bias is None
     phases = convolution.backward_by_patches if is_by_patches else convolution.backward
     if convolution.is_empty or not (gathers := phases(steps, source.steps, weight.steps)):
         return _bias_routes(x, held)
-    as_rows, size = [] if is_by_patches else phase_rows(convolution, steps, source.steps), math.prod(x.shape)
+    as_rows = [] if is_by_patches else phase_rows(convolution, steps, source.steps)
+    size = math.prod(x.shape)
     bias_step = int(bias is not None and bias.size > 1)
     unchecked = gather_routes(request, gathers, source, weight, convolution, as_rows, size, bias_step, held)
     routes = checking_weight(request, unchecked, source.form, weight.form, sum(map(windows_of, gathers)))
@@ -100,7 +100,8 @@ def forward(axes: int, request: Request, x: Form, weight: Form, bias: Form | Non
 def transposed_forward(axes: int, request: Request, x: Form, weight: Form, bias: Form | None, *options: Any) -> Choice:
     convolution = Convolution.of(axes, x.shape, weight.shape, Options(*options), is_transposed=True)
     result = _result(request, convolution.x, x, weight, bias)
-    source, filters = View.of(x, result.compute), View.of(weight, result.compute)
+    source = View.of(x, result.compute)
+    filters = View.of(weight, result.compute)
     routes = _backward_routes(request, convolution, source, filters, bias, result.buffered_nbytes)
     return request.produce(result, *[filling_result(route, result, bias) for route in routes])
 
@@ -148,7 +149,8 @@ def backward(
     is_transposed: bool = False,
 ) -> Choice:
     convolution = Convolution.of(axes, x.shape, weight.shape, Options(*options), is_transposed)
-    y, dtype = convolution.x if is_transposed else convolution.y, float_type(dy, x, weight)
+    y = convolution.x if is_transposed else convolution.y
+    dtype = float_type(dy, x, weight)
     require_shape("dy", dy, y.array_shape, "the output")
     upstream, inputs, filters = (View.of(form, compute_type(dtype)) for form in (dy, x, weight))
     dx = dweight = None

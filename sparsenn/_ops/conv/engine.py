@@ -1,34 +1,31 @@
 """The product engine: the loops that multiply dense storage by packed weights.
 
-    quote   by_lists(gather, packing, ...) or by_rows(...): a Method, with its seconds and its bytes
-    pack    packer(gather, packing, ...).pack(weight)
+    price   method = by_lists(gather, packing, ...), or by_rows(...)
+    pack    packed = packing.packer(gather, packing, ...).pack(weight)
     run     method.prepare(seconds)(target, source, packed, epilogue)
 
-An ordinary call packs and runs, and a frozen layer packs once. Both loops read the same packing.
+An ordinary call packs and runs (`per_call`), and a frozen layer packs once. Both loops read the same packing.
 """
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from sparsenn_kernels.conv import forward, sharing
-from sparsenn_kernels.conv.geometry import Gather, taps_of
-from sparsenn_kernels.conv.packing import Packing, pack_weights
-from sparsenn_kernels.lang.memory import CACHE_LINE
+from sparsenn_kernels.conv import list_jobs
+from sparsenn_kernels.conv.by_lists import Routines, gather_by_lists
+from sparsenn_kernels.conv.by_rows import RowBlocking, gather_by_panels, workspace
+from sparsenn_kernels.conv.geometry import Gather
+from sparsenn_kernels.conv.list_jobs import Blocking
+from sparsenn_kernels.conv.packing import Packing
 from sparsenn_kernels.products import lists
 from sparsenn_kernels.products.epilogue import Epilogue, finishing
 from sparsenn_kernels.products.panels import WORD
 from sparsenn_kernels.targets import tuning
 
-from ..._planning.costs import Work, add_work, price_steps
+from ..._planning.costs import Work, add_work
 from ..._runtime.thread_count import get_num_threads
-from ..._runtime.threads import Launch
 from ..._storage.operands import DType
-from ..._storage.sparse import Array
 from ..drivers.routes import scaled
 from ..products.panels import (
     SKIPPING,
@@ -38,7 +35,6 @@ from ..products.panels import (
     Paneling,
     block_cells,
     ceil_divide,
-    copy_work,
     evenly,
     lanes_for,
     round_up,
@@ -46,13 +42,17 @@ from ..products.panels import (
 from ..products.routes import no_bias
 from ..products.workers import Workers, with_tables, workspace_bytes
 from .geometry import windows_of
-from .method import Method, PreparedMethod, cheapest
-from .tiling import in_place_tiling, panels_of, run_length, table_bytes, tiling_for
+from .method import Method
+from .tiling import Tiling, in_place_tiling, panels_of, run_length, table_bytes, tiling_for
 
-EVERY_INPUT, LIVE_INPUTS = TILES.named("engine/every_input"), TILES.named("engine/live_inputs")
+EVERY_INPUT = TILES.named("engine/every_input")
+LIVE_INPUTS = TILES.named("engine/live_inputs")
 SPREAD = TILES.named("engine/spread")
-_MOST_WINDOWS, _FEWEST_WINDOWS = 256, 96  # in a tile, over which each panel's first reading is spread
-_SHALLOWEST_BLOCK, _CHUNK_REGISTERS = 128, 8
+
+# The bounds of mc, the windows in a tile. Each weight comes from memory once for a tile, so small tiles wait for it.
+_MOST_WINDOWS = 256
+_FEWEST_WINDOWS = 96
+_SMALLEST_KC = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +61,10 @@ class Prepared:
 
     workers: Workers
     gather: Gather
-    own: tuple[Any, ...]
+    arguments: tuple[Any, ...]  # the kernel's further parameters
 
     def __call__(self, target: Any, source: Any, packed: Any, epilogue: Epilogue) -> None:
-        self.workers(self.gather, source, packed, epilogue, target, *self.own)
+        self.workers(self.gather, source, packed, epilogue, target, *self.arguments)
 
 
 @lru_cache
@@ -75,218 +75,218 @@ def _finishing_address(activation: str | None, dtype: DType) -> int:
 def epilogue_of(
     dtype: DType, activation: str | None = None, scale: Any = None, bias: Any = None, residual: Any = None
 ) -> Epilogue:
-    arrays = [no_bias(dtype) if array is None else array for array in (scale, bias, residual)]
-    address = _finishing_address(activation, dtype)
-    return Epilogue(address, *arrays, scale is not None, bias is not None, residual is not None)  # type: ignore[call-arg, arg-type]
-
-
-class Packer(NamedTuple):
-    work: Work
-    nbytes: int
-    pack: Callable[[Any], Any]
-
-
-AS_IT_LIES = Packer({}, 0, lambda weight: weight)
-
-
-def chunk_outputs(dtype: DType) -> int:
-    return _CHUNK_REGISTERS * lanes_for(dtype)
-
-
-def packing_of(gather: Gather, dtype: DType, widest: int = 0) -> Packing:
-    """In equal chunks, by default as wide as `by_rows` likes them. A register tile reads part of one."""
-    lanes, channels = lanes_for(dtype), gather.channels
-    chunk = min(round_up(channels.outputs, lanes), round_up(widest, lanes) or chunk_outputs(dtype))
-    depth, unit = taps_of(gather) * channels.inputs, 1 << chunk.bit_length()
-    return Packing(unit, 1, depth, chunk, ceil_divide(channels.outputs, chunk), chunk)
-
-
-def packer(gather: Gather, packing: Packing, dtype: DType) -> Packer:
-    channels, lanes = gather.channels, lanes_for(dtype)
-    size = channels.groups * packing.chunks * packing.depth * packing.spread * packing.chunk
-    steps, sides = (channels.input_step, channels.output_step), (channels.inputs, min(channels.outputs, lanes))
-    cells = channels.groups * taps_of(gather) * channels.inputs * channels.outputs
-    work = copy_work(cells, dtype, (0, 1), steps, sides)
-    launch = Launch(pack_weights, channels.groups * packing.chunks * packing.chunk // lanes, price_steps(work))
-
-    def pack(weight: Array) -> Array:
-        launch((gather, weight, packed := np.empty(size + CACHE_LINE, dtype), packing))
-        return packed
-
-    return Packer(work, size * dtype.itemsize, pack)
-
-
-def for_one_call(method: Method, packer: Packer, dtype: DType) -> Method:
-    """As an ordinary op runs it: `(target, source, weight, bias)`."""
-
-    def prepare(seconds: float) -> PreparedMethod:
-        run, pack, plain, nothing = method.prepare(seconds), packer.pack, epilogue_of(dtype), no_bias(dtype)
-        return lambda target, source, weight, bias: run(
-            target, source, pack(weight), plain if bias is nothing else plain._replace(bias=bias, has_bias=True)
-        )
-
-    return method._replace(
-        work=add_work(method.work, packer.work), nbytes=method.nbytes + packer.nbytes, prepare=prepare
+    """Return the epilogue `activation(sums * scale + bias + residual)`, of which any part may be None."""
+    unused = no_bias(dtype)
+    return Epilogue(
+        routine=_finishing_address(activation, dtype),
+        scale=unused if scale is None else scale,
+        bias=unused if bias is None else bias,
+        residual=unused if residual is None else residual,
+        has_scale=scale is not None,
+        has_bias=bias is not None,
+        has_residual=residual is not None,
     )
+
+
+def _group_weights(packing: Packing) -> int:
+    """Return the number of one group's packed weights."""
+    return packing.chunks * packing.depth * packing.spread * packing.chunk
 
 
 def _fewest_tiles(gather: Gather, packing: Packing, dtype: DType) -> int:
-    """For the threads. It follows from the problem alone, since a window's neighbours decide which zeros it skips."""
-    columns = packing.chunks * gather.channels.groups
-    products = windows_of(gather) * packing.depth * packing.spread * packing.chunk * columns / lanes_for(dtype)
-    for_threads = ceil_divide(min(WANTED_JOBS, int(products / SMALLEST_JOB) + 1), columns)
-    tiles = min(for_threads, ceil_divide(windows_of(gather), _FEWEST_WINDOWS))
+    """Return how many tiles it takes to keep the threads busy.
+
+    It follows from the problem alone, not the thread count, since a window's neighbours decide which zeros it skips.
+    """
+    groups = gather.channels.groups
+    products = windows_of(gather) * groups * _group_weights(packing) / lanes_for(dtype)
+    wanted_jobs = min(WANTED_JOBS, int(products / SMALLEST_JOB) + 1)
+    tiles = min(ceil_divide(wanted_jobs, packing.chunks * groups), ceil_divide(windows_of(gather), _FEWEST_WINDOWS))
     return max(tiles - tiles % 2, 1)
 
 
-def _most_staged(packing: Packing, dtype: DType) -> int:
-    """A tile that meets few weights gains nothing from size, and the next must fit beside it."""
-    weights = packing.depth * packing.spread * packing.chunk * packing.chunks
-    return min(max(2 * weights, block_cells(dtype) // 4), 3 * block_cells(dtype) // 2)
+def _staged_tiling(gather: Gather, packing: Packing, dtype: DType, line_unit: int = 1) -> Tiling:
+    """Return tiles whose copies fit the L2 cache. One that meets few weights gains nothing from its size."""
+    cache = block_cells(dtype)
+    return tiling_for(
+        gather,
+        most_windows=_MOST_WINDOWS,
+        pitch=gather.channels.inputs,
+        most_staged=min(max(2 * _group_weights(packing), cache // 4), 3 * cache // 2),
+        fewest_tiles=_fewest_tiles(gather, packing, dtype),
+        unit=line_unit,
+    )
 
 
-def even_chunks(fewest: int, strips: int, others: int) -> int:
-    """Cuts the strips until the threads get equal shares, or so many that it doesn't matter."""
-    chunks, threads = fewest, get_num_threads()
-    while chunks < strips and chunks * others < 8 * threads and (chunks * others % threads or strips % chunks):
-        chunks += 1
-    return chunks
+def balanced_parts(fewest: int, strips: int, jobs_per_part: int) -> int:
+    """Return how many parts to cut the strips into, so that the threads get equal shares, or very many jobs."""
+    threads = get_num_threads()
+    parts = fewest
+    while parts < strips and parts * jobs_per_part < 8 * threads:
+        if parts * jobs_per_part % threads == 0 and strips % parts == 0:
+            break
+        parts += 1
+    return parts
+
+
+def _block_weights(dtype: DType) -> int:
+    """Return how many weights a block may have. It shares the L2 cache with the next block, and with the rows."""
+    return block_cells(dtype) // 4
+
+
+def _block_depth(gather: Gather, packing: Packing, dtype: DType) -> int:
+    """Return kc. It decides how sums are rounded, so it ignores the thread count."""
+    deepest = min(_block_weights(dtype) // gather.channels.outputs, lists.MAX_LIST_LENGTH)
+    return evenly(packing.depth, max(deepest, _SMALLEST_KC), 16)
+
+
+def _list_blocking(tiling: Tiling, packing: Packing, dtype: DType, kc: int, *, skips_zeros: bool) -> Blocking:
+    channels = tiling.gather.channels
+    lanes = lanes_for(dtype)
+    nr = tuning().tile_registers * lanes
+    if packing.chunks == 1:
+        nr = evenly(channels.outputs, nr, lanes)
+    strips = ceil_divide(channels.outputs, nr)
+    most_strips = max(_block_weights(dtype) // max(kc, _SMALLEST_KC) // nr, 1)
+    parts = balanced_parts(ceil_divide(strips, most_strips), strips, tiling.tiles * channels.groups)
+    return Blocking(
+        tiles=tiling.tiles,
+        parts=parts,
+        mc=tiling.windows,
+        mr=tuning().tile_rows,
+        nr=nr,
+        sums_pitch=ceil_divide(strips, parts) * nr + lanes,  # one register more, to spread rows over the cache's sets
+        staged=tiling.staged,
+        skips_zeros=skips_zeros,
+    )
+
+
+def _list_work(tiling: Tiling, blocking: Blocking, depth: int, kc: int, live_share: float, dtype: DType) -> Work:
+    channels = tiling.gather.channels
+    rows = tiling.tiles * channels.groups * (tiling.windows + 1)
+    listed = depth * live_share
+    registers = ceil_divide(channels.outputs, lanes_for(dtype))
+    strips = ceil_divide(channels.outputs, blocking.nr)
+    width = 0.8 * (registers + strips)  # a strip's broadcasts cost as much as one more register, a fifth of a wide tile
+    work: Work = {
+        "overhead": 1,
+        "jobs": tiling.tiles * channels.groups * blocking.parts,
+        "products": rows * listed * width,
+        "steps": rows * listed * strips,
+        "sums": rows * registers * ceil_divide(depth, kc),
+        "scanned": scaled(dtype, channels.groups * listed * channels.outputs),  # the weights, read at least once
+    }
+    return add_work(
+        work,
+        {"marked": scaled(dtype, rows * depth * blocking.parts)} if blocking.skips_zeros else {},
+        tiling.source_work(channels.inputs, channels.groups, dtype) if blocking.staged else {},
+        tiling.target_work(min(blocking.sums_pitch, channels.outputs), rows * channels.outputs, dtype),
+    )
 
 
 def by_lists(gather: Gather, packing: Packing, dtype: DType, live_share: float | None = None) -> Method:
-    """Dense, or skipping the inputs that are zero in a whole register tile, if about `live_share` of them aren't."""
-    channels, height, fewest = gather.channels, tuning().tile_rows, _fewest_tiles(gather, packing, dtype)
-    in_place = in_place_tiling(gather, _MOST_WINDOWS, fewest)
-    tiling = in_place or tiling_for(
-        gather, _MOST_WINDOWS, channels.inputs, _most_staged(packing, dtype), fewest, height
-    )
-
-    # A block of weights shares the cache with the next. Its depth decides the rounding, so it ignores the threads.
-    weights, lanes = block_cells(dtype) // 4, lanes_for(dtype)
-    block = evenly(packing.depth, max(min(weights // channels.outputs, lists.MAX_LIST_LENGTH), _SHALLOWEST_BLOCK), 16)
-    widest = tuning().tile_registers * lanes
-    strip = evenly(channels.outputs, widest, lanes) if packing.chunks == 1 else widest
-    strips, most_strips = (
-        ceil_divide(channels.outputs, strip),
-        max(weights // max(block, _SHALLOWEST_BLOCK) // strip, 1),
-    )
-    chunks = even_chunks(ceil_divide(strips, most_strips), strips, tiling.tiles * channels.groups)
-    pitch, skips = ceil_divide(strips, chunks) * strip + lanes, live_share is not None
-    jobs = sharing.Jobs(tiling.tiles, chunks, strip, height, tiling.windows, pitch, tiling.staged, skips)
-    count, workspaces = tiling.tiles * channels.groups * chunks, sharing.workspace(jobs, dtype)
-
-    rows = tiling.tiles * channels.groups * (tiling.windows + 1)
-    registers, inputs = ceil_divide(channels.outputs, lanes), packing.depth * (live_share or 1)
-    width = 0.8 * (registers + strips)  # a strip's broadcasts cost as much as one more register, a fifth of a wide tile
-    work = add_work(
-        {"overhead": 1, "jobs": count, "products": rows * inputs * width, "steps": rows * inputs * strips},
-        {"sums": rows * registers * ceil_divide(packing.depth, block)},
-        {"scanned": scaled(dtype, channels.groups * inputs * channels.outputs)},  # the weights, read at least once
-        {} if live_share is None else {"marked": scaled(dtype, rows * packing.depth * chunks)},
-        {} if in_place else tiling.source_work(channels.inputs, channels.groups, dtype),
-        tiling.target_work(min(pitch, channels.outputs), rows * channels.outputs, dtype),
-    )
+    """Price `gather_by_lists`: dense, or given a `live_share`, skipping the inputs that a whole register tile lacks."""
+    outputs = gather.channels.outputs
+    tiling = in_place_tiling(gather, _MOST_WINDOWS, _fewest_tiles(gather, packing, dtype))
+    if tiling is None:
+        tiling = _staged_tiling(gather, packing, dtype, line_unit=tuning().tile_rows)
+    kc = _block_depth(gather, packing, dtype)
+    blocking = _list_blocking(tiling, packing, dtype, kc, skips_zeros=live_share is not None)
+    jobs = tiling.tiles * gather.channels.groups * blocking.parts
+    workspaces = list_jobs.workspaces(blocking, dtype)
 
     def prepare(seconds: float) -> Prepared:
-        loops = lists.microkernel_table(dtype, {strip, round_up(channels.outputs - (strips - 1) * strip, lanes)})
-        blocks, set_bits = (
-            panels_of(tiling.gather, 1, block, block, True, True),
-            lists.set_bits(packing.chunk * dtype.itemsize),
+        widths = {blocking.nr, round_up(outputs % blocking.nr, lanes_for(dtype))}
+        routines = Routines(
+            microkernels=lists.microkernel_table(dtype, widths),
+            list_live_inputs=lists.list_live_inputs.address(element=dtype),
+            compaction_table=lists.compaction_table(packing.chunk * dtype.itemsize),
         )
-        workers = Workers(sharing.gather_by_lists, count, seconds, *workspaces)
-        return Prepared(workers, tiling.gather, (packing, blocks, jobs, loops, set_bits))
+        blocks = panels_of(tiling.gather, kc, splits_segments=True, for_lists=True)
+        workers = Workers(gather_by_lists, jobs, seconds, *workspaces)
+        return Prepared(workers, tiling.gather, (packing, blocks, blocking, routines))
 
-    model = EVERY_INPUT if live_share is None else LIVE_INPUTS
-    return Method(model, work, workspace_bytes(count, *workspaces), prepare, table_bytes(tiling.gather, 1, block))
+    return Method(
+        model=LIVE_INPUTS if blocking.skips_zeros else EVERY_INPUT,
+        work=_list_work(tiling, blocking, packing.depth, kc, live_share or 1, dtype),
+        nbytes=workspace_bytes(jobs, *workspaces),
+        prepare=prepare,
+        table_bytes=table_bytes(tiling.gather, kc),
+    )
 
 
 def live_share(density: float, windows: int, likeness: float) -> float:
-    """Of a register tile's inputs. With a `likeness` of 0 its windows' zeros are independent, and with 1 the same."""
+    """Estimate the share of the inputs that are nonzero in any row of a register tile.
+
+    With a `likeness` of 0 the rows' zeros are independent, and with 1 they are the same.
+    """
     rows = min(windows, tuning().tile_rows)
-    return max(1 - math.pow(1 - density, 1 + (rows - 1) * (1 - likeness)), 1e-3)
+    independent_rows = 1 + (rows - 1) * (1 - likeness)
+    return max(1 - math.pow(1 - density, independent_rows), 1e-3)
+
+
+def _row_work(
+    tiling: Tiling, packing: Packing, blocking: RowBlocking, paneling: Paneling, density: float, dtype: DType
+) -> Work:
+    gather = tiling.gather
+    channels = gather.channels
+    is_line_cut = gather.width.tile < gather.width.windows
+    halo = (packing.spread - 1) / gather.width.tile if is_line_cut else 0  # the cells that two tiles both read
+    windows = windows_of(gather) * channels.groups
+    rows = windows * (1 + halo)
+    run = run_length(gather, packing.spread)
+    whole_chunks = channels.outputs // packing.chunk
+    last_paneling = paneling._replace(columns=_last_chunk_columns(gather, packing))
+    marked = tiling.tiles * channels.groups * tiling.staged if blocking.skips_zeros else 0
+    return add_work(
+        {"overhead": 2, "jobs": tiling.tiles * channels.groups * packing.chunks, "marked": scaled(dtype, marked)},
+        paneling.work(rows * whole_chunks, packing.depth, density, run) if whole_chunks else {},
+        last_paneling.work(rows, packing.depth, density, run) if last_paneling.columns else {},
+        {} if blocking.is_in_place else tiling.source_work(channels.inputs, channels.groups, dtype),
+        tiling.target_work(min(packing.chunk, channels.outputs), windows * channels.outputs, dtype),
+    )
+
+
+def _last_chunk_columns(gather: Gather, packing: Packing) -> int:
+    """Return the padded columns of a last chunk that isn't whole, or 0."""
+    return packing.spread * min(round_up(gather.channels.outputs % packing.chunk, packing.unit), packing.chunk)
 
 
 def by_rows(gather: Gather, packing: Packing, dtype: DType, density: float | None) -> Method:
-    """Each window skips its own zeros. With no `density` nothing is skipped, which only a spread packing repays."""
-    channels, spread, chunk = gather.channels, packing.spread, packing.chunk
-    paneling, skips = Paneling.skipping(lanes_for(dtype), spread * chunk, packing.strip, dtype), density is not None
-    if density is None:
-        paneling, density = Paneling.dense(spread * chunk, packing.strip, dtype), 1.0
-    fewest = _fewest_tiles(gather, packing, dtype)
-    tiling = tiling_for(gather, _MOST_WINDOWS, channels.inputs, _most_staged(packing, dtype), fewest)
-    gather, gap, jobs = tiling.gather, spread - 1, tiling.tiles * channels.groups * packing.chunks
-    is_large = channels.groups * packing.chunks * packing.depth * spread * chunk > 2 * block_cells(dtype)
-    room = forward.Room(
-        tiling.staged, tiling.windows + (tiling.lines + 1) * gap, is_large, tiling.lies_as_staged, skips
-    )
-    workspaces = with_tables(forward.workspace(packing, room), dtype)
+    """Price `gather_by_panels`, in which each window skips its own zeros.
 
-    halo = gap / gather.width.tile if gather.width.tile < gather.width.windows else 0
-    rows, run = windows_of(gather) * channels.groups * (1 + halo), run_length(gather, spread)
-    whole_chunks, last_chunk = divmod(channels.outputs, chunk)
-    last_paneling = paneling._replace(columns=spread * min(round_up(last_chunk, packing.unit), chunk))
-    work = add_work(
-        {"overhead": 2, "jobs": jobs, "marked": scaled(dtype, skips * tiling.tiles * channels.groups * tiling.staged)},
-        paneling.work(rows * whole_chunks, packing.depth, density, run) if whole_chunks else {},
-        last_paneling.work(rows, packing.depth, density, run) if last_chunk else {},
-        {} if room.is_in_place else tiling.source_work(channels.inputs, channels.groups, dtype),
-        tiling.target_work(
-            min(chunk, channels.outputs), windows_of(gather) * channels.groups * channels.outputs, dtype
-        ),
+    With no `density` nothing is skipped, which only a packing with spread taps repays.
+    """
+    skips = density is not None
+    share = 1.0 if density is None else density
+    columns = packing.spread * packing.chunk
+    if skips:
+        paneling = Paneling.skipping(lanes_for(dtype), columns, packing.strip, dtype)
+    else:
+        paneling = Paneling.dense(columns, packing.strip, dtype)
+    tiling = _staged_tiling(gather, packing, dtype)
+    blocking = RowBlocking(
+        staged=tiling.staged,
+        rows=tiling.windows + (tiling.lines + 1) * (packing.spread - 1),
+        prefetches_weights=gather.channels.groups * _group_weights(packing) > 2 * block_cells(dtype),
+        is_in_place=tiling.lies_as_staged,
+        skips_zeros=skips,
     )
+    jobs = tiling.tiles * gather.channels.groups * packing.chunks
+    workspaces = with_tables(workspace(packing, blocking), dtype)
 
     def prepare(seconds: float) -> Prepared:
-        panels = panels_of(gather, spread, paneling.depth, WORD if skips else paneling.depth, False)
+        longest_segment = WORD if skips else paneling.depth
+        panels = panels_of(tiling.gather, paneling.depth, longest_segment=longest_segment, spread=packing.spread)
         exact = paneling._replace(is_one_word=len(panels.segments) == panels.number)
-        loops = exact.loops(dtype, density, spread * chunk, last_paneling.columns)
-        return Prepared(
-            Workers(forward.gather_by_panels, jobs, seconds, *workspaces), gather, (packing, panels, room, loops)
-        )
+        loops = exact.loops(dtype, share, columns, _last_chunk_columns(gather, packing))
+        workers = Workers(gather_by_panels, jobs, seconds, *workspaces)
+        return Prepared(workers, tiling.gather, (packing, panels, blocking, loops))
 
     return Method(
-        SKIPPING if skips else SPREAD,
-        work,
-        workspace_bytes(jobs, *workspaces),
-        prepare,
-        table_bytes(gather, spread, WORD),
-    )
-
-
-def _wide_packings(gather: Gather, dtype: DType) -> Iterator[Packing]:
-    """Those that suit `by_rows` best, for a call that packs for itself."""
-    outputs, width, unit = gather.channels.outputs, gather.width, 2 * lanes_for(dtype)
-    depth, strip = taps_of(gather) * gather.channels.inputs, Paneling.of(True, outputs, dtype).width
-    yield Packing(unit, 1, depth, strip, ceil_divide(outputs, strip), strip)
-    if can_spread(gather):
-        for chunk in {unit, evenly(outputs, Paneling.of(True, 1 << 30, dtype).width, unit)}:
-            strip = Paneling.of(True, width.taps * chunk, dtype).width
-            yield Packing(unit, width.taps, depth // width.taps, chunk, ceil_divide(outputs, chunk), strip)
-
-
-def listing(gather: Gather, dtype: DType, density: float | None = None) -> Method:
-    """`by_lists` for one call, whose zeros may be independent."""
-    packing, share = (
-        packing_of(gather, dtype),
-        None if density is None else live_share(density, windows_of(gather), 0.2),
-    )
-    return for_one_call(by_lists(gather, packing, dtype, share), packer(gather, packing, dtype), dtype)
-
-
-def can_spread(gather: Gather) -> bool:
-    return gather.width.taps > 1 and gather.width.stride == gather.width.dilation == 1
-
-
-def spreading(gather: Gather, dtype: DType) -> Method:
-    """A dense call with few outputs, where each input would be loaded for too few products unless taps share it."""
-    lanes, taps = lanes_for(dtype), gather.width.taps
-    chunk, depth = round_up(gather.channels.outputs, lanes), taps_of(gather) // taps * gather.channels.inputs
-    packing = Packing(lanes, taps, depth, chunk, 1, evenly(taps * chunk, tuning().tile_registers * lanes, lanes))
-    return for_one_call(by_rows(gather, packing, dtype, None), packer(gather, packing, dtype), dtype)
-
-
-def row_by_row(gather: Gather, dtype: DType, density: float) -> Method:
-    """`by_rows` for one call."""
-    return cheapest(
-        for_one_call(by_rows(gather, packing, dtype, density), packer(gather, packing, dtype), dtype)
-        for packing in _wide_packings(gather, dtype)
+        model=SKIPPING if skips else SPREAD,
+        work=_row_work(tiling, packing, blocking, paneling, share, dtype),
+        nbytes=workspace_bytes(jobs, *workspaces),
+        prepare=prepare,
+        table_bytes=table_bytes(tiling.gather, WORD, spread=packing.spread),
     )

@@ -1,4 +1,4 @@
-"""The engine's other methods: for depthwise weights, and those that follow entries."""
+"""The gathers that use no register tile: for depthwise and narrow groups, and for CSR weights and sources."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from ..._storage.operands import DType
 from ..drivers.routes import scaled
 from ..products.panels import WANTED_JOBS, block_cells, ceil_divide, copy_work, evenly, lanes_for, round_up
 from ..products.workers import Workers, with_tables, workspace_bytes
-from .engine import Prepared, even_chunks
+from .engine import Prepared, balanced_parts
 from .geometry import windows_of
 from .method import Method
 from .tiling import Tiling, tiling_for
@@ -28,12 +28,23 @@ _DEPTHWISE_BYTES = 512  # of a staged cell
 def depthwise_tiling(gather: Gather, dtype: DType) -> tuple[Tiling, depthwise.Blocks]:
     groups = gather.channels.groups
     pitch = evenly(groups, _DEPTHWISE_BYTES // dtype.itemsize, 2 * lanes_for(dtype))
-    tiling = tiling_for(gather, block_cells(dtype) // 4 // pitch, pitch, block_cells(dtype) // 2)
-    return tiling, depthwise.Blocks(ceil_divide(groups, pitch), tiling.staged, tiling.windows, tiling.tiles, 1, 0)
+    tiling = tiling_for(
+        gather, most_windows=block_cells(dtype) // 4 // pitch, pitch=pitch, most_staged=block_cells(dtype) // 2
+    )
+    blocks = depthwise.Blocks(
+        number=ceil_divide(groups, pitch),
+        staged=tiling.staged,
+        windows=tiling.windows,
+        tiles=tiling.tiles,
+        parts=1,
+        weight_size=0,
+    )
+    return tiling, blocks
 
 
 def depthwise_work(tiling: Tiling, blocks: depthwise.Blocks, dtype: DType) -> Work:
-    gather, channels = tiling.gather, min(tiling.gather.channels.groups, tiling.gather.width.pitch)
+    gather = tiling.gather
+    channels = min(tiling.gather.channels.groups, tiling.gather.width.pitch)
     products = windows_of(gather) * taps_of(gather) * ceil_divide(gather.channels.groups, lanes_for(dtype))
     return add_work(
         {"overhead": 1, "jobs": blocks.number * tiling.tiles, "products": products},
@@ -44,7 +55,8 @@ def depthwise_work(tiling: Tiling, blocks: depthwise.Blocks, dtype: DType) -> Wo
 
 def _depthwise(gather: Gather, dtype: DType) -> Method:
     tiling, blocks = depthwise_tiling(gather, dtype)
-    jobs, workspaces = blocks.number * tiling.tiles, with_tables(depthwise.workspace(tiling.gather, blocks), dtype)
+    jobs = blocks.number * tiling.tiles
+    workspaces = with_tables(depthwise.workspace(tiling.gather, blocks), dtype)
 
     def prepare(seconds: float) -> Prepared:
         return Prepared(Workers(depthwise.gather_depthwise, jobs, seconds, *workspaces), tiling.gather, (blocks,))
@@ -52,10 +64,12 @@ def _depthwise(gather: Gather, dtype: DType) -> Method:
     return Method(DEPTHWISE, depthwise_work(tiling, blocks, dtype), workspace_bytes(jobs, *workspaces), prepare)
 
 
-def _side_by_side(gather: Gather, dtype: DType) -> Method:
-    size, lines = gather.channels.inputs, windows_of(gather) // gather.width.windows
+def _narrow_groups(gather: Gather, dtype: DType) -> Method:
+    size = gather.channels.inputs
+    lines = windows_of(gather) // gather.width.windows
     pitch = round_up(gather.channels.groups * size, lanes_for(dtype))
-    workspaces, cells = with_tables(narrow.workspace(gather, pitch), dtype), windows_of(gather) * pitch
+    workspaces = with_tables(narrow.workspace(gather, pitch), dtype)
+    cells = windows_of(gather) * pitch
     work = {"overhead": 1, "products": cells * taps_of(gather) * size / lanes_for(dtype), "moved": scaled(dtype, cells)}
     work["picked"] = 8 * taps_of(gather) * (size - 1) * pitch
 
@@ -75,34 +89,51 @@ def has_narrow_groups(gather: Gather, dtype: DType) -> bool:
 
 
 def across_groups(gather: Gather, dtype: DType) -> Iterator[Method]:
-    """The methods whose vectors lie along the groups. They read the weight where it lies."""
+    """Yield the methods whose vectors lie along the groups. They read the weight unpacked."""
     if is_depthwise(gather):
         yield _depthwise(gather, dtype)
     if has_narrow_groups(gather, dtype) and gather.channels.source_step == gather.channels.target_step == 1:
-        yield _side_by_side(gather, dtype)
+        yield _narrow_groups(gather, dtype)
 
 
 def unfolded_tiling(gather: Gather, dtype: DType, most_windows: int = 0) -> tuple[Tiling, pruned.Unfolding]:
-    """By default a tile is one panel."""
-    lanes, width = lanes_for(dtype), pruned.PANEL_REGISTERS * lanes_for(dtype)
+    """Return the tiles for a pruned weight's kernels. By default a tile is one panel."""
+    lanes = lanes_for(dtype)
+    width = pruned.PANEL_REGISTERS * lanes_for(dtype)
     fewest = min(WANTED_JOBS, ceil_divide(windows_of(gather), width)) if most_windows else 1
-    tiling = tiling_for(gather, max(most_windows, width), gather.channels.inputs, block_cells(dtype), fewest, lanes)
-    return tiling, pruned.Unfolding(tiling.staged, round_up(tiling.windows, width), tiling.tiles, 1)
+    tiling = tiling_for(
+        gather,
+        most_windows=max(most_windows, width),
+        pitch=gather.channels.inputs,
+        most_staged=block_cells(dtype),
+        fewest_tiles=fewest,
+        unit=lanes,
+    )
+    return tiling, pruned.Unfolding(
+        staged=tiling.staged, pitch=round_up(tiling.windows, width), tiles=tiling.tiles, parts=1
+    )
 
 
 def unfolding_work(tiling: Tiling, unfolding: pruned.Unfolding, entries: float, dtype: DType) -> Work:
-    gather, channels, lanes = tiling.gather, tiling.gather.channels, lanes_for(dtype)
-    registers, outputs = tiling.tiles * unfolding.pitch / lanes, channels.groups * channels.outputs
+    gather = tiling.gather
+    channels = tiling.gather.channels
+    lanes = lanes_for(dtype)
+    registers = tiling.tiles * unfolding.pitch / lanes
+    outputs = channels.groups * channels.outputs
     own = {"overhead": 1, "products": entries * registers, "sums": outputs * registers / pruned.PANEL_REGISTERS}
     own["unfolded"] = channels.groups * taps_of(gather) * round_up(channels.inputs, lanes) * registers
     staging = tiling.source_work(channels.inputs, channels.groups, dtype)
-    return add_work(own, staging, tiling.target_work(channels.outputs, windows_of(gather) * outputs, dtype, True))
+    finishing = tiling.target_work(channels.outputs, windows_of(gather) * outputs, dtype, is_transposed=True)
+    return add_work(own, staging, finishing)
 
 
 def by_weight_entries(gather: Gather, dtype: DType, density: float) -> Method:
-    (tiling, unfolding), channels = unfolded_tiling(gather, dtype), gather.channels
-    parts = even_chunks(1, ceil_divide(channels.outputs, pruned.BAND), tiling.tiles * channels.groups)
-    unfolding, jobs = unfolding._replace(parts=parts), tiling.tiles * channels.groups * parts
+    """Price the kernel that follows the entries of a CSR weight of this density."""
+    tiling, unfolding = unfolded_tiling(gather, dtype)
+    channels = gather.channels
+    parts = balanced_parts(1, ceil_divide(channels.outputs, pruned.BAND), tiling.tiles * channels.groups)
+    unfolding = unfolding._replace(parts=parts)
+    jobs = tiling.tiles * channels.groups * parts
     workspaces = with_tables(pruned.workspace(gather, unfolding, lanes_for(dtype), pruned.BAND), dtype)
     entries = density * channels.groups * channels.outputs * channels.inputs * taps_of(gather)
 
@@ -115,14 +146,16 @@ def by_weight_entries(gather: Gather, dtype: DType, density: float) -> Method:
 
 
 def sample_cells(gather: Gather, dtype: DType) -> tuple[int, int]:
-    """A group's padded outputs, and the elements that hold one sample's target."""
+    """Return a group's padded outputs, and the number of elements that hold one sample's target."""
     pitch = round_up(gather.channels.outputs, lanes_for(dtype))
     return pitch, gather.channels.groups * windows_of(gather) // gather.batch.size * pitch
 
 
 def entries_work(gather: Gather, source: Form, dtype: DType) -> Work:
-    """One sample is one thread's, and the rates are for two."""
-    channels, (pitch, held), alone = gather.channels, sample_cells(gather, dtype), 2 if gather.batch.size == 1 else 1
+    """Return the work of following a CSR source. The rates are for two threads, but one sample has only one."""
+    channels = gather.channels
+    pitch, held = sample_cells(gather, dtype)
+    alone = 2 if gather.batch.size == 1 else 1
     pairs = source.entries * taps_of(gather) / (gather.depth.stride * gather.height.stride * gather.width.stride)
     own = {
         "entries": source.entries,
@@ -130,15 +163,18 @@ def entries_work(gather: Gather, source: Form, dtype: DType) -> Work:
         "pairs": pairs,
         "products": pairs * pitch / lanes_for(dtype),
     }
-    steps, sides = (gather.width.target_step, channels.target_step), (gather.width.windows, channels.outputs)
+    steps = (gather.width.target_step, channels.target_step)
+    sides = (gather.width.windows, channels.outputs)
     cells = held * gather.batch.size
     work = add_work(own, {"filled": scaled(dtype, cells) / 2}, copy_work(cells, dtype, (0, 1), steps, sides))
     return {"overhead": 1} | {kind: amount * alone for kind, amount in work.items()}
 
 
 def by_source_entries(gather: Gather, packing: Packing, dtype: DType, source: Form, channels_last: bool) -> Method:
-    (pitch, held), images = sample_cells(gather, dtype), gather.batch.size
-    sample = entries.Sample(channels_last, pitch, packing.chunk, 1, 0)
+    """Price the kernel that follows the entries of a CSR source."""
+    pitch, held = sample_cells(gather, dtype)
+    images = gather.batch.size
+    sample = entries.Sample(channels_last, pitch=pitch, strip=packing.chunk, parts=1, weight_size=0)
 
     def prepare(seconds: float) -> Prepared:
         return Prepared(Workers(entries.gather_entries, images, seconds, (held, dtype)), gather, (sample,))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sparsenn_kernels.conv.geometry import Channels, Gather, Track
@@ -31,7 +31,7 @@ class Options(NamedTuple):
 
 
 def filter_shape(axes: int, shape: Shape, given: Any, is_transposed: bool = False) -> Shape:
-    """What a weight of this shape stands for."""
+    """Return a weight's full shape, given that of its array, which may be flattened, and the call's `weight_shape`."""
     first, second = ("in", "out") if is_transposed else ("out", "in")
     spelled = f"({first}, {second} / groups, {_KERNEL_NAMES[axes]})"
     if given is None:
@@ -63,31 +63,55 @@ class Steps(NamedTuple):
     @classmethod
     def of(cls, tensor: Unflattened, array_steps: Shape) -> "Steps":
         steps = _unflattened_steps(tensor.shape, tensor.split, array_steps)
-        first, channel = tensor.first_spatial, -1 if tensor.channels_last else tensor.first_spatial - 1
+        first = tensor.first_spatial
+        channel = -1 if tensor.channels_last else tensor.first_spatial - 1
         spatial = (0,) * (3 - tensor.axes) + steps[first : first + tensor.axes]
         return cls(steps[0] if tensor.batch else 0, steps[channel], spatial)
 
 
 def _phases(slide: Slide, dy_step: int, dx_step: int, weight_step: int) -> Iterator[tuple[Track, int, int]]:
-    """The track of each phase of an axis's stride that a tap reaches, with its first cell and its first tap."""
+    """Yield the track of each phase of an axis's stride that a tap reaches, with its first cell and its first tap."""
     size, windows, kernel, stride, before, dilation = slide
     common = math.gcd(stride, dilation)
     period = stride // common  # taps this far apart reach the same phase
     for first_tap in range(min(kernel, period)):
-        phase, taps = (first_tap * dilation - before) % stride, ceil_divide(kernel - first_tap, period)
+        phase = (first_tap * dilation - before) % stride
+        taps = ceil_divide(kernel - first_tap, period)
         last_tap = first_tap + (taps - 1) * period
         if phase < size:
-            cells, start = ceil_divide(size - phase, stride), (last_tap * dilation - before - phase) // stride
-            steps = (dy_step, dx_step * stride * (cells > 1), -weight_step * period * (taps > 1))
-            yield (
-                Track(windows, cells, taps, 1, start, dilation // common, *steps),
-                phase * dx_step,
-                last_tap * weight_step,
+            cells = ceil_divide(size - phase, stride)
+            start = (last_tap * dilation - before - phase) // stride
+            track = Track(
+                size=windows,
+                windows=cells,
+                taps=taps,
+                stride=1,
+                before=start,
+                dilation=dilation // common,
+                source_step=dy_step,
+                target_step=dx_step * stride * (cells > 1),
+                weight_step=-weight_step * period * (taps > 1),  # the taps are reversed
             )
+            yield track, phase * dx_step, last_tap * weight_step
+
+
+def _plain_track(size: int, source_step: int, target_step: int) -> Track:
+    """Return an axis along which each window is one cell."""
+    return Track(
+        size=size,
+        windows=size,
+        taps=1,
+        stride=1,
+        before=0,
+        dilation=1,
+        source_step=source_step,
+        target_step=target_step,
+        weight_step=0,
+    )
 
 
 def _apart(slide: Slide) -> Slide:
-    """A lone window gets a stride at which no cell meets a tap that it doesn't use."""
+    """Give a lone window a stride at which no cell meets a tap that it doesn't use."""
     return slide if slide.windows > 1 else slide._replace(stride=(slide.kernel - 1) * slide.dilation + 1)
 
 
@@ -112,10 +136,14 @@ class Convolution(NamedTuple):
     def of(
         cls, axes: int, x_shape: Shape, weight_shape: Shape, options: Options, is_transposed: bool = False
     ) -> "Convolution":
-        """For a transposed layer it is the convolution whose `y` is that layer's input, and whose `x` is its result."""
+        """Check a call's arguments, and return its convolution.
+
+        For a transposed layer that is the one whose `y` is the layer's input, and whose `x` is its result.
+        """
         given = tensor_of(x_shape, options.input_shape, axes, options.channels_last, is_per_channel=False)
         full = filter_shape(axes, weight_shape, options.weight_shape, is_transposed)
-        groups, sizes = checked_groups(full, options.groups, is_transposed), (full[2:], *options[:3])
+        groups = checked_groups(full, options.groups, is_transposed)
+        sizes = (full[2:], options.stride, options.padding, options.dilation)
         inputs, outputs = (full[0], full[1] * groups) if is_transposed else (full[1] * groups, full[0])
         if inputs != given.channels:
             other = given.shape[len(given.batch) if given.channels_last else -1]
@@ -127,11 +155,13 @@ class Convolution(NamedTuple):
         if is_transposed:
             spreading = transposed_steppings(axes, *sizes, options.output_padding)
             slides = [step.under(size, extra) for (step, extra), size in zip(spreading, given.spatial, strict=True)]
-            x, y = given.resized([slide.size for slide in slides], outputs), given
+            x = given.resized([slide.size for slide in slides], outputs)
+            y = given
         else:
             along = steppings(axes, *sizes, allow_causal=axes == 1)
             slides = [step.over(size, allow_only_padding=True) for step, size in zip(along, given.spatial, strict=True)]
-            x, y = given, given.resized([slide.windows for slide in slides], outputs)
+            x = given
+            y = given.resized([slide.windows for slide in slides], outputs)
         x.require_addressable()
         y.require_addressable()
         weight = Unflattened(full, axes, False, 1 if len(weight_shape) == 2 else None)
@@ -139,7 +169,7 @@ class Convolution(NamedTuple):
 
     @classmethod
     def of_matrices(cls, x_shape: Shape, outputs: int) -> "Convolution":
-        """A linear layer, on `(rows, inputs)`, or with each row as a sample on `(rows, 1, inputs)`."""
+        """Return a linear layer on `(rows, inputs)`, or with each row as a sample, on `(rows, 1, inputs)`."""
         return cls.of(1, x_shape, (outputs, x_shape[-1], 1), Options(channels_last=True))
 
     @property
@@ -151,33 +181,50 @@ class Convolution(NamedTuple):
 
     def _batch(self, source: Steps, target: Steps) -> Track:
         images = math.prod(self.x.batch)
-        return Track(images, images, 1, 1, 0, 1, source.batch, target.batch, 0)
+        return _plain_track(images, source.batch, target.batch)
 
     def forward(self, x_steps: Shape, y_steps: Shape, weight_steps: Shape) -> Gather:
-        """From `x` to `y`, given the three arrays' steps."""
+        """Return the gather from `x` to `y`, given the three arrays' steps."""
         x, y, weight = self._steps(x_steps, y_steps, weight_steps)
-        outputs, inputs = self.weight.shape[0] // self.groups, self.weight.shape[1]
+        outputs = self.weight.shape[0] // self.groups
+        inputs = self.weight.shape[1]
         depth, height, width = (
             Track(*slide, source, target, tap)
             for slide, source, target, tap in zip(self.slides, x.spatial, y.spatial, weight.spatial, strict=True)
         )
         channels = Channels(
-            self.groups, inputs, outputs, x.channel, y.channel, outputs * weight.batch, weight.channel, weight.batch
+            groups=self.groups,
+            inputs=inputs,
+            outputs=outputs,
+            source_step=x.channel,
+            target_step=y.channel,
+            group_step=outputs * weight.batch,
+            input_step=weight.channel,
+            output_step=weight.batch,
         )
-        return Gather(self._batch(x, y), depth, height, width, channels, 0, 0)
+        return Gather(self._batch(x, y), depth, height, width, channels, target_start=0, weight_start=0)
 
     def backward(self, x_steps: Shape, y_steps: Shape, weight_steps: Shape, strides: Shape = ()) -> list[Gather]:
-        """From `y` to `x`. Cells that no tap reaches, and taps that reach no cell, are in none of them.
+        """Return the gathers from `y` to `x`, one for each phase of the stride.
 
+        Cells that no tap reaches, and taps that reach no cell, are in none of them.
         Given the layer's own `strides`, a phase has the same taps at any size.
         """
         slides = [*map(_apart, self.slides)]
         for axis, stride in enumerate(strides, 3 - len(strides)):
             slides[axis] = slides[axis]._replace(stride=stride)
         x, y, weight = self._steps(x_steps, y_steps, weight_steps)
-        outputs, inputs = self.weight.shape[0] // self.groups, self.weight.shape[1]
+        outputs = self.weight.shape[0] // self.groups
+        inputs = self.weight.shape[1]
         channels = Channels(
-            self.groups, outputs, inputs, y.channel, x.channel, outputs * weight.batch, weight.batch, weight.channel
+            groups=self.groups,
+            inputs=outputs,
+            outputs=inputs,
+            source_step=y.channel,
+            target_step=x.channel,
+            group_step=outputs * weight.batch,
+            input_step=weight.batch,
+            output_step=weight.channel,
         )
         by_axis = [_phases(*axis) for axis in zip(slides, y.spatial, x.spatial, weight.spatial, strict=True)]
         gathers = []
@@ -195,13 +242,22 @@ class Convolution(NamedTuple):
         return are_patches and self.groups == 1 and kernel > 2 * self.x.channels
 
     def backward_by_patches(self, x_steps: Shape, y_steps: Shape, weight_steps: Shape) -> list[Gather]:
-        """`backward`, in fewer gathers: the width's taps are the outputs, and each channel has gathers of its own."""
+        """Return fewer gathers than `backward`: the width's taps are the outputs, and each channel has its own."""
         x, y, weight = self._steps(x_steps, y_steps, weight_steps)
-        slide, cell_step = self.slides[-1], x.spatial[-1]
+        slide = self.slides[-1]
+        cell_step = x.spatial[-1]
         window_step = cell_step * slide.stride * (slide.windows > 1)
-        width = Track(slide.windows, slide.windows, 1, 1, 0, 1, y.spatial[-1], window_step, 0)
-        steps = (y.channel, cell_step * slide.dilation, 0, weight.batch, weight.spatial[-1])
-        channels = Channels(1, self.weight.shape[0], slide.kernel, *steps)
+        width = _plain_track(slide.windows, y.spatial[-1], window_step)
+        channels = Channels(
+            groups=1,
+            inputs=self.weight.shape[0],
+            outputs=slide.kernel,
+            source_step=y.channel,
+            target_step=cell_step * slide.dilation,
+            group_step=0,
+            input_step=weight.batch,
+            output_step=weight.spatial[-1],
+        )
         by_axis = [
             _phases(*axis)
             for axis in zip(map(_apart, self.slides[:2]), y.spatial, x.spatial, weight.spatial, strict=False)
@@ -216,14 +272,20 @@ class Convolution(NamedTuple):
 
 
 def one_window(shape: Shape, groups: int, weight_steps: Shape) -> Gather:
-    """A gather that says no more than how a weight lies."""
-    x_shape, options = (shape[1] * groups, *shape[2:]), Options(groups=groups)
+    """Return a gather of one window, which serves only to describe how a weight lies."""
+    x_shape = (shape[1] * groups, *shape[2:])
+    options = Options(groups=groups)
     steps = c_steps(x_shape)
     return Convolution.of(len(shape) - 2, x_shape, shape, options).forward(steps, steps, weight_steps)
 
 
 def tracks_of(gather: Gather) -> tuple[Track, ...]:
-    return gather[:4]
+    return gather.batch, gather.depth, gather.height, gather.width
+
+
+def with_tracks(gather: Gather, tracks: Sequence[Track]) -> Gather:
+    batch, depth, height, width = tracks
+    return gather._replace(batch=batch, depth=depth, height=height, width=width)
 
 
 def windows_of(gather: Gather) -> int:

@@ -1,4 +1,4 @@
-"""One way to compute a gather, or its weight's gradient, and how those of a stride's phases make one route."""
+"""A method is one priced way to compute a gather, or its weight's gradient. A route runs one for each gather."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,15 +9,15 @@ from ..._storage.forms import Form
 from ..._storage.sparse import Array
 from ..products.views import Fill
 
-PreparedMethod = Callable[..., None]  # (the result, *what the route has read, the bias)
+PreparedMethod = Callable[..., None]  # (the result, its two factors, the bias or the epilogue)
 
 
 class Method(NamedTuple):
     model: Model
     work: Work
     nbytes: float
-    prepare: Callable[[float], PreparedMethod]
-    table_bytes: float = 0  # unlike `nbytes`, these are still held while the other phases run
+    prepare: Callable[[float], PreparedMethod]  # is given the seconds that one thread would take
+    table_bytes: float = 0  # unlike `nbytes`, these are still held while the route's other methods run
 
     @property
     def seconds(self) -> float:
@@ -29,7 +29,7 @@ def cheapest(methods: Iterable[Method]) -> Method:
 
 
 class Reader(NamedTuple):
-    """How a route gets one of its two arrays from the call's operands."""
+    """Gets one of a product's two factors from the call's operands, at this cost."""
 
     read: Callable[[Sequence[Any]], Any]
     work: Work
@@ -39,19 +39,19 @@ class Reader(NamedTuple):
 def route_of(
     methods: Sequence[Method], readers: Sequence[Reader], held_bytes: float, lead: Form | None = None
 ) -> Route:
-    """The methods share a model, and run one after another. A route with a `lead` is sparse."""
+    """Return a route that runs the methods, which share a model, in turn. With a `lead` it is a sparse route."""
 
     def prepare(seconds: float) -> Fill:
         runs = [method.prepare(method.seconds) for method in methods]
 
-        def step(out: Array, operands: Sequence[Any], bias: Array) -> None:
-            arrays = [reader.read(operands) for reader in readers]
+        def fill(out: Array, operands: Sequence[Any], bias: Array) -> None:
+            factors = [reader.read(operands) for reader in readers]
             for run in runs:
-                run(out, *arrays, bias)
+                run(out, *factors, bias)
 
-        return step
+        return fill
 
-    work = add_work(*[part.work for part in methods], *[part.work for part in readers])
-    nbytes = held_bytes + max([method.nbytes for method in methods]) + sum([reader.nbytes for reader in readers])
-    nbytes += sum([method.table_bytes for method in methods])
+    work = add_work(*[method.work for method in methods], *[reader.work for reader in readers])
+    nbytes = held_bytes + sum([reader.nbytes for reader in readers])
+    nbytes += max([method.nbytes for method in methods]) + sum([method.table_bytes for method in methods])
     return Route("dense" if lead is None else "sparse", methods[0].model, work, nbytes, prepare, lead)

@@ -20,10 +20,10 @@ from ..drivers.routes import scan_work, transposing_work
 from ..products.panels import lanes_for
 from ..products.routes import dense_storage_routes, may_lead
 from ..products.views import Fill, Matrix, Product, View, c_steps, merged_step
-from . import engine, gathering, weighing
-from .engine import AS_IT_LIES, Packer, for_one_call
+from . import gathering, per_call, weighing
 from .geometry import Convolution, tracks_of, windows_of
 from .method import Method, Reader, route_of
+from .packing import NO_PACKING, Packer, packer, packing_of
 from .tiling import with_long_lines
 
 _MOST_SKIPPED_PHASES = 27  # each stages `dy` again, which beyond this no zeros of `x` repay
@@ -34,7 +34,8 @@ def dense(view: View) -> Reader:
 
 
 def as_csr(view: View, layout: tuple[int, int] | None = None) -> Reader:
-    form, dtype = view.form, view.dtype
+    form = view.form
+    dtype = view.dtype
 
     def read(operands: Sequence[Any]) -> Csr:
         return to_csr(operands[form.position], dtype, layout)
@@ -46,7 +47,8 @@ def as_csr(view: View, layout: tuple[int, int] | None = None) -> Reader:
 
 def _as_matrices(gather: Gather, source: View) -> tuple[Matrix, tuple[int, int]] | None:
     """If the gather is a plain product, its source as (windows, inputs), and the target's steps."""
-    tracks, channels = tracks_of(gather), gather.channels
+    tracks = tracks_of(gather)
+    channels = gather.channels
     if channels.groups > 1 or gather.target_start or gather.weight_start:
         return None
     if any((track.taps, track.stride, track.before, track.size) != (1, 1, 0, track.windows) for track in tracks):
@@ -69,21 +71,23 @@ def _without_densifying(routes: Iterator[Route], *views: View) -> Iterator[Route
 
 
 def _by_source_entries(gather: Gather, dtype: DType, source: Form, channels_last: bool) -> Method:
-    packing = engine.packing_of(gather, dtype, gather.channels.outputs)
+    packing = packing_of(gather, dtype, gather.channels.outputs)
     method = gathering.by_source_entries(gather, packing, dtype, source, channels_last)
-    return for_one_call(method, engine.packer(gather, packing, dtype), dtype)
+    return per_call.with_packing(method, packer(gather, packing, dtype), dtype)
 
 
 def matrix_routes(request: Request, product: Product) -> Iterator[Route]:
     """The engine's routes for a product of dense matrices, as a convolution of one tap."""
-    (a, b, out_steps, _, held_bytes), (rows, depth, columns) = product, product.sizes
+    a, b, out_steps, _, held_bytes = product
+    rows, depth, columns = product.sizes
     if 0 in product.sizes or a.form.is_sparse or b.form.is_sparse:
         return
     steps = (a.row_step, a.column_step), out_steps, (b.column_step, b.row_step, 0)
-    gather, readers = Convolution.of_matrices((rows, depth), columns).forward(*steps), [dense(a.view), dense(b.view)]
-    yield route_of([engine.listing(gather, product.dtype)], readers, held_bytes)
+    gather = Convolution.of_matrices((rows, depth), columns).forward(*steps)
+    readers = [dense(a.view), dense(b.view)]
+    yield route_of([per_call.by_lists(gather, product.dtype)], readers, held_bytes)
     if may_lead(request, a.form):
-        yield route_of([engine.listing(gather, product.dtype, a.form.density)], readers, held_bytes, a.form)
+        yield route_of([per_call.by_lists(gather, product.dtype, a.form.density)], readers, held_bytes, a.form)
 
 
 def gather_routes(
@@ -98,28 +102,32 @@ def gather_routes(
     held_bytes: float,
 ) -> Iterator[Route]:
     """`as_rows` has a function for each gather, which makes its CSR weight from the convolution's, or is empty."""
-    dtype, readers, channels = source.dtype, [dense(source), dense(weight)], gathers[0].channels
+    dtype = source.dtype
+    readers = [dense(source), dense(weight)]
+    channels = gathers[0].channels
     joined = [with_long_lines(gather) for gather in gathers]
     is_whole = len(gathers) == 1 and windows_of(gathers[0]) * channels.outputs == target_size
     if is_whole and (plain := _as_matrices(gathers[0], source)):
         factor = Matrix(weight, channels.inputs, channels.outputs, channels.input_step, channels.output_step)
         product = Product(plain[0], factor, plain[1], (0, bias_step), held_bytes)
         yield from _without_densifying(dense_storage_routes(request, product), source, weight)
-    yield route_of([engine.listing(gather, dtype) for gather in joined], readers, held_bytes)
-    if channels.outputs <= 2 * lanes_for(dtype) and all(map(engine.can_spread, joined)):
-        yield route_of([engine.spreading(gather, dtype) for gather in joined], readers, held_bytes)
+    yield route_of([per_call.by_lists(gather, dtype) for gather in joined], readers, held_bytes)
+    if channels.outputs <= 2 * lanes_for(dtype) and all(map(per_call.can_spread, joined)):
+        yield route_of([per_call.by_spread_taps(gather, dtype) for gather in joined], readers, held_bytes)
     if may_lead(request, source.form) and not source.form.is_sparse:
-        for skipping in (engine.listing, engine.row_by_row):
+        for skipping in (per_call.by_lists, per_call.by_rows):
             methods = [skipping(gather, dtype, source.form.density) for gather in joined]
             yield route_of(methods, readers, held_bytes, source.form)
     for phases in zip(*[gathering.across_groups(gather, dtype) for gather in gathers], strict=True):
-        yield route_of([for_one_call(method, AS_IT_LIES, dtype) for method in phases], readers, held_bytes)
+        yield route_of([per_call.with_packing(method, NO_PACKING, dtype) for method in phases], readers, held_bytes)
     if source.form.is_sparse:
         methods = [_by_source_entries(gather, dtype, source.form, convolution.x.channels_last) for gather in gathers]
         yield route_of(methods, [as_csr(source), dense(weight)], held_bytes, source.form)
     if as_rows and may_lead(request, weight.form):
         methods = [
-            for_one_call(gathering.by_weight_entries(gather, dtype, weight.form.density), Packer({}, 0, rows), dtype)
+            per_call.with_packing(
+                gathering.by_weight_entries(gather, dtype, weight.form.density), Packer({}, 0, rows), dtype
+            )
             for gather, rows in zip(joined, as_rows, strict=True)
         ]
         entries = as_csr(weight, (convolution.weight.shape[0], math.prod(convolution.weight.shape[1:])))
@@ -136,11 +144,14 @@ def same_rows(weight: Csr) -> Csr:
 
 def _phase_rows(numbering: Gather, weight: Csr) -> Csr:
     """A phase's weight, (groups * outputs, inputs * taps). The steps of `numbering` are those of a C-ordered weight."""
-    channels, taps = numbering.channels, taps_of(numbering)
-    all_taps, places = channels.output_step, np.full(channels.output_step, -1)
+    channels = numbering.channels
+    taps = taps_of(numbering)
+    all_taps = channels.output_step
+    places = np.full(channels.output_step, -1)
     tap_steps = [np.arange(track.taps) * track.weight_step for track in tracks_of(numbering)[1:]]
     places[numbering.weight_start + sum(np.ix_(*tap_steps), np.int64(0)).ravel()] = np.arange(taps)
-    (group, source), (target, tap) = np.divmod(entry_rows(weight), channels.inputs), np.divmod(weight.indices, all_taps)
+    group, source = np.divmod(entry_rows(weight), channels.inputs)
+    target, tap = np.divmod(weight.indices, all_taps)
     kept = places[tap] >= 0
     coordinates = (group * channels.outputs + target)[kept], (source * taps + places[tap])[kept]
     shape = (channels.groups * channels.outputs, channels.inputs * taps)
@@ -156,8 +167,10 @@ def weight_routes(
     request: Request, convolution: Convolution, x: View, dy: View, steps: Shape, held_bytes: float
 ) -> Iterator[Route]:
     """Into a contiguous gradient of zeros, with these steps."""
-    dtype, size = x.dtype, math.prod(convolution.weight.shape)
-    forward, phases = convolution.forward(x.steps, dy.steps, steps), convolution.backward(x.steps, dy.steps, steps)
+    dtype = x.dtype
+    size = math.prod(convolution.weight.shape)
+    forward = convolution.forward(x.steps, dy.steps, steps)
+    phases = convolution.backward(x.steps, dy.steps, steps)
     channels = forward.channels
     if plain := _as_matrices(forward, x):
         upstream = Matrix(dy, windows_of(forward), channels.outputs, *plain[1])
@@ -178,12 +191,12 @@ def _panel_weight_routes(
     request: Request, forward: Gather, phases: list[Gather], x: View, dy: View, size: int, held_bytes: float
 ) -> Iterator[Route]:
     def route(gathers: list[Gather], source: View, target: View, skipped: Form | None) -> Route:
-        methods = [weighing.by_panels(with_long_lines(gather), x.dtype, size, skipped) for gather in gathers]
+        methods = [weighing.by_panels(with_long_lines(gather), x.dtype, size, skipped=skipped) for gather in gathers]
         return route_of(methods, [dense(source), dense(target)], held_bytes, skipped)
 
     yield (usual := route([forward], x, dy, None))
     if forward.channels.outputs <= 4 * lanes_for(x.dtype):  # more would repay picking a panel
-        in_place = weighing.by_panels(with_long_lines(forward), x.dtype, size, None, is_picked=False)
+        in_place = weighing.by_panels(with_long_lines(forward), x.dtype, size, is_picked=False)
         yield route_of([in_place], [dense(x), dense(dy)], held_bytes)
     if may_lead(request, dy.form) and not dy.form.is_sparse:
         yield route([forward], x, dy, dy.form)

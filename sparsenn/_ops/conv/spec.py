@@ -65,13 +65,16 @@ def _layer_trials(axes: int, spec: OpSpec, dice: Dice) -> Iterator[Trial]:
     inputs, outputs = (
         dice.pick(*choices) for choices in [(1, 3, 16, 24, 32, 64, 64, 128, 256), (8, 20, 32, 64, 64, 128, 256)]
     )
-    kernel, stride, groups = dice.pick(1, 3, 3, 3, 5 if axes < 3 else 2), dice.pick(1, 1, 1, 2), 1
+    kernel = dice.pick(1, 3, 3, 3, 5 if axes < 3 else 2)
+    stride = dice.pick(1, 1, 1, 2)
+    groups = 1
     if dice.chance(0.1):
         inputs = groups = outputs
     windows = dice.size(2e6, _MOST_TRIAL_PRODUCTS) / (inputs / groups * outputs * kernel**axes)
     cells = min(max(windows * stride**axes, 5**axes), 1e6 / max(inputs, outputs))
     side = max(round(min(dice.spread(49, 3000), cells) ** (1 / axes)), 2)
-    images, channels_last = max(int(cells / side**axes), 1), dice.chance(0.6)
+    images = max(int(cells / side**axes), 1)
+    channels_last = dice.chance(0.6)
     shape = (images, *[side] * axes, inputs) if channels_last else (images, inputs, *[side] * axes)
     weight_shape = (outputs, inputs // groups, *[kernel] * axes)
     options = {"stride": stride, "padding": kernel // 2, "groups": groups, "channels_last": channels_last}
@@ -97,7 +100,8 @@ def _layer_trials(axes: int, spec: OpSpec, dice: Dice) -> Iterator[Trial]:
 
 
 def _declare(axes: int, forward: Op, backward: Op, shape: Shape, is_transposed: bool = False) -> None:
-    names, kind = "N,C," + ["L", "H,W", "D,H,W"][axes - 1], (axes, is_transposed)
+    names = "N,C," + ["L", "H,W", "D,H,W"][axes - 1]
+    kind = (axes, is_transposed)
     declare(
         forward=forward,
         backward=backward,

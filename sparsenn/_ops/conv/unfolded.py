@@ -32,16 +32,17 @@ _PAIR_BYTES = 48 + listed.ENTRY_BYTES
 
 
 def _spanned(slide: Slide) -> int:
-    """The most windows that reach over one cell."""
+    """Return the most windows that reach over one cell."""
     return min((slide.kernel - 1) * slide.dilation // slide.stride + 1, slide.windows)
 
 
 def _along_axis(slide: Slide, coordinates: Array, used: Array | None) -> tuple[Array, Array, Array]:
-    """For each pair of a cell and a window that holds it: the cell's index, the window and the tap.
+    """Return the cell's index, the window and the tap, for each pair of a cell and a window that holds it.
 
     Taps that aren't `used` may be left out.
     """
-    reach, spanned = coordinates + slide.before, _spanned(slide)
+    reach = coordinates + slide.before
+    spanned = _spanned(slide)
     # Either the windows that a cell may lie in are tried, or the taps, whichever are fewer.
     if spanned < (slide.kernel if used is None else len(used)):
         windows = np.minimum(reach // slide.stride, slide.windows - 1)[:, None] - np.arange(spanned)
@@ -55,7 +56,7 @@ def _along_axis(slide: Slide, coordinates: Array, used: Array | None) -> tuple[A
 
 
 def _coordinates(tensor: Unflattened, positions: Array) -> tuple[Array, Array, Array]:
-    """Each position's image, channel, and site within its plane."""
+    """Return each position's image, channel, and site within its plane."""
     sites = math.prod(tensor.spatial)
     outer, inner = np.divmod(positions, tensor.channels if tensor.channels_last else sites)
     image, middle = np.divmod(outer, sites if tensor.channels_last else tensor.channels)
@@ -72,41 +73,48 @@ def _positions(tensor: Unflattened, image: Array, channel: Array, site: Array) -
 class _Unfolding:
     def __init__(self, convolution: Convolution, dtype: DType) -> None:
         self.x, self.y, weight, self.slides, self.groups = convolution
-        self.outputs, self.inputs = weight.shape[0] // self.groups, weight.shape[1]  # of a group
-        self.depth, self.kernel = math.prod(weight.shape[1:]), [slide.kernel for slide in self.slides]
+        self.outputs = weight.shape[0] // self.groups  # of a group
+        self.inputs = weight.shape[1]  # of a group
+        self.depth = math.prod(weight.shape[1:])
+        self.kernel = [slide.kernel for slide in self.slides]
         self.dtype = dtype
 
     def weight_entries(self, weight: Sparse) -> Listed:
         return Listed.of(weight, self.dtype).refolded(weight.shape[-1], self.depth)
 
     def x_entries(self, x: Sparse, weight: Operand) -> Listed:
-        """At least at the taps that a sparse weight stores."""
-        stored, used = Listed.of(x, self.dtype), list[Array | None]([None] * 3)
+        """Unfold `x`. Taps that a sparse weight doesn't store may be left out."""
+        stored = Listed.of(x, self.dtype)
+        used = list[Array | None]([None] * 3)
         if isinstance(weight, Sparse):
             taps = np.unravel_index(self.weight_entries(weight).columns, (self.inputs, *self.kernel))[1:]
             used = [renumbered(along)[0] for along in taps]
         windows, channels, sites = _coordinates(self.x, stored.positions(x.shape[-1]))
-        (groups, columns), entries = np.divmod(channels, self.inputs), np.arange(len(sites))
+        groups, columns = np.divmod(channels, self.inputs)
+        entries = np.arange(len(sites))
         cells = np.unravel_index(sites, [slide.size for slide in self.slides])
         for slide, coordinates, used_taps in zip(self.slides, cells, used, strict=True):
             kept, window, tap = _along_axis(slide, coordinates[entries], used_taps)
-            windows, columns = windows[kept] * slide.windows + window, columns[kept] * slide.kernel + tap
+            windows = windows[kept] * slide.windows + window
+            columns = columns[kept] * slide.kernel + tap
             entries = entries[kept]
         return Listed(windows * self.groups + groups[entries], columns, stored.values[entries])
 
     def x_positions(self, unfolded: Listed) -> tuple[Array, Array]:
-        """Which entries aren't padding, and where those lie in `x`."""
+        """Return which entries aren't padding, and where those lie in `x`."""
         counts = [slide.windows for slide in self.slides]
         image, *windows, group = np.unravel_index(unfolded.rows, (math.prod(self.x.batch), *counts, self.groups))
         channel, *taps = np.unravel_index(unfolded.columns, (self.inputs, *self.kernel))
-        site, is_real = np.zeros_like(image), np.ones(len(image), bool)
+        site = np.zeros_like(image)
+        is_real = np.ones(len(image), bool)
         for slide, window, tap in zip(self.slides, windows, taps, strict=True):
             cell = window * slide.stride - slide.before + tap * slide.dilation
-            site, is_real = site * slide.size + cell, is_real & (cell >= 0) & (cell < slide.size)
+            site = site * slide.size + cell
+            is_real = is_real & (cell >= 0) & (cell < slide.size)
         return is_real, _positions(self.x, image, group * self.inputs + channel, site)[is_real]
 
     def y_entries(self, y: Sparse) -> Listed:
-        """The columns count the outputs of all groups."""
+        """Unfold `y`, with a column for each output of every group."""
         stored = Listed.of(y, self.dtype)
         image, channel, site = _coordinates(self.y, stored.positions(y.shape[-1]))
         window = image * math.prod(self.y.spatial) + site
@@ -117,12 +125,12 @@ class _Unfolding:
         return _positions(self.y, image, channels, site)
 
     def _whole_rows(self, other: Listed, width: int) -> Listed:
-        """Every position in the patches that `other` has entries in, still without values."""
+        """Return every position of the patches that `other` has entries in, with values still to be set."""
         patches = renumbered(other.rows)[0]
         return Listed(patches.repeat(width), np.tile(np.arange(width), len(patches)), np.empty(len(patches) * width))
 
     def factors(self, dy: Operand, x: Operand, weight: Operand) -> tuple[Listed, Listed]:
-        """`dy` and `x`. A dense one is read only in the patches where the other has entries."""
+        """Unfold `dy` and `x`. A dense one is read only in the patches where the other has entries."""
         if isinstance(dy, Sparse):
             upstream = self.y_entries(dy)
             if isinstance(x, Sparse):
@@ -138,7 +146,7 @@ class _Unfolding:
         return Listed(patches, channels, values), unfolded
 
     def pairs(self, x: Form, weight: Form) -> float:
-        """The most entries that `x_entries` can have."""
+        """Return the most entries that `x_entries` can have."""
         most_taps = weight.entries if weight.is_sparse else math.inf
         return x.entries * math.prod([min(slide.kernel, _spanned(slide), most_taps) for slide in self.slides])
 
@@ -150,12 +158,15 @@ def _route(run: Run, lead: Form, pairs: float, cells: float, work: Work, nbytes:
 
 
 def forward_route(convolution: Convolution, x: Form, weight: Form, result: Result) -> Route:
-    """For a sparse `x`. It is prepared as the op's whole run. A sparse result has no bias."""
+    """Return the forward route for a sparse `x`, prepared as the op's whole run. A sparse result has no bias."""
     unfolding = _Unfolding(convolution, result.compute)
-    dtype, groups, outputs, depth = result.compute, unfolding.groups, unfolding.outputs, unfolding.depth
+    dtype = result.compute
+    groups = unfolding.groups
+    outputs = unfolding.outputs
+    depth = unfolding.depth
 
     def stacked(filters: Operand) -> Listed | Array:
-        """(groups * depth, outputs)."""
+        """Return the weight as (groups * depth, outputs)."""
         if isinstance(filters, Sparse):
             rows, columns, values = unfolding.weight_entries(filters)
             return Listed(rows // outputs * depth + columns, rows % outputs, values)
@@ -169,7 +180,8 @@ def forward_route(convolution: Convolution, x: Form, weight: Form, result: Resul
         if result.is_sparse:
             order = positions.argsort(kind="stable")
             return listed.as_result(Listed(*np.divmod(positions[order], result.shape[-1]), values[order]), result, out)
-        buffer, y = result.buffer(out), convolution.y
+        buffer = result.buffer(out)
+        y = convolution.y
         by_channel = buffer.reshape(-1, y.channels, 1 if y.channels_last else math.prod(y.spatial))
         by_channel[...] = 0 if bias is None else to_dense(bias, dtype)[:, None]
         with np.errstate(all="ignore"):
@@ -184,11 +196,12 @@ def forward_route(convolution: Convolution, x: Form, weight: Form, result: Resul
 
 
 def dx_route(convolution: Convolution, dy: Form, weight: Form, result: Result) -> Route:
-    """For a sparse `dy` and weight. It is prepared as a function of the operands."""
+    """Return the route of `dx` for a sparse `dy` and weight, prepared as a function of the operands."""
     unfolding = _Unfolding(convolution, result.compute)
 
     def run(operands: Sequence[Any]) -> Any:
-        upstream, filters = operands[dy.position], operands[weight.position]
+        upstream = operands[dy.position]
+        filters = operands[weight.position]
         unfolded = listed.multiply(unfolding.y_entries(upstream), unfolding.weight_entries(filters))
         is_real, positions = unfolding.x_positions(unfolded)
         sums = np.bincount(positions, unfolded.values[is_real], result.size)
@@ -200,8 +213,9 @@ def dx_route(convolution: Convolution, dy: Form, weight: Form, result: Result) -
 
 
 def dweight_route(convolution: Convolution, dy: Form, x: Form, weight: Form, dtype: DType) -> Route:
-    """`dy` or `x` is sparse. It is prepared as a step that writes zeros in the weight's order, or its CSR pattern."""
-    unfolding, order = _Unfolding(convolution, dtype), memory_order(weight)
+    """Return the route of `dweight` for a sparse `dy` or `x`. It fills a zeroed array, or the weight's CSR pattern."""
+    unfolding = _Unfolding(convolution, dtype)
+    order = memory_order(weight)
 
     def step(gradient: Any, operands: Sequence[Any], bias: Array) -> None:
         upstream, unfolded = unfolding.factors(*[operands[form.position] for form in (dy, x, weight)])

@@ -21,6 +21,7 @@ from ..._storage.sparse import Array, Operand, Shape, Sparse
 from ..conv import engine, gathering
 from ..conv.geometry import Convolution, one_window, windows_of
 from ..conv.method import Method
+from ..conv.packing import chunk_outputs, packer, packing_of
 from ..conv.tiling import with_long_lines
 from ..products.corrupt import all_finite
 from ..products.views import View, c_steps, steps_in_order
@@ -63,7 +64,7 @@ class Filters(NamedTuple):
         return convolution.forward(x_steps, y_steps, self.steps)
 
     def packing(self, gather: Gather) -> Packing:
-        return engine.packing_of(gather, self.dtype)
+        return packing_of(gather, self.dtype)
 
     @property
     def needs_adjacent_channels(self) -> bool:
@@ -93,7 +94,7 @@ class Filters(NamedTuple):
         if self.storage == STRIPS:
             gather, share = with_long_lines(gather), engine.live_share(density, windows_of(gather), _LIKENESS)
             yield engine.by_lists(gather, self.packing(gather), self.dtype, share)
-            if windows_of(gather) > tuning().tile_rows and gather.channels.outputs >= engine.chunk_outputs(self.dtype):
+            if windows_of(gather) > tuning().tile_rows and gather.channels.outputs >= chunk_outputs(self.dtype):
                 yield engine.by_rows(gather, self.packing(gather), self.dtype, density)
 
 
@@ -129,7 +130,7 @@ class PackedWeight(NamedTuple):
             return cls(filters, np.array(dense.transpose(filters.order), dtype, order="C"))
         view = View.of(Form.of(dense), dtype)
         gather = one_window(shape, groups, view.steps)
-        return cls(filters, engine.packer(gather, filters.packing(gather), dtype).pack(view.read([dense])))
+        return cls(filters, packer(gather, filters.packing(gather), dtype).pack(view.read([dense])))
 
     @property
     def nbytes(self) -> int:

@@ -14,7 +14,8 @@ from sparsenn_kernels.lang.memory import CACHE_LINE
 from sparsenn_kernels.points import forward, weights
 from sparsenn_kernels.points.pairs import Entries, Sorted, sort_rows
 from sparsenn_kernels.products.outer import outer_loops
-from sparsenn_kernels.products.panels import SPARE_ROWS, WORD
+from sparsenn_kernels.products.panels import WORD
+from sparsenn_kernels.products.register_tile import SPARE_ROWS
 from sparsenn_kernels.targets import tuning
 
 from ..._planning.costs import Model, Work, add_work, price_steps
@@ -26,6 +27,7 @@ from ..._storage.operands import DType
 from ..._storage.sparse import Array, Shape
 from ..conv import engine
 from ..conv.geometry import one_window
+from ..conv.packing import packer as packer_for
 from ..conv.routes import as_csr
 from ..drivers.routes import densifying_work, scaled
 from ..products.panels import (
@@ -120,10 +122,10 @@ def gather_routes(
     (outputs, inputs, *_), filters, jobs = shape, one_window(shape, 1, steps), ceil_divide(sizes.targets, sizes.tile)
 
     def route(model: Model, source: _Source) -> Route:
-        paneling = Paneling.of(model is _NONZEROS, outputs, dtype)
+        paneling = Paneling.of(outputs, dtype, skips=model is _NONZEROS)
         width, pitch = paneling.width, paneling.columns
         packing = Packing(paneling.unit, 1, sizes.taps * inputs, width, ceil_divide(outputs, width), width)
-        packer = engine.packer(filters, packing, dtype)
+        packer = packer_for(filters, packing, dtype)
         tiles = forward.Tiles(sizes.tile, inputs, outputs, pitch, paneling.depth, np.empty(0, np.int64))
         workspaces = with_tables(forward.workspace(tiles, sizes.taps), dtype)
 
@@ -170,7 +172,7 @@ def weight_routes(
         strip = evenly(pitch, (tuning().skip_registers if skips else tuning().tile_registers) * lanes, lanes)
 
         def prepare(seconds: float) -> Fill:
-            loops = outer_loops(skips, dtype, [] if model is _ENTRIES else [strip, pitch % strip])
+            loops = outer_loops(dtype, [] if model is _ENTRIES else [strip, pitch % strip], skips=skips)
             shares = weights.Shares(sizes.tile, parts, bands, strip, tap_cells, loops)
             workers = Workers(weights.weigh_neighbors, parts * bands, seconds, room)
 

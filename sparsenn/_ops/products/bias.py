@@ -21,7 +21,7 @@ _SUMS = Model("product/channel_sums", overhead=5e-6, cells=8e-11, entries=4e-9)
 
 
 def bias_route(dy: Form, shape: Shape, axis: int, dtype: DType) -> Route:
-    """Sums `dy`, taken as an array of `shape`, over all but one axis. It is prepared as a function of the operands."""
+    """Return the route that sums `dy`, as an array of `shape`, over all but one axis. Its run takes the operands."""
     _, channels, inner = planes = planes_of(shape, axis)
     compute = compute_type(dtype)
 

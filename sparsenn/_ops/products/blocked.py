@@ -79,7 +79,7 @@ def _cuts(blocking: matmul.Blocking) -> tuple[int, int, int]:
 def blocked_route(product: Product, skips: bool) -> Route:
     (a, b, out_steps, bias_steps, held_bytes), dtype = product, product.dtype
     rows, depth, columns = product.sizes
-    paneling = Paneling.of(skips, columns, dtype)
+    paneling = Paneling.of(columns, dtype, skips=skips)
     paneling = paneling._replace(depth=min(paneling.depth, _DEEPEST_BLOCK))
     priced = _blocking(product, paneling, FITTED_THREADS)
     down, parts, across = _cuts(priced)

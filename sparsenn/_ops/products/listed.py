@@ -30,12 +30,14 @@ from .routes import no_bias
 from .views import Matrix
 
 _LISTED = Model("product/listed", overhead=5e-4, entries=1.5e-7, products=3e-9, cells=3e-8)
-ENTRY_BYTES, CELL_BYTES = 112, 64  # for an entry of a factor, and for one of the product
-_TERM_SECONDS, _TERMS_PER_STEP = 1e-9, 1 << 22
+ENTRY_BYTES = 112  # for an entry of a factor
+CELL_BYTES = 64  # for an entry of the product
+_TERM_SECONDS = 1e-9
+_TERMS_PER_STEP = 1 << 22
 
 
 def _narrowed(matrix: Listed, rows: Array | int, columns: Array | int) -> Csr:
-    """Each axis keeps only these sorted indices, or if it is given as its size, all of them."""
+    """Return CSR in which each axis keeps only these sorted indices, or if it is given as its size, all of them."""
     for kept in (rows, columns):
         if not isinstance(kept, int):
             places = kept.searchsorted(matrix.rows)
@@ -46,10 +48,11 @@ def _narrowed(matrix: Listed, rows: Array | int, columns: Array | int) -> Csr:
 
 
 def _times_dense(a: Csr, b: Array) -> Listed:
-    """`b` is contiguous."""
+    """Return the nonzeros of `a @ b`, for a contiguous `b`."""
     width = b.shape[1]
     require_memory("the entries of the product", a.rows * width * CELL_BYTES)
-    out, layout = np.empty((a.rows, width), b.dtype), kernels.Layout(width, 1, 0, 0, width, 1, width, width)
+    out = np.empty((a.rows, width), b.dtype)
+    layout = kernels.Layout(width, 1, 0, 0, width, 1, width, width)
     if out.size:
         seconds = len(a.data) * width * _TERM_SECONDS
         run_kernel(kernels.product_by_rows, (a, (b, no_bias(b.dtype), out), layout), a.rows, seconds, indptr=a.indptr)
@@ -57,7 +60,7 @@ def _times_dense(a: Csr, b: Array) -> Listed:
 
 
 def _times_csr(a: Csr, b: Csr) -> Listed:
-    """By SciPy, in float64, a band of rows at a time."""
+    """Return the nonzeros of `a @ b`. SciPy computes them, in float64, a band of rows at a time."""
     terms_before = np.append(0, np.diff(b.indptr)[a.indices].cumsum())[a.indptr]
     require_memory("the entries of the product", np.diff(terms_before).clip(max=b.columns).sum() * CELL_BYTES)
     cuts = terms_before.searchsorted(np.arange(_TERMS_PER_STEP, terms_before[-1], _TERMS_PER_STEP))
@@ -80,8 +83,9 @@ def _times_csr(a: Csr, b: Csr) -> Listed:
 
 
 def multiply(a: Listed, b: Listed | Array) -> Listed:
-    """The nonzeros of `a @ b`, in row-major order. Of a dense `b`, only the rows that `a` names are read."""
-    (rows, row_places), (depth, depth_places) = renumbered(a.rows), renumbered(a.columns)
+    """Return the nonzeros of `a @ b`, in row-major order. Of a dense `b`, only the rows that `a` names are read."""
+    rows, row_places = renumbered(a.rows)
+    depth, depth_places = renumbered(a.columns)
     left = Listed(row_places, depth_places, a.values).to_csr(len(rows), len(depth))
     if isinstance(b, Listed):
         columns, places = renumbered(b.columns)
@@ -93,7 +97,7 @@ def multiply(a: Listed, b: Listed | Array) -> Listed:
 
 
 def sample(left: Listed | Strided, right: Listed | Strided, pattern: Listed, depth: int) -> None:
-    """Sets the values of `pattern`, which is in row-major order, to those of `left @ right.T`.
+    """Set the values of `pattern`, which is in row-major order, to those of `left @ right.T`.
 
     At least one side is listed. An axis that a dense side has is not narrowed, so that side is read in place.
     """
@@ -103,10 +107,12 @@ def sample(left: Listed | Strided, right: Listed | Strided, pattern: Listed, dep
     sides: list[Any] = [left, right]
     if isinstance(left, Listed):
         rows, places = renumbered(pattern.rows)
-        sides[0], pattern = _narrowed(left, rows, inner), pattern._replace(rows=places)
+        sides[0] = _narrowed(left, rows, inner)
+        pattern = pattern._replace(rows=places)
     if isinstance(right, Listed):
         columns, places = renumbered(pattern.columns)
-        sides[1], pattern = _narrowed(right, columns, inner), pattern._replace(columns=places)
+        sides[1] = _narrowed(right, columns, inner)
+        pattern = pattern._replace(columns=places)
     out = csr_of_sorted(*pattern, (int(pattern.rows[-1]) + 1, int(pattern.columns.max()) + 1))
     listed = sides[1] if isinstance(right, Listed) else sides[0]
     terms = len(out.data) * (1 + len(listed.data) / listed.rows)
@@ -114,7 +120,7 @@ def sample(left: Listed | Strided, right: Listed | Strided, pattern: Listed, dep
 
 
 def as_result(product: Listed, result: Result, out: Array | None, bias: Array | None = None) -> Any:
-    """The last axis of the result is the product's columns. A sparse result needs row-major order, and no bias."""
+    """Return a product as `result`, whose last axis is its columns. A sparse one needs row-major order, and no bias."""
     if result.is_sparse:
         return result.from_csr(csr_of_sorted(*product, layout_of(result.shape)), out)
     buffer = result.buffer(out)
@@ -125,12 +131,12 @@ def as_result(product: Listed, result: Result, out: Array | None, bias: Array | 
 
 
 def result_work(result: Result) -> Work:
-    """Besides that for each entry."""
+    """Return the work of making the result, besides that for each entry."""
     return {} if result.is_sparse else {"filled": scaled(result.compute, result.size)}
 
 
 def result_bytes(result: Result) -> float:
-    """Besides those for each entry."""
+    """Return the result's bytes, besides those for each entry."""
     return result.nbytes(0) if result.is_sparse else result.buffered_nbytes
 
 
@@ -144,10 +150,11 @@ def _read_bytes(*sides: Matrix) -> float:
 
 
 def product_route(a: Matrix, b: Matrix, result: Result, finish: Callable[..., Any], held_bytes: float = 0) -> Route:
-    """A side is sparse. It is prepared as `run(operands, *rest)`, which is `finish(a @ b, operands, *rest)`."""
+    """Return the route of `a @ b`, for a sparse side. `run(operands, *rest)` is `finish(a @ b, operands, *rest)`."""
     flips = not a.form.is_sparse
     lead, other = (b.T, a.T) if flips else (a, b)
-    entries, dtype = lead.form.entries, lead.view.dtype
+    entries = lead.form.entries
+    dtype = lead.view.dtype
     is_picked = not other.form.is_sparse and other.form.ndim == 2  # then only the rows in use are converted
 
     def run(operands: Sequence[Any], *rest: Any) -> Any:
@@ -171,7 +178,7 @@ def product_route(a: Matrix, b: Matrix, result: Result, finish: Callable[..., An
 
 
 def sampled_route(left: Matrix, right: Matrix, pattern: Form, held_bytes: float) -> Route:
-    """At least one side is sparse. It is prepared as `run(out, operands)`, for a CSR `out` in any layout."""
+    """Return the route of `sample`, for a sparse side. It runs as `run(out, operands)`, with any CSR `out`."""
 
     def run(out: Csr, operands: Sequence[Any]) -> None:
         a, b = (_listed(side, operands) if side.form.is_sparse else side.strided(operands) for side in (left, right))

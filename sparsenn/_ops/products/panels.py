@@ -24,7 +24,9 @@ SKIPPING = Model(
 WANTED_JOBS = 8  # where their number affects rounding, it can't follow the thread count
 SMALLEST_JOB = 1 << 17  # products
 _DEEPEST = 512
-_LONGEST_SUM, _MOST_PARTS, _PARTS_BYTES = 1 << 15, 256, 1 << 25
+_LONGEST_SUM = 1 << 15
+_MOST_PARTS = 256
+_PARTS_BYTES = 1 << 25
 
 
 def ceil_divide(size: int, step: int) -> int:
@@ -36,7 +38,7 @@ def round_up(size: int, unit: int) -> int:
 
 
 def evenly(size: int, most: int, unit: int = 1) -> int:
-    """The step, in whole units, that cuts `size` into the fewest and most even pieces of at most about `most`."""
+    """Return the step, in whole units, that cuts `size` into the fewest even pieces of at most about `most`."""
     return round_up(ceil_divide(size, ceil_divide(size, max(most // unit, 1) * unit)), unit)
 
 
@@ -45,6 +47,7 @@ def lanes_for(dtype: DType) -> int:
 
 
 def block_cells(dtype: DType) -> int:
+    """Return how many elements stay in the L2 cache."""
     return tuning().block_bytes // dtype.itemsize
 
 
@@ -65,12 +68,14 @@ class Paneling(NamedTuple):
     is_one_word: bool  # no panel has more than one segment
 
     @classmethod
-    def of(cls, skips: bool, columns: int, dtype: DType) -> "Paneling":
+    def of(cls, columns: int, dtype: DType, *, skips: bool) -> "Paneling":
+        """Return the best panels for a product of so many columns."""
         lanes = lanes_for(dtype)
         if not skips:
             return cls.dense(columns, min(round_up(columns, lanes), tuning().tile_registers * lanes), dtype)
-        unit, most = 2 * lanes, tuning().skip_registers * lanes
-        widest = min(tuning().panel_bytes // dtype.itemsize // WORD, most)  # a word's rows must fit
+        unit = 2 * lanes
+        most = tuning().skip_registers * lanes
+        widest = min(tuning().panel_bytes // dtype.itemsize // WORD, most)  # a word's rows must fit the L1 cache
         if round_up(columns, unit) == widest + unit <= most:  # though a slight excess beats cutting in two
             widest += unit
         return cls.skipping(unit, columns, evenly(columns, widest, unit), dtype)
@@ -78,13 +83,29 @@ class Paneling(NamedTuple):
     @classmethod
     def dense(cls, columns: int, width: int, dtype: DType) -> "Paneling":
         lanes = lanes_for(dtype)
-        return cls(False, lanes, lanes, round_up(columns, lanes), width, _panel_depth(width, dtype), False)
+        return cls(
+            skips=False,
+            lanes=lanes,
+            unit=lanes,
+            columns=round_up(columns, lanes),
+            width=width,
+            depth=_panel_depth(width, dtype),
+            is_one_word=False,
+        )
 
     @classmethod
     def skipping(cls, unit: int, columns: int, width: int, dtype: DType) -> "Paneling":
         lanes = lanes_for(dtype)
         depth = WORD if width >= 4 * lanes else _panel_depth(width, dtype)  # the loop for one word is the leanest
-        return cls(True, lanes, unit, round_up(columns, unit), width, depth, depth == WORD)
+        return cls(
+            skips=True,
+            lanes=lanes,
+            unit=unit,
+            columns=round_up(columns, unit),
+            width=width,
+            depth=depth,
+            is_one_word=depth == WORD,
+        )
 
     @property
     def model(self) -> Model:
@@ -95,18 +116,16 @@ class Paneling(NamedTuple):
         return "sparse" if self.skips else "dense"
 
     def loops(self, dtype: DType, density: float, *all_columns: int) -> Array:
-        """The inner loops for products of so many columns, whose left operand has this density."""
+        """Return the inner loops for products of so many columns, whose left operand has this density."""
         padded = [round_up(columns, self.unit) for columns in all_columns]
         widths = [width for columns in padded for width in (min(columns, self.width), columns % self.width)]
-        return panel_loops(self.skips, dtype, widths, self.is_one_word, density)
+        return panel_loops(dtype, widths, skips=self.skips, is_one_word=self.is_one_word, density=density)
 
     def work(self, rows: float, depth: float, density: float, run: float = math.inf) -> Work:
-        """The left operand's depth is contiguous in runs of `run`."""
-        registers, strips, panels = (
-            self.columns / self.lanes,
-            ceil_divide(self.columns, self.width),
-            -(-depth // self.depth),
-        )
+        """Return the work of multiplying a (rows, depth) left operand, whose depth is contiguous in runs of `run`."""
+        registers = self.columns / self.lanes
+        strips = ceil_divide(self.columns, self.width)
+        panels = -(-depth // self.depth)
         if not self.skips:
             return {
                 "products": rows * depth * registers,
@@ -114,7 +133,8 @@ class Paneling(NamedTuple):
                 "sums": rows * panels * registers,
             }
         run = min(run, depth)
-        nonzeros, words = rows * depth * density, rows * depth / run * math.ceil(run / WORD)
+        nonzeros = rows * depth * density
+        words = rows * depth / run * math.ceil(run / WORD)
         return {
             "products": nonzeros * registers,
             "steps": nonzeros * strips,
@@ -127,7 +147,7 @@ class Paneling(NamedTuple):
 def copy_work(
     cells: float, dtype: DType, target_steps: tuple[int, int], source_steps: tuple[int, int], sides: tuple[int, int]
 ) -> Work:
-    """Of `copy_matrix` on matrices of about these sides."""
+    """Return the work of copying so many cells with `copy_matrix`, in matrices of about these sides."""
     lanes = lanes_for(dtype)
     for axis in (1, 0):
         if target_steps[axis] == source_steps[axis] == 1 and sides[axis] > 1:
@@ -138,7 +158,7 @@ def copy_work(
 
 
 def parts_for(jobs: int, most: int, terms: int, products: float, result_bytes: int) -> int:
-    """How many parts, each with a result of its own, a sum of so many terms needs: for threads, and for accuracy."""
+    """Return how many partial sums, at `most`, a sum of so many terms needs: for the threads, and for accuracy."""
     for_threads = min(WANTED_JOBS // jobs, int(products / jobs / max(SMALLEST_JOB, 8 * result_bytes)))
     for_accuracy = min(terms // _LONGEST_SUM, _MOST_PARTS, _PARTS_BYTES // result_bytes)
     parts = max(min(max(for_threads, for_accuracy), most), 1)

@@ -1,4 +1,4 @@
-"""Makes a route whose step fills a plain array into one that gives a layer's result or gradient."""
+"""Turns a route that fills a plain array into one that returns a layer's result or gradient."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,13 +21,13 @@ from .views import Fill, in_order, memory_order
 
 
 def filling_result(route: Route, result: Result, bias: Form | None) -> Route:
-    """Of a forward op."""
+    """Wrap a route so that it allocates and returns a forward op's result."""
 
-    def filling(step: Fill) -> Run:
+    def filling(fill: Fill) -> Run:
         def run(out: Array | None, *operands: Any) -> Any:
             buffer = result.buffer(out)
             biases = no_bias(result.compute) if bias is None else to_dense(operands[bias.position], result.compute)
-            step(buffer, operands, biases)
+            fill(buffer, operands, biases)
             return result.from_buffer(buffer, out)
 
         return run
@@ -36,11 +36,12 @@ def filling_result(route: Route, result: Result, bias: Form | None) -> Route:
 
 
 def filling_gradient(route: Route, result: Result) -> Route:
-    """Of the input."""
+    """Wrap a route so that it allocates and returns the input's gradient."""
 
-    def filling(step: Fill) -> Run:
+    def filling(fill: Fill) -> Run:
         def run(operands: Sequence[Any]) -> Any:
-            step(buffer := result.buffer(None), operands, no_bias(result.compute))
+            buffer = result.buffer(None)
+            fill(buffer, operands, no_bias(result.compute))
             return result.from_buffer(buffer, None)
 
         return run
@@ -49,11 +50,14 @@ def filling_gradient(route: Route, result: Result) -> Route:
 
 
 class WeightGradient:
-    """A dense weight's lies in its own order, and a sparse one's on its pattern."""
+    """Makes a weight's gradient: a dense weight's in its memory order, a sparse one's on its pattern."""
 
     def __init__(self, weight: Form, dtype: DType, dy: Form, x: Form, held_bytes: float) -> None:
-        self._weight, self._compute, self.order = weight, compute_type(dtype), memory_order(weight)
-        self._flat, self._stored = Result.of((weight.size,), dtype), sparse_gradient(weight, dtype, dy, x, weight)
+        self._weight = weight
+        self._compute = compute_type(dtype)
+        self.order = memory_order(weight)
+        self._flat = Result.of((weight.size,), dtype)
+        self._stored = sparse_gradient(weight, dtype, dy, x, weight)
         self._layout = (weight.shape[0], math.prod(weight.shape[1:]))
         pattern_bytes = 2 * csr_bytes(weight.shape[0], weight.entries, self._compute) if weight.is_sparse else 0
         self.entries_bytes = held_bytes + pattern_bytes
@@ -64,12 +68,14 @@ class WeightGradient:
         return on_copied_pattern(to_csr(stored, stored.dtype, self._layout), np.empty(stored.entries, self._compute))
 
     def in_full(self, route: Route) -> Route:
-        """The step is given a flat array of zeros."""
-        weight, dtype = self._weight, self._compute
+        """Wrap a route that fills a flat array of zeros."""
+        weight = self._weight
+        dtype = self._compute
 
-        def filling(step: Fill) -> Run:
+        def filling(fill: Fill) -> Run:
             def run(operands: Sequence[Any]) -> Any:
-                step(buffer := np.zeros(weight.size, dtype), operands, no_bias(dtype))
+                buffer = np.zeros(weight.size, dtype)
+                fill(buffer, operands, no_bias(dtype))
                 if not weight.is_sparse:
                     return in_order(self._flat.from_buffer(buffer, None), weight.shape, self.order)
                 pattern = self._pattern(operands)
@@ -80,11 +86,12 @@ class WeightGradient:
         return finished(route, filling)
 
     def at_entries(self, route: Route) -> Route:
-        """The step is given a CSR matrix, flattened after the first axis, whose values it sets."""
+        """Wrap a route that sets the values of a CSR matrix, which is flattened after the first axis."""
 
-        def filling(step: Callable[..., None]) -> Run:
+        def filling(fill: Callable[..., None]) -> Run:
             def run(operands: Sequence[Any]) -> Any:
-                step(gradient := self._pattern(operands), operands, no_bias(self._compute))
+                gradient = self._pattern(operands)
+                fill(gradient, operands, no_bias(self._compute))
                 return self._stored.from_csr(gradient, None)
 
             return run

@@ -21,31 +21,35 @@ Fill = Callable[[Array, Sequence[Any], Array], None]  # (the result, the call's 
 
 
 def c_steps(shape: Shape, unit: int = 1) -> Shape:
+    """Return the steps of a C-ordered array. A step is a stride in elements."""
     return tuple([unit * math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 def memory_order(form: Form) -> Shape:
-    """The axes from the outermost in memory to the innermost."""
+    """Return the axes from the outermost in memory to the innermost."""
     if form.is_contiguous or form.is_sparse or 0 in form.strides:
         return tuple(range(form.ndim))
     return tuple(sorted(range(form.ndim), key=lambda axis: -abs(form.strides[axis])))
 
 
 def steps_in_order(shape: Shape, order: Shape) -> Shape:
-    """Of a contiguous array whose axes lie in this order."""
+    """Return the steps of a contiguous array whose axes lie in this order."""
     steps = c_steps(tuple([shape[axis] for axis in order]))
     return tuple([steps[order.index(axis)] for axis in range(len(shape))])
 
 
 def in_order(flat: Array, shape: Shape, order: Shape) -> Array:
+    """View a flat array as one of `shape` whose axes lie in this order."""
     return flat.reshape([shape[axis] for axis in order]).transpose([order.index(axis) for axis in range(len(shape))])
 
 
 def merged_step(shape: Sequence[int], steps: Sequence[int]) -> int | None:
-    """The step of these axes taken as one, if they can be."""
+    """Return the step of these axes taken as one, or None if they can't be."""
     axes = [(size, step) for size, step in zip(shape, steps, strict=True) if size != 1]
     is_even = all(outer == size * step for (_, outer), (size, step) in pairwise(axes))
-    return None if not is_even else axes[-1][1] if axes else 1
+    if not is_even:
+        return None
+    return axes[-1][1] if axes else 1
 
 
 class View(NamedTuple):
@@ -68,7 +72,7 @@ class View(NamedTuple):
         return cls(form, dtype, steps_in_order(form.shape, order), order)
 
     def read(self, operands: Sequence[Any]) -> Array:
-        """An array whose first element is where `steps` count from."""
+        """Return an array whose first element is where `steps` count from."""
         x: Array = operands[self.form.position]
         if self.order is None:
             return x
@@ -95,10 +99,11 @@ class Matrix(NamedTuple):
 
     @classmethod
     def of(cls, form: Form, dtype: DType) -> "Matrix":
-        """The last axis is the columns."""
+        """Return the operand with its last axis as the columns, and all the others as the rows."""
         view = View.of(form, dtype)
         if (row_step := merged_step(form.shape[:-1], view.steps[:-1])) is None:
-            view, row_step = View.copied(form, dtype), form.shape[-1]
+            view = View.copied(form, dtype)
+            row_step = form.shape[-1]
         return cls(
             view, math.prod(form.shape[:-1]), form.shape[-1], row_step, view.steps[-1] if form.shape[-1] > 1 else 1
         )
@@ -125,7 +130,8 @@ class Matrix(NamedTuple):
         return self.is_flipped != self.form.is_transposed
 
     def csr(self, operands: Sequence[Any]) -> Csr:
-        x, dtype = operands[self.form.position], self.view.dtype
+        x = operands[self.form.position]
+        dtype = self.view.dtype
         if self.form.is_transposed:
             stored = typed(x.by_columns, dtype)
         else:
@@ -133,14 +139,16 @@ class Matrix(NamedTuple):
         return transposed(stored) if self.is_stored_flipped else stored
 
     def csr_reader(self) -> Callable[[Sequence[Any]], Csr]:
-        """`csr`, in fewer steps if the operand is that already."""
-        form, position = self.form, self.form.position
+        """Return `csr`, or a quicker function if the operand is that matrix already."""
+        form = self.form
+        position = self.form.position
         is_ready = form.is_sparse and form.ndim == 2 and form.dtype == self.view.dtype and not form.is_transposed
         return (lambda operands: operands[position].csr) if is_ready and not self.is_flipped else self.csr
 
     @property
     def csr_bytes(self) -> float:
-        form, dtype = self.form, self.view.dtype
+        form = self.form
+        dtype = self.view.dtype
         refolding = 3 * (form.ndim > 2) + form.is_converted + (form.dtype != dtype)
         copies = self.is_stored_flipped + (refolding if form.is_sparse else 2)
         return csr_bytes(self.rows + self.columns * self.is_stored_flipped, form.entries * copies, dtype)

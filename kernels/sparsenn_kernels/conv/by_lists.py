@@ -1,0 +1,203 @@
+"""The product engine's main loop: a blocked matrix product, as in BLIS, whose microkernel follows a list of inputs.
+
+The rows are a convolution's windows, the depth is (tap, input), and the columns are the outputs. Each job is mc rows
+by a few strips of nr columns, and runs three loops around the microkernel:
+
+    for each block of kc along the depth:        its weights stay in the L2 cache
+        for each mr rows:                        their inputs stay in L1
+            list the inputs to multiply          all kc, or those that are nonzero in any of the rows
+            for each nr columns:
+                microkernel                      sums (mr, nr) += inputs (mr, listed) @ weights (listed, nr)
+                after the last block, epilogue   target = activation(sums * scale + bias + residual)
+
+`list_jobs` has the sizes and the workspace, and `list_prefetch` all the prefetching.
+"""
+
+from typing import Any, NamedTuple
+
+from ..lang.jit import inlined
+from ..lang.memory import address_of
+from ..lang.values import Pointer
+from ..lang.vector import minimum, quotient
+from ..products.epilogue import Epilogue, Patch, finish
+from ..products.lists import LIST_CAPACITY, entry_step, list_every_input, microkernel_for
+from ..products.panels import segment_offset
+from ..products.prefetch import schedule_after
+from ..products.strided import Strided
+from ..routines import call
+from ..runtime.launch import range_kernel
+from .geometry import Gather, windows_in
+from .list_jobs import (
+    Blocking,
+    Job,
+    Operands,
+    Rows,
+    first_channel,
+    has_channels_last,
+    list_rows,
+    numbered_job,
+    row_capacity,
+)
+from .list_prefetch import prefetch_first_weights, queue_next_block, schedule_register_tile
+from .packing import Packing, Panels, chunk_weights, panel_segments, panel_start
+from .tiles import finish_tile, source_corner, stage_source
+
+_DENSE_STREAK = 7  # after a register tile with hardly any zeros, so many more are multiplied without a search
+
+
+class Routines(NamedTuple):
+    """The addresses of the separately compiled steps, from `products.lists`, and their table."""
+
+    microkernels: Any
+    list_live_inputs: int
+    compaction_table: Any
+
+
+class _Panel(NamedTuple):
+    """Where the weights of one block and one strip of nr outputs begin: a column of a chunk of the packing."""
+
+    chunk: Any
+    column: int
+
+
+@inlined
+def _first_panel(operands: Operands, job: Job, block: int) -> _Panel:
+    packing = operands.packing
+    chunk = quotient(job.first_output, packing.chunk)
+    weights = chunk_weights(operands.weights, packing, job.group, chunk)
+    first_row = panel_start(operands.blocks, block)
+    return _Panel(weights + first_row * packing.chunk, job.first_output - chunk * packing.chunk)
+
+
+@inlined
+def _next_panel(panel: _Panel, packing: Packing, nr: int) -> _Panel:
+    if panel.column + nr == packing.chunk:
+        return _Panel(panel.chunk + packing.depth * packing.chunk, 0)
+    return _Panel(panel.chunk, panel.column + nr)
+
+
+@inlined
+def _tile_inputs(operands: Operands, job: Job, staging: Pointer) -> Pointer:
+    """Return what `Rows.starts` count from: the source itself, or a padded, channels-last copy in `staging`."""
+    gather = operands.gather
+    first_input = job.group * gather.channels.inputs
+    if not operands.blocking.staged:
+        return source_corner(gather, job.tile, operands.source, first_input)
+    stage_source(gather, job.tile, operands.source, first_input, gather.channels.inputs, staging)
+    return staging
+
+
+@inlined
+def _finish_register_tile(operands: Operands, job: Job, rows: Rows, row: int, column: int, sums: Pointer) -> None:
+    """Run the epilogue on the sums of one register tile, while they are in L1."""
+    blocking = operands.blocking
+    channel = first_channel(operands.gather, job) + column
+    patch = Patch(
+        sums=sums,
+        pitch=blocking.sums_pitch,
+        target=operands.target + channel,
+        residual=operands.epilogue.residual + channel,
+        places=rows.places + row,
+        rows=minimum(rows.number - row, blocking.mr),
+        columns=minimum(job.outputs - column, blocking.nr),
+        channel=channel,
+        is_channel_a_row=0,
+    )
+    finish(operands.epilogue, patch)
+
+
+@inlined
+def _multiply_job(
+    operands: Operands,
+    routines: Routines,
+    job: Job,
+    number: int,
+    values: Pointer,
+    rows: Rows,
+    partial_sums: Pointer,
+    queues: Pointer,
+    lists: Pointer,
+) -> None:
+    """Run the three loops of one job. `partial_sums` is (mc, the job's outputs)."""
+    blocking = operands.blocking
+    blocks = operands.blocks
+    mr = blocking.mr
+    nr = blocking.nr
+    pitch = blocking.sums_pitch
+    every_input = lists
+    live_inputs = lists + LIST_CAPACITY
+    step = entry_step(address_of(operands.weights + operands.packing.chunk) - address_of(operands.weights))
+    finishes_at_once = has_channels_last(operands.gather)
+    keeps_sums = blocks.number > 1 or not finishes_at_once  # otherwise one register tile's place is reused
+
+    for block in range(blocks.number):  # kc of the depth at a time
+        depth = panel_segments(blocks, block)
+        inputs = values + segment_offset(depth, 0)
+        kc = list_every_input(every_input, depth, step)
+        first_panel = _first_panel(operands, job, block)
+        next_block = queue_next_block(operands, job, number, block, queues)
+        dense_streak = 0
+
+        for row in range(0, rows.number, mr):  # mr rows at a time
+            starts = rows.starts + row
+            entries = every_input
+            count = kc
+            if dense_streak:
+                dense_streak -= 1
+            elif blocking.skips_zeros:
+                entries = live_inputs
+                count = call(routines.list_live_inputs, entries, depth, values, starts, routines.compaction_table, step)
+                dense_streak = _DENSE_STREAK if 16 * count > 15 * kc else 0
+            prefetches = schedule_register_tile(operands, job, values, rows, block, row, count, next_block)
+            panel = first_panel
+
+            for column in range(0, job.outputs, nr):  # nr columns at a time
+                weights = panel.chunk + panel.column
+                sums = partial_sums + (row * pitch + column) if keeps_sums else partial_sums
+                columns = minimum(job.outputs - column, nr)
+                microkernel = microkernel_for(routines.microkernels, sums, rows.number - row, columns)
+                issued = call(microkernel, inputs, starts, entries, count, weights, sums, pitch, block > 0, prefetches)
+                if block + 1 == blocks.number and finishes_at_once:
+                    _finish_register_tile(operands, job, rows, row, column, sums)
+                prefetches = schedule_after(prefetches, issued)
+                panel = _next_panel(panel, operands.packing, nr)
+
+
+@range_kernel
+def gather_by_lists(
+    gather: Gather,
+    source: Pointer,
+    weights: Pointer,
+    epilogue: Epilogue,
+    target: Pointer,
+    packing: Packing,
+    blocks: Panels,
+    blocking: Blocking,
+    routines: Routines,
+    work: Any,
+    row_tables: Any,
+    queues: Any,
+    lists: Any,
+    first: int,
+    last: int,
+) -> None:
+    """Compute jobs [first, last), which are numbered by (tile, group, part of the outputs)."""
+    operands = Operands(gather, source, weights, epilogue, target, packing, blocks, blocking)
+    staging = work
+    partial_sums = work + blocking.staged
+    values = staging
+
+    for number in range(first, last):
+        job = numbered_job(gather, blocking, number)
+        rows = Rows(starts=row_tables, places=row_tables + row_capacity(blocking), number=windows_in(job.tile))
+        if number == first or job.first_output == 0:  # otherwise the previous job had the same rows
+            list_rows(gather, blocking, job.tile, rows)
+            values = _tile_inputs(operands, job, staging)
+        if number == first:
+            prefetch_first_weights(operands, job, queues)
+
+        _multiply_job(operands, routines, job, number, values, rows, partial_sums, queues, lists)
+
+        if not has_channels_last(gather):  # the whole job's sums are transposed together
+            sums = Strided(partial_sums, blocking.sums_pitch, 1)
+            finish_tile(gather, job.tile, epilogue, target, first_channel(gather, job), job.outputs, sums, 0)
