@@ -17,6 +17,9 @@ from .tiles import Tile, zero_tile
 Table = tuple[Pointer, int]
 _AHEAD = 8  # rows
 RUN = 256  # a long sum is added up in runs of this many terms, so that it drifts no more than a BLAS product
+# Which later rows a sum prefetches. Most of a graph's nodes have few edges, so there it runs on into the next node's.
+NO_ROWS, OWN_ROWS, NEXT_LISTS_ROWS = range(3)
+LIST_PADDING = 16  # the valid picks that must follow a list for that, which is how far ahead it looks
 
 
 @primitive
@@ -26,9 +29,21 @@ def _prefetch_rows(rows: tuple[Pointer, ...], at: int) -> None:
 
 
 @primitive
-def _prefetch_like(like: Vector, source: Pointer) -> None:
+def prefetch_like(like: Vector, source: Pointer) -> None:
+    """Prefetch as many elements as `like` has lanes."""
     for at in range(0, lane_count(like), CACHE_LINE // source.dtype.itemsize):
         prefetch(source + at)
+
+
+@inlined
+def _prefetch_later_row(like: Vector, table: Table, picks: Pointer, index: int, count: int, which: int) -> None:
+    data, stride = table
+    if which == OWN_ROWS:
+        prefetch_like(like, data + stride * picks[minimum(index + _AHEAD, count - 1)])
+    elif which == NEXT_LISTS_ROWS:
+        row = data + stride * picks[index + LIST_PADDING]
+        prefetch_like(like, row)
+        prefetch(row + (lane_count(like) - 1))  # a row that isn't aligned ends on one more cache line
 
 
 @primitive
@@ -84,46 +99,58 @@ def dot_rows(out: Pointer, vector: Pointer, table: Table, picks: Pointer, count:
 
 @inlined
 def weighted_sum(
-    start: Vector, weights: Pointer, data: Pointer, stride: int, picks: Pointer, count: int, is_far: bool
+    start: Vector, weights: Pointer, data: Pointer, stride: int, picks: Pointer, count: int, prefetched: int
 ) -> Any:
-    """start + weights @ table[picks], over as many columns as `start` has lanes. Far rows are prefetched."""
+    """Return start + weights @ table[picks], over as many columns as `start` has lanes."""
     total = start
     for first in range(0, count, RUN):
         run = _zeros_like(start)
         for index in range(first, minimum(first + RUN, count)):
-            if is_far:
-                _prefetch_like(start, data + stride * picks[minimum(index + _AHEAD, count - 1)])
-            run = multiply_add(
-                weights[index], widened(load_like(start, in_register(data + stride * picks[index]))), run
-            )
+            _prefetch_later_row(start, (data, stride), picks, index, count, prefetched)
+            row = widened(load_like(start, in_register(data + stride * picks[index])))
+            run = multiply_add(weights[index], row, run)
         total += run
     return total
+
+
+@inlined
+def ragged_weighted_sum(
+    start: Vector, weights: Pointer, table: Table, picks: Pointer, count: int, width: int, prefetched: int
+) -> Any:
+    """`weighted_sum` for a `start` of two registers, which reads only the first `width` columns."""
+    data, stride = table
+    total = start
+    for first in range(0, count, RUN):
+        run = _zeros_like(start)
+        for index in range(first, minimum(first + RUN, count)):
+            _prefetch_later_row(splat(weights, 0), table, picks, index, count, prefetched)
+            run = multiply_add(weights[index], load_first_floats(data + stride * picks[index], width, 2), run)
+        total += run
+    return total
+
+
+@inlined
+def _add_block(zeros: Vector, out: Pointer, weights: Pointer, table: Table, picks: Pointer, count: int, at: int) -> int:
+    """Add to as many columns from `at` as `zeros` has lanes, and return the next column."""
+    data, stride = table
+    total = weighted_sum(zeros, weights, data + at, stride, picks, count, OWN_ROWS)
+    store(out + at, load_like(zeros, out + at) + total)
+    return at + lane_count(zeros)
 
 
 @helper
 def add_weighted_rows(out: Pointer, weights: Pointer, table: Table, picks: Pointer, count: int, width: int) -> None:
     """out += weights @ table[picks]"""
     data, stride = table
-    lanes, at = lanes_of(out), 0
+    lanes = lanes_of(out)
+    at = 0
     while width - at >= 8 * lanes:
-        store(
-            out + at, load(out + at, 8) + weighted_sum(splat(out, 0, 8), weights, data + at, stride, picks, count, True)
-        )
-        at += 8 * lanes
+        at = _add_block(splat(out, 0, 8), out, weights, table, picks, count, at)
     if width - at >= 4 * lanes:
-        store(
-            out + at, load(out + at, 4) + weighted_sum(splat(out, 0, 4), weights, data + at, stride, picks, count, True)
-        )
-        at += 4 * lanes
+        at = _add_block(splat(out, 0, 4), out, weights, table, picks, count, at)
     if width - at >= 2 * lanes:
-        store(
-            out + at, load(out + at, 2) + weighted_sum(splat(out, 0, 2), weights, data + at, stride, picks, count, True)
-        )
-        at += 2 * lanes
-    for first in range(0, count if at < width else 0, RUN):
-        total = splat(out, 0, 2)
-        for index in range(first, minimum(first + RUN, count)):
-            total = multiply_add(
-                weights[index], load_first_floats(data + (stride * picks[index] + at), width - at, 2), total
-            )
-        store_first(out + at, load_first(out + at, width - at, 0, 2) + total, width - at)
+        at = _add_block(splat(out, 0, 2), out, weights, table, picks, count, at)
+    if at < width and count:
+        start = load_first(out + at, width - at, 0, 2)
+        total = ragged_weighted_sum(start, weights, (data + at, stride), picks, count, width - at, NO_ROWS)
+        store_first(out + at, total, width - at)

@@ -10,7 +10,7 @@ from ..lang.jit import inlined
 from ..lang.memory import cast, lanes_of, load, prefetch, scratch, store
 from ..lang.values import Pointer, Vector
 from ..lang.vector import lane_count, maximum, minimum, multiply_add, quotient
-from ..picked_rows import RUN, add_weighted_rows, weighted_sum
+from ..picked_rows import NO_ROWS, RUN, add_weighted_rows, weighted_sum
 from ..ranking import rank
 from ..runs import copy, fill
 from ..runtime.kernel import kernel
@@ -111,7 +111,7 @@ def _multiply_panel(a: Csr, panel: Pointer, start: Vector, bias: Strided, tile: 
     for index in range(rows):
         entry, count = a.indptr[row + index], a.indptr[row + index + 1] - a.indptr[row + index]
         total = start + bias.data[(row + index) * bias.row_stride] if bias.row_stride else start
-        total = weighted_sum(total, a.data + entry, panel, lane_count(start), a.indices + entry, count, False)
+        total = weighted_sum(total, a.data + entry, panel, lane_count(start), a.indices + entry, count, NO_ROWS)
         store(tile + index * lane_count(start), total)
 
 
