@@ -58,7 +58,7 @@ def sparse_softmax(request: Request, x: Form, axis: Any) -> Choice:
         if x.by_columns is not None and along.inner != 1:
             return result.from_csr(down_columns(x.by_columns, result.compute), out)
         lanes = Lanes(x, result.compute, along)
-        return result.from_pattern(lanes.csr, lanes.softmax(0)[0], out)
+        return result.from_pattern(lanes.csr, lanes.softmax(lanes.csr.data, length=0)[0], out)
 
     work = {} if x.is_transposed else regrouping(x, along)
     return request.produce(
@@ -76,7 +76,7 @@ def backward(request: Request, dy: Form, y: Form, axis: Any) -> Choice:
     def by_entries(out: Array | None, dy: Operand, y: Operand) -> Any:
         lanes = Lanes(y, result.compute, along)
         csr = lanes.csr
-        gradient = lanes.gradient(values_at(csr, dy, result.compute))
+        gradient = lanes.gradient(values_at(csr, dy, result.compute), csr.data)
         if result.is_sparse and not isinstance(y, Sparse):  # a dense `y` has no pattern to keep
             return result.from_csr(without_zeros(with_values(csr, gradient)), out)
         return result.from_pattern(csr, gradient, out)
