@@ -1,0 +1,114 @@
+"""A value for each edge and head, from the features at its two ends. Results are in the caller's order."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..drivers.along import named
+from ..lang.jit import inlined
+from ..lang.memory import CACHE_LINE, lanes_of, load_first, prefetch, scratch, splat
+from ..lang.staging import primitive
+from ..lang.values import Pointer
+from ..lang.vector import minimum, select, sum_of
+from ..picked_rows import LIST_PADDING, dot_rows
+from ..runs import load_upto, store_upto
+from ..runtime.launch import RangeKernel, range_kernel
+from .reductions import is_winner
+from .spans import Messages, Spans, weights_of
+
+_BATCH = LIST_PADDING  # edges that are scored together, while as many later ones are prefetched
+_MOST_PREFETCHED = 256  # elements of a row, after which the hardware's prefetcher has caught on
+Tables = tuple[Pointer, ...]  # the first is gathered at each edge's other end
+
+
+@primitive
+def _elements_per_line(like: Pointer) -> int:
+    return CACHE_LINE // like.dtype.itemsize
+
+
+def _scoring(name: str, score_batch: Callable[..., None]) -> RangeKernel:
+    """Make the kernel `(spans, messages, tables, out)`, from a function that scores one head of a batch of edges."""
+
+    def score_spans(spans: Spans, messages: Messages, tables: Tables, out: Pointer, first: int, last: int) -> None:
+        heads = messages.heads
+        width = heads * messages.channels
+        scores = scratch(out, _BATCH)
+        for span in range(spans.jobs[first], spans.jobs[last]):
+            for start in range(spans.starts[span], spans.stops[span], _BATCH):
+                count = minimum(spans.stops[span] - start, _BATCH)
+                for later in range(start + LIST_PADDING, start + LIST_PADDING + count):
+                    prefetch(out + heads * spans.numbers[later])
+                    for at in range(0, minimum(width, _MOST_PREFETCHED), _elements_per_line(out)):
+                        prefetch(tables[0] + (width * spans.neighbors[later] + at))
+                for head in range(heads):
+                    score_batch(scores, spans, messages, tables, spans.nodes[span], head, start, count)
+                    for index in range(count):
+                        out[heads * spans.numbers[start + index] + head] = scores[index]
+
+    return range_kernel(named(name, score_spans))
+
+
+@inlined
+def _dot_batch(
+    scores: Pointer, spans: Spans, messages: Messages, tables: Tables, node: int, head: int, start: int, count: int
+) -> None:
+    """The sampled product. Tables: the sources' features, and the targets'."""
+    width = messages.heads * messages.channels
+    at = head * messages.channels
+    own = tables[1] + (node * width + at)
+    dot_rows(scores, own, (tables[0] + at, width), spans.neighbors + start, count, messages.channels)
+
+
+def _summing(terms: Callable[..., Any]) -> Callable[..., None]:
+    """Make a batch function that sums `terms` over the channels. Padded lanes must give 0."""
+
+    @inlined
+    def score_batch(
+        scores: Pointer, spans: Spans, messages: Messages, tables: Tables, node: int, head: int, start: int, count: int
+    ) -> None:
+        channels = messages.channels
+        width = messages.heads * channels
+        weights = weights_of(messages, head, start)
+        for index in range(count):
+            neighbor = width * spans.neighbors[start + index]
+            weight = weights[index]
+            sums = splat(scores, 0)
+            for channel in range(0, channels, lanes_of(scores)):
+                at = head * channels + channel
+                sums += terms(messages, weight, tables, neighbor, node * width, at, channels - channel)
+            scores[index] = sum_of(sums)
+
+    return score_batch
+
+
+@primitive
+def _won_terms(messages: Messages, weight: Any, tables: Tables, neighbor: Any, own: Any, at: Any, count: Any) -> Any:
+    """The gradient of a maximum's weight. Tables: x, and the targets' extremes and shares."""
+    x = load_first(tables[0] + (neighbor + at), count)
+    extreme = load_first(tables[1] + (own + at), count)
+    share = load_first(tables[2] + (own + at), count)
+    return select(is_winner(x * weight, extreme), share * x, 0)
+
+
+@primitive
+def _leaky_terms(messages: Messages, weight: Any, tables: Tables, neighbor: Any, own: Any, at: Any, count: Any) -> Any:
+    """GATv2's score. Tables: the sources' features, the targets', and the attention vector, (heads, channels)."""
+    both = load_first(tables[0] + (neighbor + at), count) + load_first(tables[1] + (own + at), count)
+    return select(both > 0, both, both * messages.negative_slope) * load_first(tables[2] + at, count)
+
+
+dot_edges = _scoring("dot_edges", _dot_batch)
+dot_won_shares = _scoring("dot_won_shares", _summing(_won_terms))
+dot_leaky_sums = _scoring("dot_leaky_sums", _summing(_leaky_terms))
+
+
+@range_kernel
+def add_ends(
+    ends: Pointer, edges: int, source: Pointer, target: Pointer, width: int, out: Pointer, first: int, last: int
+) -> None:
+    """Add the rows at each edge's two ends. `ends` is (2, edges), and needs no sorting."""
+    for edge in range(first, last):
+        source_row = source + width * ends[edge]
+        target_row = target + width * ends[edges + edge]
+        for at in range(0, width, lanes_of(out)):
+            total = load_upto(source_row + at, width - at) + load_upto(target_row + at, width - at)
+            store_upto(out + (edge * width + at), total, width - at)
