@@ -15,6 +15,16 @@ from ._ops.conv.transposed import (
 from ._ops.cross_entropy import cross_entropy, cross_entropy_backward
 from ._ops.dropout import dropout, dropout_backward
 from ._ops.frozen import FrozenLayer, freeze
+from ._ops.graphs import (
+    EdgeMap,
+    aggregate,
+    aggregate_backward,
+    edge_map,
+    edge_scores,
+    edge_scores_backward,
+    edge_softmax,
+    edge_softmax_backward,
+)
 from ._ops.linear import linear, linear_backward
 from ._ops.linear import spec as _linear_spec  # noqa: F401
 from ._ops.log_softmax import log_softmax, log_softmax_backward
@@ -51,8 +61,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Decision",
+    "EdgeMap",
     "FrozenLayer",
     "NeighborMap",
+    "aggregate",
+    "aggregate_backward",
     "avg_pool1d",
     "avg_pool1d_backward",
     "avg_pool2d",
@@ -80,6 +93,11 @@ __all__ = [
     "density",
     "dropout",
     "dropout_backward",
+    "edge_map",
+    "edge_scores",
+    "edge_scores_backward",
+    "edge_softmax",
+    "edge_softmax_backward",
     "freeze",
     "gelu",
     "gelu_backward",

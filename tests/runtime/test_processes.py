@@ -35,6 +35,11 @@ def enlarged(op):
     shapes, options = op.example
     if "query" in shapes:
         return {"query": (900, 24), "key": (800, 24), "value": (800, 24)}, options
+    if "edges" in options:  # with hubs at both ends
+        edges = sparsenn.edge_map(np.minimum(np.random.default_rng(0).zipf(1.5, (2, 9000)), 600) - 1, 600)
+        return {name: {"weight": (9000,), "scores": (9000, 4)}.get(name, (600, 40)) for name in shapes}, {
+            "edges": edges
+        }
     rows, columns = 600, 40 * shapes["x"][1]
     if "input_shape" in options:
         tensor = (rows, *options["input_shape"][1:-1], 40 * options["input_shape"][-1])

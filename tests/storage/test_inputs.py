@@ -207,10 +207,11 @@ def test_empty_and_0d(shape, path):
 
 @every_call
 def test_mismatched_shapes_raise(call):
-    if len(call.arrays) > 1 or "input_shape" in call.options:
+    has_edges = "edges" in call.options  # which fix every array's rows
+    if len(call.arrays) > 1 or "input_shape" in call.options or has_edges:
         for name, x in call.arrays.items():
             with pytest.raises(ValueError, match=f"^{call.function.__name__}: .*shape"):
-                call(**{name: x[:-1] if name in ("key", "value", "bias") else x[..., :-1]})
+                call(**{name: x[:-1] if has_edges or name in ("key", "value", "bias") else x[..., :-1]})
     else:
         assert call(**{name: sp.csr_array(x[:-1]) for name, x in call.arrays.items()}).shape == (5, 36)
 

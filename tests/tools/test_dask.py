@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import sparsenn
 from sparsenn._planning.spec import SPECS
+from sparsenn._planning.splits import Whole
 from sparsenn._runtime import threads
 from support import assert_close, assert_same, dense, parts, python, random_array
 from table import every_op
@@ -46,7 +47,7 @@ def check(function, arrays, options, draw, must_be_sparse):
 @given(data=st.data())
 def test_any_chunking_gives_the_same_result(op, data):
     (shapes, options), rng = op.draw(data.draw), np.random.default_rng(0)
-    if "neighbors" in options:
+    if isinstance(SPECS[op.name].split, Whole):
         pytest.skip("it refuses Dask's arrays")
     if op.needs_sparse:
         shapes, options = {"x": (7, 9)}, {"axis": options["axis"] % 2}

@@ -1,0 +1,90 @@
+"""What the graph ops' drafts share: the checks of their operands, and the plans of their gradients."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..._planning.dispatch import Choice, Request, Route, Run
+from ..._storage.convert import to_dense
+from ..._storage.forms import Form
+from ..._storage.operands import DType
+from ..._storage.result import Result
+from ..._storage.sparse import Array, Operand, Sparse
+from ..drivers.routes import densifying_work, scaled
+from . import launches
+from .edges import EdgeMap, GraphSizes
+from .routes import BY_EDGES, dense_bytes, edge_route
+
+Gradient = Callable[[Sequence[Any]], Any]  # from the call's operands, which the map follows
+Dots = Callable[[Array, EdgeMap, Operand, Operand], None]  # (the result, the map, the sources' rows, the targets')
+
+
+def require_rows(name: str, x: Form, count: int, of_what: str) -> None:
+    if x.shape[:1] != (count,):
+        advice = "" if of_what == "edges" else "; if the last nodes have no edges, give edge_map their num_nodes"
+        raise ValueError(f"{name} must have a row for each of the map's {count} {of_what}, got shape {x.shape}{advice}")
+
+
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def filled(result: Result, fill: Callable[..., None]) -> Run:
+    """Return the run that makes `result` by `fill(buffer, *operands)`."""
+
+    def run(out: Array | None, *operands: Any) -> Any:
+        buffer = result.buffer(out)
+        fill(buffer, *operands)
+        return result.from_buffer(buffer, out)
+
+    return run
+
+
+def as_gradient(result: Result, fill: Callable[..., None]) -> Gradient:
+    run = filled(result, fill)
+    return lambda operands: run(None, *operands)
+
+
+def both_gradients(request: Request, first: Choice | None, second: Choice | None) -> Choice:
+    """Plan a backward op that returns two results, each of which is prepared as a `Gradient`."""
+    no_bias = request.choose((), Route("sparse", BY_EDGES, {}, 0, lambda seconds: lambda operands: None))
+    choice = request.gradients(first, second, no_bias)
+
+    def prepare() -> Run:
+        run = choice.prepare()
+        return lambda *arguments: run(*arguments)[:2]
+
+    return choice._replace(prepare=prepare)
+
+
+def dots_route(
+    request: Request, graph: GraphSizes, source: Form, target: Form, heads: int, dtype: DType, held_bytes: float
+) -> Route:
+    """Return the route of the edges' dot products, prepared as `Dots`. It follows a sparse matrix's entries."""
+    width = math.prod(source.shape[1:])
+    channels = width // max(heads, 1)
+    follows_entries = source.ndim == 2 and heads == 1 and width > 0 and graph.edges > 0 and request.path != "dense"
+    work: dict[str, float] = {"edges": 2 * graph.edges * heads}
+    nbytes = held_bytes
+    for side in (source, target):
+        if follows_entries and side.is_sparse:
+            work["scored_entries"] = graph.edges * side.entries // side.rows
+            nbytes += side.csr_copy_bytes(dtype) + (graph.edges + width) * dtype.itemsize
+        else:
+            work |= densifying_work(side, dtype)
+            nbytes += dense_bytes(dtype, side)
+    if "scored_entries" not in work:
+        work["scored_cells"] = scaled(dtype, graph.edges * width)
+
+    def readable(side: Operand) -> Operand:
+        return side if follows_entries and isinstance(side, Sparse) else to_dense(side, dtype)
+
+    def prepare(seconds: float) -> Dots:
+        def run(out: Array, edges: EdgeMap, source: Operand, target: Operand) -> None:
+            launches.dot_edges(out, edges._by_target, heads, channels, readable(source), readable(target), seconds)
+
+        return run
+
+    return edge_route(request, graph, work, nbytes, prepare)

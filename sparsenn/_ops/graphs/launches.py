@@ -1,0 +1,179 @@
+"""Runs the graph kernels on contiguous arrays of one float type. `seconds` is one thread's time for a launch.
+
+A hub's spans run in a launch of their own, into rows that are then joined here. The cuts follow from the graph alone,
+so no result depends on the threads.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from sparsenn_kernels.graphs import reductions, scores
+from sparsenn_kernels.graphs.spans import Messages, Spans
+from sparsenn_kernels.products.entries import add_up_parts
+from sparsenn_kernels.products.strided import Strided
+from sparsenn_kernels.runtime.launch import RangeKernel
+
+from ..._runtime.threads import run_kernel
+from ..._storage.convert import to_csr, to_dense
+from ..._storage.operands import FLOAT64, DType
+from ..._storage.sparse import Array, Operand, Sparse
+from ..products.entries import sample_lists
+from .sorting import LONGEST_SPAN, Hubs, SortedEdges
+
+_MOST_PARTS = 16  # of a scatter. Each has totals of its own, and so at least these edges, and so many to a node:
+_PART_EDGES = 1 << 14
+_PART_DEGREE = 4
+_JOINS: dict[str, Any] = {"max": np.maximum, "min": np.minimum}
+
+
+@cache
+def _ones(dtype: DType) -> Array:
+    return np.ones(LONGEST_SPAN, dtype)
+
+
+def messages_of(edges: SortedEdges, weight: Array | None, heads: int, channels: int, dtype: DType) -> Messages:
+    """Describe features of `heads` × `channels`, with no weight or one of (edges, heads) in the caller's order."""
+    if weight is None:
+        return Messages(heads, channels, _ones(dtype), edge_stride=0, head_stride=0)
+    return Messages(
+        heads, channels, edges.sort(weight.reshape(edges.edges, heads)), edge_stride=1, head_stride=edges.edges
+    )
+
+
+def _launch(kernel: RangeKernel, edges: SortedEdges, spans: Spans, seconds: float, *arguments: Any) -> None:
+    jobs = len(spans.jobs) - 1
+    if edges.hubs is not None:
+        seconds *= jobs / (len(edges.spans.jobs) + len(edges.hubs.spans.jobs))
+    run_kernel(kernel, (spans, *arguments), jobs, seconds)
+
+
+def _span_rows(hubs: Hubs, messages: Messages) -> Array:
+    return np.empty((len(hubs.spans.starts), messages.heads * messages.channels), messages.weights.dtype)
+
+
+def _rows(array: Array, messages: Messages) -> Array:
+    return array.reshape(len(array), messages.heads * messages.channels)
+
+
+@np.errstate(all="ignore")
+def _join(operation: Any, hubs: Hubs, span_rows: Array) -> Array:
+    """Reduce each hub's rows, in float64."""
+    joined: Array = operation.reduceat(span_rows, hubs.first_spans, dtype=FLOAT64)
+    return joined
+
+
+@np.errstate(all="ignore")
+def _set_hubs(out: Array, hubs: Hubs, rows: Array) -> None:
+    out[hubs.nodes] = rows.reshape(len(rows), *out.shape[1:])
+
+
+def sum_edges(
+    out: Array,
+    edges: SortedEdges,
+    messages: Messages,
+    table: Array,
+    seconds: float,
+    *,
+    is_mean: bool = False,
+    has_row_per_edge: bool = False,
+) -> None:
+    """Sum the weighted rows of `table` over each node's edges. It has a row for each node at their other end."""
+
+    def launch(spans: Spans, rows: Array, *, is_mean: bool) -> None:
+        spans = spans._replace(neighbors=spans.numbers) if has_row_per_edge else spans
+        _launch(reductions.sum_edges, edges, spans, seconds, messages, table, rows, is_mean)
+
+    launch(edges.spans, out, is_mean=is_mean)
+    if (hubs := edges.hubs) is not None:
+        launch(hubs.spans, span_rows := _span_rows(hubs, messages), is_mean=False)
+        totals = _join(np.add, hubs, span_rows)
+        _set_hubs(out, hubs, totals / edges.degrees[hubs.nodes, None] if is_mean else totals)
+
+
+def scatter_edges(out: Array, edges: SortedEdges, weight: Array, x: Array, seconds: float) -> None:
+    """Sum one weighted number to a node, in the caller's order: sorting the weights would take as long as the sum."""
+    most_parts = min(edges.edges // max(_PART_DEGREE * edges.nodes, _PART_EDGES), _MOST_PARTS)
+    parts = 1 << max(most_parts.bit_length() - 1, 0)  # a power of two, which threads share evenly
+    totals = np.empty((parts, edges.nodes), FLOAT64)
+    arguments = (edges.other_ends, edges.keys, weight, x, totals, edges.edges, edges.nodes, parts)
+    run_kernel(reductions.scatter_edges, arguments, parts, seconds)
+    no_bias = Strided(np.zeros(1, out.dtype), 0, 0)
+    run_kernel(add_up_parts, (totals, parts, edges.nodes, 1, no_bias, Strided(out, 1, 1)), edges.nodes, seconds / 8)
+
+
+def _reduce(
+    kernel: RangeKernel,
+    results: Sequence[Array],
+    edges: SortedEdges,
+    messages: Messages,
+    tables: tuple[Array, ...],
+    seconds: float,
+    join_hubs: Callable[..., Sequence[Array]],
+) -> None:
+    is_whole = True
+    _launch(kernel, edges, edges.spans, seconds, messages, tables, tuple(results), is_whole)
+    if (hubs := edges.hubs) is not None:
+        span_rows = tuple([_span_rows(hubs, messages) for _ in results])
+        _launch(kernel, edges, hubs.spans, seconds, messages, tables, span_rows, not is_whole)
+        for result, rows in zip(results, join_hubs(hubs, *span_rows), strict=True):
+            _set_hubs(result, hubs, rows)
+
+
+def sum_terms(
+    kernel: RangeKernel, out: Array, edges: SortedEdges, messages: Messages, tables: tuple[Array, ...], seconds: float
+) -> None:
+    """Run one of the reductions that add up a term for each edge."""
+    _reduce(kernel, [out], edges, messages, tables, seconds, lambda hubs, rows: [_join(np.add, hubs, rows)])
+
+
+def find_extremes(out: Array, edges: SortedEdges, messages: Messages, x: Array, reduce: str, seconds: float) -> None:
+    """Take the "max" or the "min" of the weighted rows of `x` over each node's edges."""
+    kernel = reductions.EXTREMES[reduce]
+    _reduce(kernel, [out], edges, messages, (x,), seconds, lambda hubs, rows: [_join(_JOINS[reduce], hubs, rows)])
+
+
+def find_shares(
+    edges: SortedEdges, messages: Messages, x: Array, dy: Array, reduce: str, seconds: float
+) -> tuple[Array, Array]:
+    """Return each target's extremes, and the share of `dy` that goes to each edge which ties for them."""
+
+    def join_hubs(hubs: Hubs, extremes: Array, counts: Array) -> list[Array]:
+        overall = _join(_JOINS[reduce], hubs, extremes)
+        is_winner = reductions.is_winner(extremes, overall.repeat(hubs.span_counts, axis=0))
+        return [overall, _rows(dy, messages)[hubs.nodes] / _join(np.add, hubs, counts * is_winner)]
+
+    extremes = np.empty_like(dy)
+    shares = np.empty_like(dy)
+    _reduce(reductions.SHARES[reduce], [extremes, shares], edges, messages, (x, dy), seconds, join_hubs)
+    return extremes, shares
+
+
+def score_edges(
+    kernel: RangeKernel, out: Array, edges: SortedEdges, messages: Messages, tables: tuple[Array, ...], seconds: float
+) -> None:
+    """Fill `out`, (edges, heads), by one of the scoring kernels."""
+    _launch(kernel, edges, edges.spans, seconds, messages, tables, out)
+    if edges.hubs is not None:
+        _launch(kernel, edges, edges.hubs.spans, seconds, messages, tables, out)
+
+
+def dot_edges(
+    out: Array, by_target: SortedEdges, heads: int, channels: int, source: Operand, target: Operand, seconds: float
+) -> None:
+    """Fill `out` with each head's dot product of the rows at an edge's two ends. A sparse matrix has one head."""
+    dtype = out.dtype
+    if not isinstance(source, Sparse) and not isinstance(target, Sparse):
+        tables = (to_dense(source, dtype), to_dense(target, dtype))
+        messages = messages_of(by_target, None, heads, channels, dtype)
+        score_edges(scores.dot_edges, out, by_target, messages, tables, seconds)
+        return
+    left, right = (
+        to_csr(side, dtype) if isinstance(side, Sparse) else Strided(to_dense(side, dtype), channels, 1)
+        for side in (target, source)
+    )
+    dots = np.empty((1, by_target.edges), dtype)
+    sample_lists(left, right, by_target.with_values(dots[0]), seconds)
+    by_target.restore(dots, out)
