@@ -1,11 +1,15 @@
 """Settings for the tests and the docstring examples."""
 
+import gc
+
 import pytest
 
 import sparsenn
 
 # Looking for examples imports a module, and this one, which has none, needs the `autograd` extra.
 collect_ignore = ["sparsenn/_tools/primitives.py"]
+
+gc.set_threshold(50_000)  # at the default, collecting takes a tenth of the time to compile a kernel
 
 
 def pytest_addoption(parser):

@@ -45,6 +45,7 @@ def test_info():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", ["csr", "dense"])
 def test_every_op_in_both_directions(capsys, storage):
     report = bench(capsys, "--densities", "0,1%", "--storage", storage, "--threads", "3")
@@ -205,6 +206,7 @@ def test_the_plot_marks_the_users_density(capsys, rng, tmp_path):
     assert "your data, 5% nonzero" in (tmp_path / "mine.svg").read_text()
 
 
+@pytest.mark.slow
 def test_compile_leaves_nothing_for_a_first_call(tmp_path):
     cache = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     command = [sys.executable, "-m", "sparsenn", "compile", "relu", "dropout", "--dtype", "float64"]

@@ -24,6 +24,7 @@ def test_far_from_zero():
     np.testing.assert_allclose([*y[:2, 0], *mean, *variance], [-0.999995, 0.999995, 1000, 1.0001], rtol=2e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2_000_000, 2), (3, 2, 700_001), (100_000, 2, 7)])
 @pytest.mark.parametrize(("centre", "spread", "first"), [(1e5, 1, 1e5), (0, 1, 1e4), (1e30, 1e28, 0)])
 def test_millions_of_values(shape, centre, spread, first, rng):

@@ -76,11 +76,13 @@ def check_both_directions(op, dtype, draw):
 
 
 @every_op
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
 @given(data=st.data())
 def test_matches_the_reference(op, dtype, data):
     check_both_directions(op, dtype, data.draw)
 
 
+@pytest.mark.slow
 @every_op
 @given(data=st.data())
 def test_matches_the_reference_when_cut_into_many_pieces(op, tiny_pieces, data):

@@ -88,6 +88,7 @@ def test_nothing_is_written_unasked(profile, capsys):
     assert not profile.parent.exists()
 
 
+@pytest.mark.slow
 def test_calibrating(profile, monkeypatch, capsys):
     monkeypatch.setattr(calibration, "BUDGET_SECONDS", 1e-3)
     assert sparsenn.calibrate(save=False) is None

@@ -38,6 +38,7 @@ def growths(code):
     return found
 
 
+@pytest.mark.slow
 @on_linux
 def test_attention_with_dropout_is_linear_in_memory():
     usual, short, long = growths("""
@@ -53,6 +54,7 @@ def test_attention_with_dropout_is_linear_in_memory():
     assert long < 15 * short
 
 
+@pytest.mark.slow
 @on_linux
 def test_many_small_passes_leak_nothing():
     (grown,) = growths("""
@@ -94,6 +96,7 @@ def test_out_allocates_nothing_of_the_results_size():
     assert max(found) < 8
 
 
+@pytest.mark.slow
 @on_linux
 def test_pooling_a_huge_matrix():
     (grown,) = growths("""

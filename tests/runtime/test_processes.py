@@ -53,6 +53,7 @@ def enlarged(op):
     return {name: large.get(name, (rows, columns)) for name in shapes}, options
 
 
+@pytest.mark.slow
 @every_op
 @pytest.mark.parametrize("store", [np.asarray, sp.csr_array])
 @pytest.mark.parametrize("path", ["dense", "sparse", "auto"])
@@ -71,6 +72,7 @@ def test_results_are_identical_for_any_thread_count(op, store, path, rng):
         assert_same(gradients, results[0][1])
 
 
+@pytest.mark.slow
 def test_eight_threads_from_a_cold_start(tmp_path):
     code = """
         import threading
@@ -100,6 +102,7 @@ def test_a_fork_after_first_use_gets_its_own_threads_and_seeds():
     assert with_work(code) == "True {3} 4 True"
 
 
+@pytest.mark.slow
 @on_posix
 def test_a_fork_while_another_thread_compiles(tmp_path):
     code = """
@@ -117,6 +120,7 @@ def test_a_fork_while_another_thread_compiles(tmp_path):
     assert with_work(code, env={"NUMBA_CACHE_DIR": str(tmp_path)}, timeout=120) == "0"
 
 
+@pytest.mark.slow
 def test_spawn_and_joblib_workers_with_read_only_arrays():
     pytest.importorskip("joblib")
     code = """

@@ -89,6 +89,7 @@ def buffers(x):
 
 
 @every_call
+@pytest.mark.filterwarnings("ignore:Constructing a DIA matrix")
 def test_any_storage_gives_the_same_answer_and_is_left_alone(call, path, tmp_path):
     def memory_mapped(x):
         np.save(file := tmp_path / f"{len(list(tmp_path.iterdir()))}.npy", x)
@@ -130,6 +131,7 @@ def test_stored_zeros_change_no_value(call, path):
             assert name != "y" or result.nnz == x.size
 
 
+@pytest.mark.slow
 @every_call
 @pytest.mark.parametrize("kind", [np.float16, np.float64, np.int8, np.uint64, bool])
 def test_types(call, kind, path):

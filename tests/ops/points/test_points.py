@@ -95,7 +95,15 @@ def test_a_huge_grid_costs_nothing():
 
 
 @pytest.mark.parametrize("route", ["every_input", "nonzeros", "entries"])
-@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (15, 16), (64, 63), (65, 64), (33, 17), (70, 210), (530, 40)])
+@pytest.mark.parametrize(
+    ("inputs", "outputs"),
+    [
+        (1, 1),
+        (15, 16),
+        (33, 17),
+        *[pytest.param(*widths, marks=pytest.mark.slow) for widths in [(64, 63), (65, 64), (70, 210), (530, 40)]],
+    ],
+)
 def test_each_route(route, inputs, outputs, dtype, rng, tiny_pieces):
     options = {"kernel_size": (3, 3), "stride": (2, 1), "padding": (1, 1), "dilation": (1, 1)}
     options |= {"spatial_shape": (40, 40), "submanifold": False}

@@ -46,6 +46,7 @@ def test_indices(data, axes, values, path):
     check(axes, np.random.default_rng(0).choice(np.float32(values), shapes["x"]), path, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "options"),
     [

@@ -39,6 +39,7 @@ def test_padding_costs_neither_time_nor_memory(options, windows, channels_last, 
     assert_close(call(avg_pool1d_backward, dy, x, count_include_pad=False), dy @ shares)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "large", "dy_type"),
     [(np.int32, 2**24, np.float32), (np.int64, 2**53, np.float64), (np.float64, 2**24, np.float32)],
