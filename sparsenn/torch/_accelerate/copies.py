@@ -22,7 +22,7 @@ def _rebind(twin: nn.Module, original: nn.Module) -> nn.Module:
     """Point what `accelerate` added at `twin`, a shallow copy of `original`."""
     own = vars(twin)
     stand_in = own.pop(IN_CHARGE, None)
-    if isinstance(stand_in, Forward) and own.get("forward") is stand_in:
+    if own.get("forward") is stand_in and isinstance(stand_in, Forward):
         own["forward"] = stand_in.for_module(twin)
     for name in (SCRIPTING_HOOK, *_OVERRIDES):
         hook = own.get(name)
