@@ -1,0 +1,1 @@
+"""The kernels that run between a whole model's products."""
