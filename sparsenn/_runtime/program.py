@@ -139,7 +139,7 @@ class Recorder:
         starts, words = [], list[int]()
         for header, frame, _ in self._launches:
             bases = [0] * len(frame.words)
-            for at, number in frame.bases.items():
+            for at, number in frame.buffers.items():
                 if number >= 0:
                     bases[at], offset = places[self._buffers[number]]
                     frame.words[at] += offset

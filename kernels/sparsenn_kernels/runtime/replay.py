@@ -7,6 +7,8 @@ A launch may be wanted only if a cell has a certain value. The cell's address is
 
 import struct
 from collections.abc import Callable
+from functools import cache
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,35 @@ _ENTRY, _FIRST, _LAST, _THREADS, _SMALLEST, _WANTED, _SIZE, HEADER = range(8)
 ALWAYS = -1
 _FRAME_WORDS = 3 * MOST_STEPS
 
-Locate = Callable[[Any, bool], tuple[int, int]]  # an array, and whether it is a workspace -> its base and its offset
+
+class StandIn:
+    """An array that has no address yet. A recorded launch may take one in place of a NumPy array."""
+
+    __slots__ = ()
+    dtype: np.dtype[Any]
+
+    @property
+    def extent(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        raise NotImplementedError
+
+
+# From an array, and whether it is a workspace, to its buffer and its offset there; or to None and its address.
+Locate = Callable[[Any, bool], tuple[Any, int]]
+
+
+def with_empty_arrays(value: Any) -> Any:
+    """Return a kernel's arguments with an empty array in place of each stand-in, from which to read their types."""
+    if isinstance(value, StandIn):
+        return np.empty(0, value.dtype)
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), map(with_empty_arrays, value))
+    return value
+
+
+@cache
+def _annotations(kind: type) -> tuple[Any, ...]:
+    return tuple(getattr(kind, "__annotations__", {}).values())
 
 
 class Frame:
@@ -32,39 +62,49 @@ class Frame:
 
     def __init__(self, arguments: tuple[Any, ...], locate: Locate) -> None:
         self.words: list[int] = []
-        self.bases: dict[int, int] = {}  # by the place of a word that is an address
+        self.buffers: dict[int, Any] = {}  # by the position of each word that is an offset into one
         self.types: list[Any] = []  # equal for arguments that take the same compiled code
         self._locate = locate
         self._add(arguments)
 
     def _add(self, values: tuple[Any, ...]) -> None:
-        self.types.append(kind := type(values))
-        declared = getattr(kind, "__annotations__", {}).values() or [None] * len(values)
-        for value, annotation in zip(values, declared, strict=True):
+        kind = type(values)
+        self.types.append(kind)
+        for value, annotation in zip_longest(values, _annotations(kind)):
             if annotation is int or annotation is bool:
                 self.words.append(int(value))
             elif isinstance(value, tuple):
                 self._add(value)
-            elif isinstance(value, np.ndarray):
-                self._add_array(value, kind is PerThread)
-            elif annotation is float or isinstance(value, float | np.floating):
+            elif isinstance(value, (StandIn, np.ndarray)):
+                self._add_array(value, is_workspace=kind is PerThread)
+            elif annotation is float or isinstance(value, (float, np.floating)):
                 self.types.append(annotation or type(value))
                 self.words += struct.unpack("q", struct.pack("d", value))
             else:
                 self.types.append((type(value), value if kind.__name__ == "Fixed" else None))
                 self.words.append(int(value or 0))
 
-    def add_address(self, array: Any) -> None:
-        self.bases[len(self.words)], offset = self._locate(array, False)
+    def _add_offset(self, buffer: Any, offset: int) -> None:
+        if buffer is not None:
+            self.buffers[len(self.words)] = buffer
         self.words.append(offset)
 
-    def _add_array(self, array: Any, is_workspace: bool) -> None:
-        base, offset = self._locate(array, is_workspace)
-        bounds = np.lib.array_utils.byte_bounds(array) if CHECK_BOUNDS else ()
+    def add_address(self, array: Any) -> None:
+        self._add_offset(*self._locate(array, False))
+
+    def _add_array(self, array: Any, *, is_workspace: bool) -> None:
+        buffer, offset = self._locate(array, is_workspace)
         self.types.append(array.dtype)
-        for word in (offset, *[offset + bound - array.ctypes.data for bound in bounds]):
-            self.bases[len(self.words)] = base
-            self.words.append(word)
+        self._add_offset(buffer, offset)
+        if CHECK_BOUNDS:
+            for bound in _relative_bounds(array):
+                self._add_offset(buffer, offset + bound)
+
+
+def _relative_bounds(array: Any) -> list[int]:
+    if isinstance(array, StandIn):
+        return [0, array.extent]
+    return [bound - array.ctypes.data for bound in np.lib.array_utils.byte_bounds(array)]
 
 
 @kernel
