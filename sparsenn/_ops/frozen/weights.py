@@ -98,13 +98,18 @@ class Filters(NamedTuple):
                 yield engine.by_rows(gather, self.packing(gather), self.dtype, density)
 
 
+def is_worth_compressing(entries: int, size: int) -> bool:
+    """Return whether a weight has so few nonzeros that it is held as CSR."""
+    return entries <= _DENSEST_ENTRIES * size
+
+
 def storage_for(shape: Shape, groups: int, entries: int, dtype: DType, channels_last: bool) -> int:
     if 0 in shape:
         return ENTRIES
     gather = one_window(shape, groups, c_steps(shape))
     if gathering.is_depthwise(gather):
         return TAPS_FIRST
-    if entries <= _DENSEST_ENTRIES * math.prod(shape):
+    if is_worth_compressing(entries, math.prod(shape)):
         return ENTRIES
     return TAPS_FIRST if channels_last and gathering.has_narrow_groups(gather, dtype) else STRIPS
 

@@ -15,7 +15,7 @@ from .blocked import blas_route, blocked_route, few_row_routes, suits_blas
 from .entries import csr_csr_route, csr_dense_routes, scatter_route
 from .views import Product
 
-_NEARLY_FULL = 0.85  # whatever the rates say, looking for zeros can't pay beyond this density
+NEARLY_FULL = 0.85  # whatever the rates say, looking for zeros can't pay beyond this density
 _NO_TERMS = Model("product/no_terms", overhead=1e-6)
 
 
@@ -26,7 +26,7 @@ def no_bias(dtype: DType) -> Array:
 
 def may_lead(request: Request, form: Form) -> bool:
     """Whether routes that skip this operand's zeros are worth drafting. Until it is sampled it counts as full."""
-    return form.is_sparse or form.density <= _NEARLY_FULL or request.path != "auto"
+    return form.is_sparse or form.density <= NEARLY_FULL or request.path != "auto"
 
 
 def empty_sum_routes(nbytes: float, bias_shape: Sequence[int] = (-1,)) -> list[Route]:
