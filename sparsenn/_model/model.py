@@ -1,0 +1,112 @@
+"""A graph that is ready to run, at any of the sizes that it allows."""
+
+import sys
+from collections.abc import Hashable, Sequence
+
+from .._planning.trace import Decision, is_tracing, record
+from .._runtime.thread_count import get_num_threads
+from .assumptions import SizeError
+from .builder import NeedsReference
+from .graph import Graph, Node
+from .ops import Product
+from .passes import optimise
+from .schedule import Stage, schedule
+from .sizes import Bindings, Expression, evaluate
+from .stages import NumpyCall, NumpyStage, ProgramStage, Run
+from .tensors import Allocate, TensorRef, allocate_array
+from .types import Array
+from .weights import Weight
+from .workspace import Plan, Workspace, planning
+
+
+class Model:
+    """Optimises a graph and packs its weights. Threads may share it.
+
+    With a `padding_threshold`, it skips the tokens that attention masks exclude, or give at most that score.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        workspace: Workspace | None = None,
+        padding_threshold: float | None = None,
+        skips_zeros: bool = True,
+        max_threads: int | None = None,
+    ) -> None:
+        self._workspace = workspace or Workspace()
+        self._max_threads = max_threads or sys.maxsize
+        with planning.lock:
+            self.graph, self._why_padding_is_computed = optimise(
+                graph, padding_threshold=padding_threshold, skips_zeros=skips_zeros
+            )
+            self._pack_weights()
+        self._steps = schedule(self.graph)
+
+    def _pack_weights(self) -> None:
+        for node in self.graph.nodes:
+            if isinstance(node.op, Product) and node.op.has_kernel(node):
+                weights = [self.graph.weight_of(operand) for operand in node.operands[1:]]
+                Weight.pack([weight for weight in weights if weight is not None], node.op.packing)
+
+    def run(self, inputs: Sequence[Array], sizes: Bindings | None = None) -> list[Array]:
+        """Return the outputs, as new arrays. `sizes` binds the symbols that aren't an axis of some input."""
+        given = [TensorRef.of(array) for array in inputs]
+        sizes = sizes or {}
+        key = (*[(x.dtype, x.shape, x.strides) for x in given], *sizes.items())
+        return [output.array() for output in self.call(key, given, sizes, allocate_array)]
+
+    def call(self, key: Hashable, inputs: Sequence[TensorRef], sizes: Bindings, allocate: Allocate) -> list[TensorRef]:
+        """Run on any library's memory. Calls with equal keys must have the same types, shapes, strides and sizes."""
+        workspace = self._workspace
+        key = (self, get_num_threads(), key)
+        plan = workspace.plans.get(key) or workspace.keep(key, self._new_plan(inputs, sizes))
+        if self._why_padding_is_computed and is_tracing():
+            record(Decision("skip_padding", "dense", None, f"nothing is skipped: {self._why_padding_is_computed}"))
+
+        values = dict(zip(self.graph.inputs, inputs, strict=True))
+        run = Run(values, workspace, allocate, self._max_threads)
+        for number, (work, released) in enumerate(self._steps):
+            prepared = plan.prepared.get(number) or self._prepare(plan, number, run)
+            prepared.run(run)
+            if type(prepared) is NumpyCall and prepared.new_symbols:  # the rest is planned for those sizes too
+                assert isinstance(work, Node)
+                found = {name: values[work].shape[axis] for name, axis in prepared.new_symbols.items()}
+                key = (key, *found.values())
+                plan = workspace.plans.get(key) or workspace.keep(key, self._checked_plan(plan.sizes | found))
+            for node in released:
+                del values[node]
+        return [values[output] for output in self.graph.outputs]
+
+    def _new_plan(self, inputs: Sequence[TensorRef], given: Bindings) -> Plan:
+        sizes = dict(given)
+        pairs = list(zip(self.graph.inputs, inputs, strict=True))
+        for node, x in pairs:
+            for size, value in zip(node.shape, x.shape, strict=False):
+                if isinstance(size, Expression) and size.name:
+                    sizes.setdefault(size.name, value)
+        for node, x in pairs:
+            if x.dtype != node.dtype:
+                raise TypeError(f"{node.op} must be {node.dtype}, got {x.dtype}")
+            if len(x.shape) != node.rank or x.shape != tuple([evaluate(size, sizes) for size in node.shape]):
+                raise SizeError(f"{node.op} must have shape {node.shape}, where {sizes}, got {x.shape}")
+        return self._checked_plan(sizes)
+
+    def _checked_plan(self, sizes: dict[str, int]) -> Plan:
+        self.graph.assumptions.check(sizes)
+        return Plan(sizes)
+
+    def _prepare(self, plan: Plan, number: int, run: Run) -> NumpyCall | NumpyStage | ProgramStage:
+        work = self._steps[number].work
+        prepared: NumpyCall | NumpyStage | ProgramStage
+        with planning.lock:
+            if isinstance(work, Stage):
+                try:
+                    prepared = ProgramStage(self.graph, work, plan.sizes, [run.values[node] for node in work.inputs])
+                except NeedsReference:
+                    prepared = NumpyStage(self.graph, work, plan.sizes)
+            else:
+                prepared = NumpyCall(self.graph, work, plan.sizes)
+            plan.prepared[number] = prepared
+            plan.nbytes += prepared.nbytes
+        return prepared
