@@ -17,6 +17,7 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 13):
 from ._accelerate import accelerate
 from ._convolutions import conv1d, conv2d, conv3d
 from ._frozen.model import freeze
+from ._graphs import aggregate, edge_map, edge_scores, edge_softmax
 from ._layers import (
     cross_entropy,
     dropout,
@@ -35,6 +36,7 @@ from ._profile import profile
 
 __all__ = [
     "accelerate",
+    "aggregate",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
@@ -43,6 +45,9 @@ __all__ = [
     "conv3d",
     "cross_entropy",
     "dropout",
+    "edge_map",
+    "edge_scores",
+    "edge_softmax",
     "freeze",
     "gelu",
     "layer_norm",

@@ -1,0 +1,159 @@
+"""The graph ops on tensors.
+
+PyTorch has no such functions. Each has a twin here in its indexing and scattering, which holds a row for each edge, and
+runs only for second derivatives and under tracers and transforms.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .._ops import graphs
+from .._ops.graphs import EdgeMap, gatv2
+from .._ops.graphs.aggregation import ReduceName
+from .._ops.graphs.scores import Combine
+from .._planning.dispatch import Path
+from .._planning.spec import Op
+from .._tools.estimates import quote
+from . import _context, _twins
+from ._tensors import check, to_array
+from ._twins import Twins
+
+
+@_context.never_compiled
+def edge_map(edges: Any, num_nodes: int | tuple[int, int] | None = None) -> EdgeMap:
+    """As `sparsenn.edge_map`, for an `edge_index` tensor or a sparse one. The map serves arrays and tensors alike."""
+    if not isinstance(edges, Tensor):
+        return graphs.edge_map(edges, num_nodes)
+    check("edge_map", "edges", edges)
+    if edges.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "edge_map: edges requires a gradient, which a map would lose; "
+            "pass edges.detach(), and give aggregate edges.values() as its weight"
+        )
+    return graphs.edge_map(to_array(edges), num_nodes)
+
+
+def _call(op: Op, twins: Twins, tensors: dict[str, Tensor], options: dict[str, Any]) -> Tensor:
+    for name, tensor in tensors.items():
+        check(op.__name__, name, tensor)
+    given = list(tensors.values())
+    if not (_context.is_recorded() or _context.obstacle(given)):
+        return _twins.run(twins, *given)
+    shapes_alone = {name: np.broadcast_to(np.float32(0), tuple(map(int, x.shape))) for name, x in tensors.items()}
+    quote(op, **shapes_alone, **options)  # which checks the arguments
+    return twins.in_pytorch(*given)
+
+
+def _ends(edges: EdgeMap) -> tuple[Tensor, Tensor]:
+    return torch.tensor(edges.edge_index[0]), torch.tensor(edges.edge_index[1])
+
+
+def _by_row(values: Tensor, like: Tensor) -> Tensor:
+    """Add trailing axes, so that `values` broadcasts over each row of `like`."""
+    return values.reshape(*values.shape, *[1] * (like.dim() - values.dim()))
+
+
+def _reduce_by_target(rows: Tensor, edges: EdgeMap, reduce: str) -> Tensor:
+    targets = _ends(edges)[1]
+    shape = (edges.num_nodes[1], *rows.shape[1:])
+    degrees = _by_row(torch.tensor(edges._by_target.degrees), rows)
+    if reduce in ("sum", "mean"):
+        totals = rows.new_zeros(shape).index_add(0, targets, rows)
+        return totals if reduce == "sum" else totals / degrees.clamp(min=1)
+    worst = rows.new_full(shape, -math.inf if reduce == "max" else math.inf)  # a start of 0 would take part in ties
+    extremes = worst.scatter_reduce(0, _by_row(targets, rows).expand_as(rows), rows, f"a{reduce}")
+    return torch.where(degrees > 0, extremes, 0)
+
+
+def _aggregate_in_pytorch(x: Tensor, weight: Tensor | None = None, *, edges: EdgeMap, reduce: str) -> Tensor:
+    if weight is None and edges._weight is not None:
+        weight = torch.tensor(edges._weight, dtype=x.dtype)
+    messages = x.to_dense()[_ends(edges)[0]]
+    return _reduce_by_target(messages if weight is None else messages * _by_row(weight, x), edges, reduce)
+
+
+def _scores_in_pytorch(source: Tensor, target: Tensor, *, edges: EdgeMap, combine: str) -> Tensor:
+    sources, targets = _ends(edges)
+    if combine == "add":
+        return source.to_dense()[sources] + target.to_dense()[targets]
+    products = source.to_dense()[sources] * target.to_dense()[targets]
+    return products.sum(-1) if products.dim() > 1 else products
+
+
+def _softmax_in_pytorch(scores: Tensor, *, edges: EdgeMap) -> Tensor:
+    targets = _ends(edges)[1]
+    peaks = _reduce_by_target(scores.detach(), edges, "max")
+    weights = (scores - torch.where(peaks == -math.inf, 0, peaks)[targets]).exp()
+    totals = _reduce_by_target(weights, edges, "sum")
+    return weights / torch.where(totals == 0, 1, totals)[targets]
+
+
+@_context.never_compiled
+def aggregate(
+    x: Tensor, weight: Tensor | None = None, *, edges: EdgeMap, reduce: ReduceName = "sum", path: Path = "auto"
+) -> Tensor:
+    """As `sparsenn.aggregate`."""
+    options: dict[str, Any] = {"edges": edges, "reduce": reduce, "path": path}
+
+    def backward(wanted: Sequence[bool], *arrays: Any) -> Any:
+        return graphs.aggregate_backward(*arrays, need_dx=wanted[0], need_dweight=any(wanted[1:]), **options)
+
+    def needed(wanted: Sequence[bool]) -> list[bool]:
+        return [reduce in ("max", "min") or any(wanted[1:]), True][: len(wanted)]
+
+    in_pytorch = partial(_aggregate_in_pytorch, edges=edges, reduce=reduce)
+    twins = Twins(partial(graphs.aggregate, **options), backward, in_pytorch, needed)
+    return _call(graphs.aggregate, twins, {"x": x} if weight is None else {"x": x, "weight": weight}, options)
+
+
+@_context.never_compiled
+def edge_scores(
+    source: Tensor, target: Tensor, *, edges: EdgeMap, combine: Combine = "dot", path: Path = "auto"
+) -> Tensor:
+    """As `sparsenn.edge_scores`."""
+    options: dict[str, Any] = {"edges": edges, "combine": combine, "path": path}
+    twins = Twins(
+        forward=partial(graphs.edge_scores, **options),
+        backward=lambda wanted, *arrays: graphs.edge_scores_backward(*arrays, **options),
+        in_pytorch=partial(_scores_in_pytorch, edges=edges, combine=combine),
+        needed=lambda wanted: [combine == "dot"] * 2,
+    )
+    return _call(graphs.edge_scores, twins, {"source": source, "target": target}, options)
+
+
+@_context.never_compiled
+def edge_softmax(scores: Tensor, *, edges: EdgeMap, path: Path = "auto") -> Tensor:
+    """As `sparsenn.edge_softmax`."""
+    options: dict[str, Any] = {"edges": edges, "path": path}
+    twins = Twins(
+        forward=partial(graphs.edge_softmax, **options),
+        backward=lambda wanted, dy, y: [graphs.edge_softmax_backward(dy, y, **options)],
+        in_pytorch=partial(_softmax_in_pytorch, edges=edges),
+        needed=lambda wanted: [True],
+        reads_result=True,
+    )
+    return _call(graphs.edge_softmax, twins, {"scores": scores}, options)
+
+
+def gatv2_scores(source: Tensor, target: Tensor, attention: Tensor, *, edges: EdgeMap, negative_slope: float) -> Tensor:
+    """Return `leaky_relu(source[s] + target[t]) · attention` for each edge and head, of plain dense tensors."""
+    options: dict[str, Any] = {"edges": edges, "negative_slope": negative_slope}
+
+    def in_pytorch(source: Tensor, target: Tensor, attention: Tensor) -> Tensor:
+        sums = _scores_in_pytorch(source, target, edges=edges, combine="add")
+        return (functional.leaky_relu(sums, negative_slope) * attention).sum(-1)
+
+    twins = Twins(
+        forward=partial(gatv2.gatv2_scores, **options),
+        backward=lambda wanted, *arrays: gatv2.gatv2_scores_backward(*arrays, **options),
+        in_pytorch=in_pytorch,
+        needed=lambda wanted: [True] * 3,
+    )
+    return _twins.run(twins, source, target, attention)
