@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._context import is_unchanged
 from .forwards import Forward
-from .watch import why_not
+from .verdicts import why_not
 
 FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _PARTS = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear, nn.LayerNorm, nn.Dropout, nn.ReLU, nn.GELU)

@@ -3,6 +3,7 @@
 That includes the stride of an axis of one element, by which PyTorch's next call may choose its layout.
 """
 
+import torch
 from torch import Tensor
 
 from .._calls import Order
@@ -38,3 +39,10 @@ def require_images(axes: int, input: Tensor) -> None:
         raise Declined("its input is neither contiguous nor channels-last")
     if order is None and input.dim() == axes + 2 and input.stride(1) == 1:
         raise Declined("its input could be in either layout")
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """Return a view to read as an array, which leaves no mark on the tensor: `numpy()` forbids resizing."""
+    if tensor._is_zerotensor():  # such as the gradient of `sgn`: it has no storage to share
+        return tensor
+    return torch.from_dlpack(torch.to_dlpack(tensor.detach().resolve_neg()))  # type: ignore[attr-defined]

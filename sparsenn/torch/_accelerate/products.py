@@ -18,6 +18,7 @@ from ..._tools.estimates import quote
 from .. import _calls, _context
 from .._calls import Call, Like
 from .._tensors import Storage
+from .layouts import alias
 
 NO_ZEROS = "a sample showed almost no zeros to skip, and PyTorch's dense product is as fast"
 _CALL_SECONDS = 20e-6  # PyTorch's own overhead
@@ -56,13 +57,6 @@ def _rates() -> tuple[float, float]:
 settings.listeners.append(_rates.cache_clear)
 
 
-def _alias(tensor: Tensor) -> Tensor:
-    """To read a tensor without a mark on it: `numpy()` forbids resizing a storage for ever."""
-    if tensor._is_zerotensor():  # such as the gradient of `sgn`: it has no storage to share
-        return tensor
-    return torch.from_dlpack(torch.to_dlpack(tensor.detach().resolve_neg()))  # type: ignore[attr-defined]
-
-
 def _has_zeros(tensor: Tensor) -> bool:
     """A glance, at a tenth of what asking the dispatcher costs. If it is wrong, only a gain is missed."""
     span = tensor.numel()
@@ -98,8 +92,8 @@ def _wins(product: Product, op: Callable[..., Any], has_zeros: bool, arguments: 
 
 def _forward(product: Product, tensors: Sequence[Tensor], has_zeros: bool) -> Tensor | None:
     call = product.call
-    if _wins(product, call.spec.forward, has_zeros, lambda: _calls.forward_arguments(call, [*map(_alias, tensors)])):
-        return _calls.forward(call, [*map(_alias, tensors)], for_backward=False)[0]
+    if _wins(product, call.spec.forward, has_zeros, lambda: _calls.forward_arguments(call, [*map(alias, tensors)])):
+        return _calls.forward(call, [*map(alias, tensors)], for_backward=False)[0]
     return None
 
 
@@ -108,7 +102,7 @@ def _backward(ctx: Any, dy: Tensor) -> Gradients:
     kept = dict(zip(("x", "weight"), ctx.saved_tensors, strict=True))
 
     def aliases() -> tuple[Tensor, dict[str, Tensor]]:
-        return _alias(dy), {name: _alias(tensor) for name, tensor in kept.items() if tensor is not None}
+        return alias(dy), {name: alias(tensor) for name, tensor in kept.items() if tensor is not None}
 
     def arguments(at: int) -> dict[str, Any]:
         only = [index == at for index in range(len(wanted))]

@@ -5,18 +5,16 @@ import sys
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import multi_head_attention_forward
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from ..._planning.trace import Decision, is_tracing, record
 from .. import _context
+from . import sparse
 from .rules import RULES
-from .verdicts import TOO_SMALL, Declined, Rule
+from .verdicts import TOO_SMALL, Declined, Rule, attempt, why_not
 
-_FLOATS = (torch.float32, torch.float64)
 _RERUNNING_MODULES = ("torch.utils.checkpoint", "torch.autograd.function")
 _SELECTORS = {"scaled_dot_product_attention": (3, "attn_mask"), "cross_entropy": (1, "target")}  # by place or name
 _DISPATCH_MODE = "a tracer or another dispatch mode must see it"
@@ -36,26 +34,13 @@ class Surroundings(NamedTuple):
         return Surroundings(obstacle, _context.is_attention_chosen())
 
 
-def why_not(tensors: list[Tensor], selector: Any = None) -> str | None:
-    """What rules out any call on these tensors. Only the `selector`, a mask or the classes, needn't be floats."""
-    for tensor in tensors:
-        if type(tensor) not in _context.PLAIN:
-            return f"it has a {type(tensor).__name__}"
-        if not tensor.is_cpu:
-            return f"it is on {tensor.device}"
-        if tensor.is_nested or tensor.layout != torch.strided:
-            return "it has a nested tensor" if tensor.is_nested else f"it has a tensor in layout {tensor.layout}"
-    dtype = tensors[0].dtype
-    typed = [tensor for tensor in tensors if tensor is not selector or tensor.is_floating_point()]
-    if dtype not in _FLOATS or any(tensor.dtype is not dtype for tensor in typed):
-        return "it isn't all float32 or all float64"
-    if torch.is_autocast_enabled("cpu"):
-        return "autocast is on"
-    return "a torch.func transform or forward-mode differentiation is on" if _context.is_transformed() else None
+def whole_keywords(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return a call's keywords, for a mode's `__torch_function__`, which must call this directly.
 
-
-def _whole(func: FunctionType, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Some of PyTorch's functions forget an argument as they call a mode. Their own frame still has it."""
+    Some of PyTorch's functions forget an argument as they call a mode. Their own frame still has it.
+    """
+    if type(func) is not FunctionType:
+        return kwargs
     code = func.__code__
     names = code.co_varnames[len(args) : code.co_argcount + code.co_kwonlyargcount]
     if len(kwargs) >= len(names):
@@ -82,6 +67,10 @@ class Watch(TorchFunctionMode):
         if is_dynamo_compiling() or _context.frame_compiler():
             self.largest_call = math.inf  # so that the module stays watched, or its function would be compiled twice
             return func(*args, **kwargs)
+        if sparse.has_sparse_operand(func, args, kwargs):
+            self.largest_call = math.inf  # its entries, and so its work, don't show in its size
+            result = attempt("linear", self._take_sparse, func, args, kwargs)
+            return func(*args, **kwargs) if result is None else result
         if (rule := RULES.get(func)) is not None:
             result = self.attempt(rule, args, kwargs)
             return func(*args, **kwargs) if result is None else result
@@ -90,19 +79,28 @@ class Watch(TorchFunctionMode):
         if func is multi_head_attention_forward and all(kind in _context.PLAIN for kind in types):
             with self:  # to see the calls within
                 return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-        return func(*args, **_whole(func, args, kwargs))
+        return func(*args, **whole_keywords(func, args, kwargs))
 
     def attempt(self, rule: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
         """Our result, or None if the call is left to PyTorch."""
-        try:
-            return self._take(rule, args, kwargs)
-        except Declined as verdict:
-            reason = verdict.reason
-        except (ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError, MemoryError) as error:
-            reason = str(error)  # PyTorch may take the call, or has its own words for the fault
-        if is_tracing():
-            record(Decision(rule.op, "torch", None, reason))
-        return None
+        return attempt(rule.op, self._take, rule, args, kwargs)
+
+    def _take_sparse(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        if self._surroundings.obstacle or _context.is_recorded():
+            raise Declined(self._surroundings.obstacle or _DISPATCH_MODE)
+        product = sparse.read_product(func, args, kwargs)
+        sparse.require_takeable(product)
+        self._require_worth_taking(product.size)
+        self.has_taken = True
+        return sparse.multiply(product)
+
+    def _require_worth_taking(self, size: float) -> None:
+        if size < 1:
+            raise Declined(TOO_SMALL)
+        if not self._may_take:
+            raise Declined("its module made no large call when it first had an input of this size")
+        if self._is_rerun_alone():
+            raise Declined("it is in a checkpointed function or an autograd.Function, outside any module")
 
     def _take(self, rule: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._surroundings.obstacle:
@@ -111,7 +109,7 @@ class Watch(TorchFunctionMode):
         if not tensors:
             raise Declined("it has no tensor")
         at, name = _SELECTORS.get(rule.op, (len(args), ""))
-        reason = why_not(tensors, args[at] if at < len(args) else kwargs.get(name))
+        reason = why_not(tensors, selector=args[at] if at < len(args) else kwargs.get(name))
         if _context.is_recorded() and not self._was_recorded:
             reason = _DISPATCH_MODE
         if reason and not all(map(_context.is_plain, tensors)):  # even reading a size may run a subclass's code
@@ -121,15 +119,10 @@ class Watch(TorchFunctionMode):
         self.largest_call = max(self.largest_call, size)
         if reason:
             raise Declined(reason)
-        if size < 1:
-            raise Declined(TOO_SMALL)
-        if not self._may_take:
-            raise Declined("its module made no large call when it first had an input of this size")
+        self._require_worth_taking(size)
         is_attention = rule.op == "scaled_dot_product_attention"
         if is_attention and (self._surroundings.is_attention_chosen or _context.is_attention_chosen()):
             raise Declined("sdpa_kernel has chosen one of PyTorch's backends")
-        if self._is_rerun_alone():
-            raise Declined("it is in a checkpointed function or an autograd.Function, outside any module")
         result = rule.run(*args, **kwargs)
         self.has_taken |= result is not None
         return result
