@@ -19,6 +19,7 @@ from .copies import SCRIPTING_HOOK, follow_copies, remove_hooks
 from .formulas import FormulaForward, known_formula
 from .forwards import IN_CHARGE, Forward, LayerForward
 from .fused import FUSED, FusedForward
+from .geometric import GeometricForward, is_message_passing
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,6 +40,8 @@ def _stand_in(module: nn.Module) -> Forward | None:
         return None
     if isinstance(module, FUSED):
         return FusedForward(module, previous)
+    if is_message_passing(module):
+        return GeometricForward(module, previous)
     if forward in _LAYERS and previous is None:
         return LayerForward(module)
     if previous is None and (formula := known_formula(type(module))):
