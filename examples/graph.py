@@ -1,76 +1,89 @@
-"""Attention over a graph of 100,000 nodes, with its SciPy adjacency matrix as the mask.
+"""A graph attention network (GAT) that finds planted communities, in NumPy with `autograd`.
 
-Each node has a noisy hint of its class, and edges of two kinds: most friends share its class, and strangers are
-random. The model is not told which kind is which, and learns a bias for each. A tenth of the nodes are labelled.
-The dense mask alone would take 10 GB.
+Each node has a noisy hint of its community. Most of its friends share that community, and as many strangers are
+random. A tenth of the nodes are labelled, and the others are held out.
 """
 
 import argparse
 
+import autograd
+import autograd.numpy as anp
 import numpy as np
-import scipy.sparse
 
 import sparsenn
+import sparsenn.autograd as nn
 from adam import Adam
 
-CLASSES, DEGREE, WIDTH = 8, 8, 16
-KINDS = ("self", "friend", "stranger")
+COMMUNITIES = 8
+FRIENDS = 8  # that each node chooses, and as many strangers
+HEADS = 4
+CHANNELS = 8  # of each head
+STEPS = 40
 
 
 def random_edges(rng, labels, loyalty):
-    """Each leads to its source's own class with probability `loyalty`, and otherwise anywhere."""
+    """Return edges that stay in their community with probability `loyalty`, and otherwise lead anywhere."""
     nodes = len(labels)
-    sources = np.repeat(np.arange(nodes), DEGREE)
-    classes = np.where(rng.random(len(sources)) < loyalty, labels[sources], rng.integers(CLASSES, size=len(sources)))
-    targets = rng.integers(nodes // CLASSES, size=len(sources)) * CLASSES + classes
-    edges = scipy.sparse.csr_array((np.ones(len(sources), bool), (sources, targets)), shape=(nodes, nodes))
-    return edges + edges.T
+    targets = np.repeat(np.arange(nodes), FRIENDS)
+    is_loyal = rng.random(len(targets)) < loyalty
+    communities = np.where(is_loyal, labels[targets], rng.integers(COMMUNITIES, size=len(targets)))
+    sources = rng.integers(nodes // COMMUNITIES, size=len(targets)) * COMMUNITIES + communities
+    return np.stack([sources, targets])
 
 
-def make_graph(rng, nodes):
-    """The adjacency matrix, the kind of each of its entries, and the nodes' features and labels."""
-    labels = np.arange(nodes) % CLASSES
-    loops = scipy.sparse.eye_array(nodes, dtype=bool, format="csr")
-    ranked = (3 * loops).maximum(2 * random_edges(rng, labels, 0.85)).maximum(random_edges(rng, labels, 0))
-    ranked.sum_duplicates()  # an edge bias needs canonical CSR
-    features = np.eye(CLASSES, dtype=np.float32)[labels] + rng.standard_normal((nodes, CLASSES), np.float32)
-    return ranked.astype(bool), 3 - ranked.data, features, labels
+def planted_graph(rng, nodes):
+    """Return the map of the edges, the nodes' features and their labels."""
+    labels = np.arange(nodes) % COMMUNITIES
+    loops = np.tile(np.arange(nodes), (2, 1))
+    links = np.hstack([random_edges(rng, labels, loyalty=0.85), random_edges(rng, labels, loyalty=0)])
+    edge_index = np.hstack([loops, links, links[::-1]])
+    hints = np.eye(COMMUNITIES, dtype=np.float32)[labels] + rng.standard_normal((nodes, COMMUNITIES), np.float32)
+    return sparsenn.edge_map(edge_index, nodes), hints, labels
 
 
-def forward(adjacency, kinds, features, weights):
-    projection, kind_bias, classifier = weights
-    projected, project = sparsenn.vjp(sparsenn.linear, features, projection)
-    mixed, attend = sparsenn.vjp(
-        sparsenn.scaled_dot_product_attention, *np.hsplit(projected, 3), adjacency, edge_bias=kind_bias[kinds]
-    )
-    scores, classify = sparsenn.vjp(sparsenn.linear, mixed, classifier)
+def layer_weights(rng, inputs, heads, channels):
+    """Return a layer's projection, and the vectors that score an edge's source and its target."""
+    shapes = [(heads * channels, inputs), (heads, channels), (heads, channels)]
+    return [0.2 * rng.standard_normal(shape, np.float32) for shape in shapes]
 
-    def backward(dscores):
-        dmixed, dclassifier, _ = classify(dscores)
-        dq, dk, dv, dbias = attend(dmixed, need_dbias=True)
-        _, dprojection, _ = project(np.hstack([dq, dk, dv]), need_dx=False)
-        return dprojection, np.bincount(kinds, dbias, len(KINDS)), dclassifier
 
-    return scores, backward
+def gat_layer(x, edges, projection, source_vector, target_vector):
+    features = nn.linear(x, projection).reshape(len(x), *source_vector.shape)  # (nodes, heads, channels)
+    as_source = anp.sum(features * source_vector, axis=-1)  # (nodes, heads)
+    as_target = anp.sum(features * target_vector, axis=-1)
+    scores = nn.edge_scores(as_source, as_target, edges=edges, combine="add")  # (edges, heads)
+    leaky_scores = 0.2 * scores + 0.8 * nn.relu(scores)
+    attention = nn.edge_softmax(leaky_scores, edges=edges)
+    return nn.aggregate(features, attention, edges=edges).reshape(len(x), -1)
+
+
+def network(weights, x, edges):
+    hidden = nn.relu(gat_layer(x, edges, *weights[:3]))
+    return gat_layer(hidden, edges, *weights[3:])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, default=100_000)
-    nodes, rng = parser.parse_args().nodes, np.random.default_rng(0)
-    adjacency, kinds, features, labels = make_graph(rng, nodes)
+    parser.add_argument("--nodes", type=int, default=20_000)
+    nodes = parser.parse_args().nodes
+    rng = np.random.default_rng(0)
+    edges, hints, labels = planted_graph(rng, nodes)
     is_labelled = rng.random(nodes) < 0.1
-    shapes = [(3 * WIDTH, CLASSES), len(KINDS), (CLASSES, WIDTH)]
-    weights = [0.2 * rng.standard_normal(shape, np.float32) for shape in shapes]
-    optimiser, truth = Adam(weights, 0.05), np.eye(CLASSES, dtype=np.float32)[labels]
+    weights = layer_weights(rng, COMMUNITIES, HEADS, CHANNELS) + layer_weights(rng, HEADS * CHANNELS, 1, COMMUNITIES)
+
+    def loss(weights):
+        return nn.cross_entropy(network(weights, hints, edges)[is_labelled], labels[is_labelled])
+
+    optimiser = Adam(weights, 0.05)
+    for _ in range(STEPS):
+        optimiser.step(autograd.grad(loss)(weights))
+
     with sparsenn.trace() as decisions:
-        for _ in range(40):
-            scores, backward = forward(adjacency, kinds, features, weights)
-            optimiser.step(backward((sparsenn.softmax(scores) - truth) * is_labelled[:, None]))
-    print(f"attention took the {decisions[1].path} path at density {decisions[1].density:.2g}")
-    print("learned bias:", ", ".join(f"{kind} {bias:.2f}" for kind, bias in zip(KINDS, weights[1], strict=True)))
-    print(f"accuracy from a node's own hint: {np.mean(features.argmax(axis=1) == labels):.3f}")
-    print(f"held-out accuracy: {np.mean((scores.argmax(axis=1) == labels)[~is_labelled]):.3f}")
+        predictions = network(weights, hints, edges).argmax(axis=1)
+    last = decisions[-1]
+    print(f"{last.op} took the {last.path} path over {edges.num_edges:,} edges, at density {last.density:.2g}")
+    print(f"accuracy from a node's own hint: {np.mean(hints.argmax(axis=1) == labels):.3f}")
+    print(f"held-out accuracy: {np.mean((predictions == labels)[~is_labelled]):.3f}")
 
 
 if __name__ == "__main__":
