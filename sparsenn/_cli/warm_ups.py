@@ -14,6 +14,8 @@ import scipy.sparse
 from sparsenn_kernels.targets import tuning
 
 from .._ops.frozen.layer import ACTIVATIONS, freeze
+from .._ops.graphs import edge_map
+from .._ops.graphs.gatv2 import gatv2_scores, gatv2_scores_backward
 from .._ops.points import neighbor_map
 from .._ops.products.panels import lanes_for
 from .._ops.sampling import as_rows, normal, random_csr
@@ -22,6 +24,7 @@ from .._planning.spec import SPECS, Arguments, Op
 from .._storage.operands import DType
 from .._storage.sparse import Shape
 from .._tools.estimates import quote
+from .._tools.vjp import vjp
 
 _LONGEST_CALL_SECONDS = 0.2  # a route that would take longer on a sample is one that "auto" rarely takes
 _ACTIVATION_DENSITIES = (1.0, 0.5, 0.2, 0.05)
@@ -79,7 +82,7 @@ def _narrow_layers(dtype: DType) -> None:
     for inputs, outputs, kernel, dilation in ((5, 20, 3, 2), (20, 25, 5, 4), (25, 30, 7, 8)):
         options = {"padding": "causal", "dilation": dilation, "channels_last": True}
         _layer("conv1d", (2, 2048, inputs), (outputs, inputs, kernel), dtype, **options)
-    for inputs, outputs in ((5, 30), (10, 5), (30, 20), (20, 10), (5, 2), (8, 48), (16, 8)):
+    for inputs, outputs in ((5, 30), (10, 5), (30, 20), (20, 10), (5, 2), (8, 32), (32, 8)):
         _layer("linear", (8192, inputs), (outputs, inputs), dtype)
 
 
@@ -119,6 +122,20 @@ def _point_layers(dtype: DType) -> None:
         _layer("sparse_conv", (len(sites), width), (width, width, 3, 3), dtype, neighbors=neighbors)
 
 
+def _graph_layers(dtype: DType) -> None:
+    """Each reduction and score has a kernel of its own, as has a sum of one channel."""
+    edges = edge_map([[0, 1, 1], [1, 0, 1]])
+    x = normal((2, 1, 1), dtype)
+    weight = normal((3, 1), dtype)
+    for reduce in ("sum", "max", "min"):
+        vjp(SPECS["aggregate"].forward, x, weight, edges=edges, reduce=reduce, path="sparse")[1](x)
+    for combine in ("dot", "add"):
+        scores, backward = vjp(SPECS["edge_scores"].forward, x, x, edges=edges, combine=combine)
+        backward(scores)
+    gatv2_scores(x, x, x[0], edges=edges, negative_slope=0.2)
+    gatv2_scores_backward(weight, x, x, x[0], edges=edges, negative_slope=0.2)
+
+
 def _frozen_models(dtype: DType) -> None:
     if dtype != np.float32 or not find_spec("torch"):
         return
@@ -135,6 +152,7 @@ WARM_UPS: list[Callable[[DType], None]] = [
     _narrow_layers,
     _transformer_layers,
     _point_layers,
+    _graph_layers,
     _frozen_layers,
     _frozen_models,
 ]
