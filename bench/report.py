@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,7 +55,13 @@ STUDIES = {
         tables.growth,
         "A 3×3×3 submanifold map and a step of 32 channels on it, for a part of the scan or copies of it side by side.",
     ),
+    "graph growth": (
+        partial(tables.growth, unit="edges"),
+        "The map and a step of attention with 4 heads of 16 channels, on arrays. There is a node for every 14 edges.\n"
+        "In the star, all edges lead to one node.",
+    ),
 }
+GROWTH_STUDIES = {"points": "growth", "graphs": "graph growth"}  # by the table that each follows
 
 
 def _races(stored):
@@ -134,6 +141,14 @@ def _with_study(cpus, name):
     return [cpu for cpu in cpus if name in cpu["tables"] and len(cpu["tables"][name]) == most]
 
 
+def _study_on_one_cpu(cpus, name):
+    """A study's caption and table, or nothing if no CPU has it."""
+    write, caption = STUDIES[name]
+    for cpu in _with_study(cpus, name):
+        return [f"{caption} On {cpu['name']}:", write(cpu["tables"][name])]
+    return []
+
+
 def _by_cpu(cpus, subject, chosen):
     columns = [cpu["name"] for cpu in cpus if any(cpu["name"] in each.records for each in chosen)]
     return tables.by_cpu(subject, columns, {each.row.name: each.records for each in chosen})
@@ -150,8 +165,8 @@ def _model_sections(cpus, measured):
     for name in dict.fromkeys(each.table for each in others if each.table not in TRAINING_TABLES):
         parts += [f"## {TITLES.get(name, name.capitalize())}", all_captions().get(name)]
         parts += [_by_cpu(cpus, "case", [each for each in others if each.table == name])]
-        for cpu in _with_study(cpus, "growth")[:1] if name == "points" else []:
-            parts += [f"{STUDIES['growth'][1]} On {cpu['name']}:", tables.growth(cpu["tables"]["growth"])]
+        if name in GROWTH_STUDIES:
+            parts += _study_on_one_cpu(cpus, GROWTH_STUDIES[name])
 
     with_memory = [each.latest for each in measured if tables.is_memory_note(each.latest[1])]
     return [*parts, "## Memory", MEMORY_CAPTION, tables.memory(with_memory)]
@@ -171,10 +186,7 @@ def _study_sections(cpus):
         parts += [f"On {cpu['name']}:", tables.density(cpu["tables"]["density"])]
     regrets = {cpu["name"]: cpu["tables"]["the dispatcher"] for cpu in cpus if "the dispatcher" in cpu["tables"]}
     parts += ["## The dispatcher", STUDIES["the dispatcher"][1], tables.dispatcher_by_cpu(regrets)]
-    for cpu in _with_study(cpus, "first calls")[:1]:
-        parts += ["## First calls", f"{STUDIES['first calls'][1]} On {cpu['name']}:"]
-        parts += [tables.first_calls(cpu["tables"]["first calls"])]
-    return parts
+    return [*parts, "## First calls", *_study_on_one_cpu(cpus, "first calls")]
 
 
 def _page(cpus):

@@ -170,6 +170,6 @@ def scaling(records):
     return table(("stored entries", "time"), [(name, duration(each["seconds"])) for name, each in records.items()])
 
 
-def growth(records):
+def growth(records, unit="sites"):
     rows = [(name, duration(each["seconds"]), f"{each['bytes'] / 2**20:.1f} MiB") for name, each in records.items()]
-    return table(("sites", "time", "peak memory"), rows)
+    return table((unit, "time", "peak memory"), rows)
