@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from .. import __version__
 from .._runtime.thread_count import set_num_threads
 from .._tools.calibrate import refit
-from . import arguments, bench, info, precompile
+from . import arguments, bench, info, precompile, profile
 from .console import UsageError, announcing_compilation, in_command_line_terms, progress, tolerate_any_encoding
 
 
@@ -40,6 +40,12 @@ def _parser() -> argparse.ArgumentParser:
         ("calibrate", _calibrate, "refit the dispatcher's costs to this machine, and save them", [_add_threads]),
         ("compile", precompile.run, "fill the kernel cache ahead of use, on all cores", [precompile.add_arguments]),
         ("info", lambda options: info.run(), "print versions, the CPU and the settings in use", []),
+        (
+            "profile",
+            profile.run,
+            "time each step of an ONNX model, with and without skipping zeros",
+            [profile.add_arguments, _add_threads],
+        ),
     ):
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(run=run, threads=None)
