@@ -56,3 +56,11 @@ def test_points(tmp_path):
     _, accuracy = run_example("points.py", "--voxel", "0.03", "--plot", tmp_path / "floor.png")
     assert accuracy > 0.9
     assert (tmp_path / "floor.png").stat().st_size > 10_000
+
+
+def test_serve():
+    for package in ("onnx", "tokenizers", "huggingface_hub"):
+        pytest.importorskip(package)
+    output, similarity = run_example("serve.py")
+    assert output.startswith("nearest: Knead")
+    assert similarity > 0.4
