@@ -1,4 +1,4 @@
-"""A PyTorch module in the inference engines, each in its best form: float32, static shapes, every graph optimisation.
+"""A PyTorch module or an ONNX file in the engines, each in its best form: float32, static shapes, every optimisation.
 
 Import ONNX Runtime and OpenVINO only through this module, which keeps both from reporting to their makers.
 """
@@ -80,25 +80,36 @@ def onnx_session(model, threads):
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def _in_onnx_runtime(path, names, threads):
+def _in_onnx_runtime(path, names, threads, shapes=None):
     session = onnx_session(path, threads)
     return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))
 
 
-def _in_openvino(path, names, threads):
+def _in_openvino(path, names, threads, shapes=None):
+    """`shapes` fixes the inputs' free sizes, which makes OpenVINO faster."""
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",  # or it takes bfloat16 where the CPU has it
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,  # or two virtual CPUs on one core would get one thread
     }
-    model = openvino.Core().compile_model(path, "CPU", settings)
+    core = openvino.Core()
+    source = core.read_model(path)
+    if shapes:
+        source.reshape({name: list(shape) for name, shape in zip(names, shapes, strict=True)})
+    model = core.compile_model(source, "CPU", settings)
     assert model.get_property("INFERENCE_NUM_THREADS") == threads
     request = model.create_infer_request()
     return lambda *arrays: request.infer(dict(zip(names, arrays, strict=True)), share_inputs=True).to_tuple()
 
 
 ENGINES = {"ONNX Runtime": _in_onnx_runtime, "OpenVINO": _in_openvino}
+
+
+def export(module, x):
+    """The name of a file that holds `module`, for one input like `x`, which is named "input0"."""
+    with torch.no_grad():
+        return _exported(_Flat(module.eval(), ()), (x,), ["input0"])
 
 
 def as_functions(module, *args, **kwargs):
