@@ -182,6 +182,12 @@ def graph_break(module: torch.fx.GraphModule) -> str | None:
     return cause.reason.strip().splitlines()[0] if cause.graph_break else None
 
 
+def has_global_hooks() -> bool:
+    """Return whether any forward hook is registered for all modules."""
+    hooks = torch.nn.modules.module
+    return bool(hooks._global_forward_pre_hooks or hooks._global_forward_hooks)
+
+
 def is_outermost(name: str) -> bool:
     """Whether the graph that Dynamo is handing over starts in a function whose name starts so."""
     return bool(TracingContext.get().traced_code[0].co_name.startswith(name))

@@ -14,32 +14,36 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import CellType, CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._C._dynamo.eval_frame import set_eval_frame, set_eval_frame_isolate_recompiles_id
 from torch._dynamo import config, convert_frame, eval_frame
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardManagerWrapper
 from torch._dynamo.hooks import Hooks
-from torch._dynamo.types import ConvertFrameReturn, GuardedCode, wrap_guarded_code
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy, GuardedCode, wrap_guarded_code
+from torch._dynamo.utils import graph_break_reasons, orig_code_map
 from torch._guards import CompileId, TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
 
 from .._graph import backend
 from . import frames
 from .session import ENTRY_NAME, current
 
 PART_NAME = "frozen_part_"
-_MAX_GRAPHS = 64  # for one function: sizes of 1, optional arguments and branches each make another
-_MAX_ATTEMPTS = 2  # of a capture that fails with an error, which another thread's changes may have caused
+_MAX_CACHE_ENTRIES = 256  # for one function: sizes of 1, optional arguments and branches each make another
+_MAX_RECAPTURES = 12  # for one kind of input. Code that appends to a growing list needs one on every call
 _SETTINGS = {  # Dynamo keeps its settings per thread
     "accumulated_recompile_limit": 2**31,  # which counts the graphs of all models that share a function
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
     "use_numpy_random_stream": True,  # or `np.random` would draw from PyTorch's generator
 }
 _COMPILER_CHECK = re.compile(r"^is_\w*compiling$")
+_select_conv_backend = torch._C._select_conv_backend
+_conv_memory_format = torch._C._conv_determine_backend_memory_format
 _numbers = itertools.count()
 _capturers: weakref.WeakSet["Capturer"] = weakref.WeakSet()
 
@@ -52,12 +56,20 @@ class _CompilerBranch(Exception):
     """The traced code may have acted otherwise than it does when run."""
 
 
-class _Inputs(NamedTuple):
-    """A function, and the signature of its inputs."""
+class Fallback:
+    """A guard that confines a frame's failed or empty capture to inputs like those that it was made for."""
 
-    code: CodeType
-    signature: Hashable
-    exact: bool
+    def __init__(self, frame_locals: dict[str, Any], *, is_exact: bool) -> None:
+        self.is_exact = is_exact  # whether other sizes get a capture of their own
+        self._names = list(frame_locals)
+        self._kind = frames.signature(frame_locals, exact=False)
+        self._exact_signature = frames.signature(frame_locals, exact=True)
+
+    def matches(self, frame_locals: dict[str, Any]) -> bool:
+        inputs = {name: frame_locals.get(name) for name in self._names}
+        if self.is_exact:
+            return frames.signature(inputs, exact=True) == self._exact_signature
+        return frames.signature(inputs, exact=False) == self._kind
 
 
 def traceable(function: Callable[..., Any], name: str) -> FunctionType:
@@ -85,6 +97,7 @@ def _compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., A
     current.has_compiled_a_graph = True
     compiled: Any = backend(module, inputs)
     obstacle = compiled.obstacle
+    writes_to_weights = compiled.writes_to_weights
 
     def run(*values: Any) -> Any:
         current.has_run_a_graph = True
@@ -92,7 +105,7 @@ def _compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., A
             current.has_run_a_step = True
         elif current.obstacle is None:
             current.obstacle = obstacle
-        current.is_in_a_graph = True
+        current.is_in_a_graph = not writes_to_weights  # or else views of weights must refuse writes
         try:
             return compiled(*values)
         finally:
@@ -118,9 +131,26 @@ def _is_needless(guard: Any) -> bool:
     """Return whether a guard only costs time: backward hooks never run, and a frozen weight's insides never change."""
     if guard.name.endswith(("._backward_hooks", "._backward_pre_hooks")):
         return True
+    if "._forward_hooks_always_called" in guard.name:  # which only matters to a call that raises
+        return True
     is_on_subclass = guard.guard_type == "TENSOR_SUBCLASS_METADATA_MATCH"
     is_on_insides = guard.name.endswith((".wrapped", "flatten__()[0]"))
     return (is_on_subclass or is_on_insides) and "._parameters[" in guard.name
+
+
+def _conv_backend_for_any_size(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Choose a traced convolution's backend, of which a capture only uses the memory format.
+
+    PyTorch chooses by size, so each of its thresholds would need another capture. But where neither operand is
+    channels last, every backend gives a contiguous result.
+    """
+    plain = torch._C._ConvBackend.Slow2d
+    if isinstance(input, FakeTensor) and input.dim() == weight.dim():
+        if input.dim() == 3 and weight.is_contiguous():
+            return plain
+        if input.dim() == 4 and _conv_memory_format(input, weight, plain) == torch.contiguous_format:
+            return plain
+    return _select_conv_backend(input, weight, *args, **kwargs)
 
 
 @contextmanager
@@ -132,31 +162,34 @@ def _capturing(frame: Any) -> Iterator[None]:
         # This context would make `is_compiling()` true in every thread, whereupon `transformers` collects all threads'
         # hidden states in one global. Traced code sees True regardless.
         stack.enter_context(patch.object(torch.compiler, "_compile_session_context", nullcontext))
-        # Without that flag, another thread's compiled function would take our FX trace for its own, and raise.
-        stack.enter_context(patch.object(config._config["error_on_nested_fx_trace"], "default", False))
+        stack.enter_context(patch.object(torch._C, "_select_conv_backend", _conv_backend_for_any_size))
         yield
 
 
-def _describe(error: Exception) -> str:
-    cause = getattr(error, "inner_exception", error)
-    first_line = str(cause).strip().partition("\n")[0]
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]
+
+
+def _describe(cause: Exception) -> str:
+    first_line = _first_line(str(cause))
     return first_line if isinstance(cause, Unsupported | _CompilerBranch) else f"{type(cause).__name__}: {first_line}"
 
 
-def _uncaptured_for(inputs: _Inputs) -> ConvertFrameReturn:
-    """Return a cache entry that runs the function's own code, but only on inputs of this signature."""
-    signature = inputs.signature
-    exact = inputs.exact
-    arguments = frozenset(part[0] for part in signature)
-
-    def matches(frame_locals: dict[str, Any]) -> bool:
-        return frames.signature({name: frame_locals.get(name) for name in arguments}, exact=exact) == signature
-
+def _run_as_it_is(code: CodeType) -> ConvertFrameReturn:
+    """Return a cache entry, as yet unguarded, that runs a function's own code."""
     guards: Any = GuardManagerWrapper()
-    guards.root.add_lambda_guard(matches, ["inputs that can't be captured"], None)
+    guards.global_scope = {"G": {}}  # which Dynamo reads when it explains a recapture
+    guards.closure_vars = {}
     guards.finalize()
-    compile_id = CompileId(frame_id=None, frame_compile_id=None)
-    return wrap_guarded_code(GuardedCode(inputs.code.replace(), guards, compile_id))
+    compile_id = CompileId(frame_id=0, frame_compile_id=0)  # only for logs
+    twin = code.replace()
+    orig_code_map[twin] = code
+    return wrap_guarded_code(GuardedCode(twin, guards, compile_id))
+
+
+def _stop_capturing() -> ConvertFrameReturn:
+    """Keep a function's graphs, and make no more. The functions that it calls may still be captured."""
+    return ConvertFrameReturn(frame_exec_strategy=FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT))
 
 
 class Capturer:
@@ -165,10 +198,12 @@ class Capturer:
     def __init__(self) -> None:
         self.last_failure: str | None = None
         self._region = next(eval_frame._next_isolate_recompiles_id)  # keeps our graphs apart from other models'
-        self._captured: set[_Inputs] = set()
-        self._failures: Counter[_Inputs] = Counter()
+        self._captures: Counter[Hashable] = Counter()  # by function, kind of input and module
+        self._kinds_with_errors: set[Hashable] = set()
         self._running: list[None] = []  # an item for each call in progress
-        self._convert = convert_frame.convert_frame_assert(_compile_graph, one_graph=False, recompile_limit=_MAX_GRAPHS)
+        self._convert = convert_frame.convert_frame_assert(
+            _compile_graph, one_graph=False, recompile_limit=_MAX_CACHE_ENTRIES
+        )
         self._torchdynamo_orig_backend = _compile_graph  # by which Dynamo recognises its cache entries
         self._callback = convert_frame.catch_errors_wrapper(self, Hooks(guard_filter_fn=_guards_to_keep))
         _capturers.add(self)
@@ -188,10 +223,6 @@ class Capturer:
                 set_eval_frame_isolate_recompiles_id(previous_region)
                 self._running.pop()
 
-    def remember(self, failures: dict[Any, int]) -> None:
-        """Count the failed captures of a call that succeeded. If it raised instead, its inputs were at fault."""
-        self._failures.update(failures)
-
     def __call__(self, frame: Any, cache_entry: Any, hooks: Hooks, frame_state: Any, skip: int = 0) -> Any:
         """Capture a frame, or else let it run as it is. Dynamo calls this with its lock held."""
         code = frame.f_code
@@ -200,29 +231,36 @@ class Capturer:
         if _is_ours(code) and self._has_graph_for(frame):
             raise _AlreadyCaptured
 
-        kind = _Inputs(code, frames.signature(frame.f_locals, exact=False), exact=False)
-        inputs = kind
-        if kind in self._captured:  # so a failure here must not shadow that graph
-            inputs = _Inputs(code, frames.signature(frame.f_locals, exact=True), exact=True)
-        if self._failures[inputs] >= _MAX_ATTEMPTS:
-            return _uncaptured_for(inputs)
-        if inputs in current.failures:
-            return ConvertFrameReturn(apply_to_code=False)
-
+        kind = (code, frames.signature(frame.f_locals, exact=False), id(frame.f_locals.get("self")))
+        if self._captures[kind] >= _MAX_RECAPTURES:
+            self.last_failure = f"{code.co_qualname} needs a new graph on most calls"
+            return _stop_capturing()
+        may_depend_on_sizes = self._captures[kind] > 0
+        earlier_breaks = len(graph_break_reasons)
         current.has_compiled_a_graph = False
         try:
             with _capturing(frame):
                 result = self._convert(frame, cache_entry, hooks, frame_state, skip=skip + 1)
         except Exception as error:
-            self.last_failure = f"it can't be captured: {_describe(error)}"
-            if (strategy := getattr(error, "frame_exec_strategy", None)) is not None:  # it has too many graphs
-                return ConvertFrameReturn(frame_exec_strategy=strategy)
-            is_certain = isinstance(getattr(error, "inner_exception", error), Unsupported | _CompilerBranch)
-            current.failures[inputs] = _MAX_ATTEMPTS if is_certain else 1
-            return ConvertFrameReturn(apply_to_code=False)
-        if result.guarded_code is None:  # it makes no call of PyTorch's, though on other inputs it may
-            return _uncaptured_for(inputs)
-        self._captured.add(kind)
+            cause = getattr(error, "inner_exception", error)
+            self.last_failure = f"it can't be captured: {_describe(cause)}"
+            if getattr(error, "frame_exec_strategy", None) is not None:  # its cache is full
+                return _stop_capturing()
+            if not isinstance(cause, Unsupported | _CompilerBranch) and kind not in self._kinds_with_errors:
+                self._kinds_with_errors.add(kind)
+                may_depend_on_sizes = True
+            result = ConvertFrameReturn()
+
+        if len(graph_break_reasons) > earlier_breaks:
+            self.last_failure = f"its graph breaks: {_first_line(graph_break_reasons[-1].reason)}"
+        if result.guarded_code is not None and current.has_compiled_a_graph:
+            self._captures[kind] += 1
+            return result
+        if result.guarded_code is None:
+            result = _run_as_it_is(code)
+        fallback = Fallback(frame.f_locals, is_exact=may_depend_on_sizes)
+        result.guarded_code.guard_manager.root.add_lambda_guard(fallback.matches, ["inputs of the same kind"], None)
+        current.fallbacks.append(fallback)
         return result
 
     def _has_graph_for(self, frame: Any) -> bool:

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from types import FunctionType
 from typing import Any
 
@@ -17,10 +18,13 @@ from .._threads import team
 from . import frames
 from .capture import PART_NAME, Capturer, sharing_graphs, traceable
 from .encoder import EncoderForward
+from .geometric import GeometricLayerForward
 from .session import ENTRY_NAME, Session, current
+from .sparse import SparseProducts, holds_sparse_tensor, is_sparse, sparse_products_set_aside
 
+STAND_INS = (EncoderForward, GeometricLayerForward)  # for the `forward` of the modules that each suits
 _OBSERVED = "a tracer, a transform or a mode must see the model's calls"
-_NESTED = "an input is a nested tensor"
+_SPARSE = "it has a sparse tensor"
 
 
 def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -34,14 +38,18 @@ def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     return found
 
 
-def _obstacle(tensors: list[Tensor]) -> str | None:
-    """Return why this call must run as the stock model's, if it must."""
+def _obstacle(tensors: list[Tensor], *, holds_sparse: bool) -> str | None:
+    """Return why this call can't be captured, if it can't. The model's parts then each decide for themselves."""
     if _context.function_modes() or _context.is_unusual() or _context.is_compiling():
         return _OBSERVED
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
+    if _context.has_global_hooks():  # Dynamo doesn't notice when one is added
+        return "a global hook must see each module's call"
     if any(tensor.is_nested for tensor in tensors):  # on which Dynamo's guards abort the process
-        return _NESTED
+        return "an input is a nested tensor"
+    if holds_sparse or any(map(is_sparse, tensors)):
+        return _SPARSE
     return None
 
 
@@ -65,8 +73,9 @@ class Entry:
 
     def __init__(
         self,
-        captured: FunctionType,
+        module: nn.Module,
         function: Callable[..., Any],
+        captured: FunctionType,
         session: Session,
         capturer: Capturer,
         *,
@@ -76,9 +85,16 @@ class Entry:
         self.__wrapped__ = function  # by which `inspect` finds the signature
         self.session = session
         self.skips_padding = skips_padding  # never a part's, whose padded outputs the rest of the model may read
-        self._captured = captured
+        self._captured = captured  # `function`, wrapped for Dynamo
         self._capturer = capturer
+        self._holds_sparse = any(
+            holds_sparse_tensor(part) for part in module.modules() if not _context.is_scripted(part)
+        )
         self._may_warn = [True] if is_whole_model else []  # a list, so that only one thread can pop it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Give None in a part's copies and pickles. `Module` does so itself, but not all of PyTorch's subclasses."""
+        return type(None), ()
 
     @_context.never_compiled_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,10 +104,17 @@ class Entry:
 
     @_context.never_compiled
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensors = _tensors(args, kwargs)
-        if current.session is self.session:  # the graph broke off around this part
-            return self._run(args, kwargs, _obstacle(tensors))
+        with sparse_products_set_aside():
+            tensors = _tensors(args, kwargs)
+            obstacle = _obstacle(tensors, holds_sparse=self._holds_sparse)
+            if current.session is self.session:  # the code around this part isn't captured
+                return self._run(args, kwargs, obstacle)
+            return self._run_outermost(args, kwargs, tensors, obstacle)
 
+    def _run_outermost(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor], obstacle: str | None
+    ) -> Any:
+        """Run a call from outside the model, with gradients off and with PyTorch's threads."""
         has_gradients = torch.is_grad_enabled()
         if has_gradients and any(tensor.requires_grad for tensor in tensors):
             raise ValueError(
@@ -103,10 +126,13 @@ class Entry:
         try:
             current.start(self.session, skips_padding=self.skips_padding)
             torch._C._set_grad_enabled(False)
-            obstacle = _obstacle(tensors)
             result = self._run(args, kwargs, obstacle)
             self._finish(obstacle)
             return result
+        except Exception:
+            for fallback in current.fallbacks:  # the inputs may have been at fault, and not the code
+                fallback.is_exact = True
+            raise
         finally:
             vars(current).update(outer_call)
             torch._C._set_grad_enabled(has_gradients)
@@ -118,17 +144,17 @@ class Entry:
         try:
             if obstacle is None:
                 return self._capturer.run(self._captured, args, kwargs)
-            return self.__wrapped__(*args, **kwargs)
+            with SparseProducts() if obstacle is _SPARSE else nullcontext():
+                return self.__wrapped__(*args, **kwargs)
         finally:
             current.is_captured = was_captured
 
     def _finish(self, obstacle: str | None) -> None:
-        """Tell the capturer, the trace and the user what a successful call left to PyTorch."""
-        if current.failures:
-            self._capturer.remember(current.failures)
+        """Tell the trace and the user what a successful call left to PyTorch."""
         reason = obstacle or current.obstacle or self._capturer.last_failure or "Dynamo captured no graph"
-        if is_tracing() and (obstacle or current.failures or not current.has_run_a_graph):
-            record(Decision("forward", "torch", None, obstacle or self._capturer.last_failure or reason))
+        is_left_to_pytorch = obstacle not in (None, _SPARSE) or not (current.has_run_a_graph or current.has_run_a_step)
+        if is_tracing() and is_left_to_pytorch:
+            record(Decision("forward", "torch", None, reason))
         if self._may_warn and obstacle != _OBSERVED:
             try:
                 self._may_warn.pop()
@@ -146,21 +172,22 @@ def _structure(module: nn.Module) -> Hashable:
 def install(model: nn.Module, *, skips_padding: bool) -> None:
     """Give the model and each part with parameters an entry.
 
-    A part's entry is where `Module.compile` would put one. Copies and pickles of the part leave that out.
+    A part's entry is where `Module.compile` would put one.
     """
     session = Session()
     capturer = Capturer()
     first_of_structure: dict[Hashable, FunctionType] = {}
     for module in model.modules():
-        if EncoderForward.suits(module):
-            vars(module)["forward"] = EncoderForward(module)  # type: ignore[arg-type]
+        for stand_in in STAND_INS:
+            if stand_in.suits(module):
+                vars(module)["forward"] = stand_in(module)  # type: ignore[arg-type]
         if module is model or _context.is_scripted(module) or next(module.parameters(), None) is None:
             continue
         call = module._call_impl
         twin = first_of_structure.setdefault(_structure(module), traceable(call, PART_NAME))
-        module._compiled_call_impl = Entry(sharing_graphs(twin, call), call, session, capturer)
+        module._compiled_call_impl = Entry(module, call, sharing_graphs(twin, call), session, capturer)
 
     forward = model.forward
-    vars(model)["forward"] = Entry(
-        traceable(forward, ENTRY_NAME), forward, session, capturer, is_whole_model=True, skips_padding=skips_padding
-    )
+    captured = traceable(forward, ENTRY_NAME)
+    entry = Entry(model, forward, captured, session, capturer, is_whole_model=True, skips_padding=skips_padding)
+    vars(model)["forward"] = entry

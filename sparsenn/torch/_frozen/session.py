@@ -60,7 +60,7 @@ class _Current(threading.local):
         self.has_run_a_graph = False
         self.has_run_a_step = False  # one of our kernels
         self.obstacle: str | None = None  # why the first graph with no step of ours has none
-        self.failures: dict[Any, int] = {}  # the captures that failed, and how many attempts each counts for
+        self.fallbacks: list[Any] = []  # the guards of the frames that this call has left uncaptured
 
 
 current = _Current()

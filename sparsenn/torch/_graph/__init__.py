@@ -56,4 +56,5 @@ def backend(module: fx.GraphModule, inputs: list[Any], **unused: Any) -> Callabl
     has_steps = any(isinstance(getattr(node.target, "__self__", None), Stretch) for node in graph.nodes)
     reasons = [node.meta["reason"] for node in graph.nodes if node.meta.get("reason")]
     run.obstacle = None if has_steps else reason or next(iter(reasons), "sparsenn has no step for its calls")  # type: ignore[attr-defined]
+    run.writes_to_weights = False  # type: ignore[attr-defined]
     return run
