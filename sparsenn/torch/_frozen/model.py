@@ -1,30 +1,38 @@
 """`freeze`: copies a model, and makes the copy refuse whatever would change its weights."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import prune
 
 from ..._arguments import flag
 from .. import _context
 from .._accelerate import accelerate
 from ..spconv.conv import SparseConvolution
-from . import entries
-from .encoder import EncoderForward
+from . import entries, pruning
+from .snapshot import Memo, snapshot
 from .weights import ADVICE, FrozenWeight
 
 Model = TypeVar("Model", bound=nn.Module)
 _TABLES = nn.Embedding | nn.EmbeddingBag
+_IS_EVALUATED = "_sparsenn_is_evaluated"  # a stored attribute: `eval()` has been called on this model's weights
 
 
-def _train(model: nn.Module, mode: bool = True) -> nn.Module:
+def _train(model: nn.Module, mode: bool = True, *, modes: list[tuple[nn.Module, bool]]) -> nn.Module:
+    """Put each module back in the mode that `eval()` left it in. An override of `train` may write to weights."""
     if mode:
         raise ValueError(f"a frozen model can't be trained; train the original, and {ADVICE}")
-    return type(model).train(model, mode)
+    for module, is_training in modes:
+        module.training = is_training
+    return model
+
+
+def _requires_grad(model: nn.Module, requires_grad: bool = True) -> nn.Module:
+    if requires_grad:
+        raise ValueError(f"a frozen model computes no gradients; train the original, and {ADVICE}")
+    return type(model).requires_grad_(model, requires_grad=False)
 
 
 def _load_state_dict(model: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -32,7 +40,7 @@ def _load_state_dict(model: nn.Module, *args: Any, **kwargs: Any) -> None:
 
 
 def _apply(model: nn.Module, convert: Any, recurse: bool = True) -> nn.Module:
-    """Every move comes here, also that of a module which holds this one."""
+    """Refuse a move that would change any tensor. Every move comes here, also that of a module that holds this one."""
     refusal = ValueError(
         f"a frozen model can't move to another device, type or layout; move the original, and {ADVICE}"
     )
@@ -46,26 +54,37 @@ def _apply(model: nn.Module, convert: Any, recurse: bool = True) -> nn.Module:
 
 
 def _state_dict(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Packed weights come as plain copies that refuse writes, and tied ones as one tensor."""
-    state, copies = type(model).state_dict(model, *args, **kwargs), dict[Any, Tensor]()
+    """Return the state, with packed weights as plain copies that refuse writes. Tied ones share a copy."""
+    state = type(model).state_dict(model, *args, **kwargs)
+    copies: dict[Any, Tensor] = {}
     with torch.inference_mode():
         for name, value in state.items():
             if isinstance(value, FrozenWeight):
-                state[name] = copies[value._held] = copies[value._held] if value._held in copies else value.clone()
+                if value._held not in copies:
+                    copies[value._held] = value.clone()
+                state[name] = copies[value._held]
     return state
 
 
 def _reduce(model: nn.Module, protocol: int) -> tuple[Any, ...]:
-    """A stored format: `freeze`, and a model with plain weights."""
-    return partial(freeze, skip_padding=vars(model)["forward"].skips_padding), (stock_view(model),)
+    """Return a stored format: `freeze`, and a model with plain weights."""
+    plain = stock_copy(model)
+    vars(plain)[_IS_EVALUATED] = True
+    return partial(freeze, skip_padding=vars(model)["forward"].skips_padding), (plain,)
+
+
+def _deepcopy(model: nn.Module, memo: Memo) -> nn.Module:
+    return freeze(model, skip_padding=vars(model)["forward"].skips_padding)
 
 
 _OVERRIDES: dict[str, Callable[..., Any]] = {
     "train": _train,
+    "requires_grad_": _requires_grad,
     "load_state_dict": _load_state_dict,
     "_apply": _apply,
     "state_dict": _state_dict,
     "__reduce_ex__": _reduce,
+    "__deepcopy__": _deepcopy,
 }
 
 
@@ -73,28 +92,27 @@ def is_frozen(model: nn.Module) -> bool:
     return isinstance(vars(model).get("forward"), entries.Entry)
 
 
-def stock_view(model: Model) -> Model:
-    """It shares a frozen model's parts. A deep copy or a pickle of it is an ordinary model."""
-    view, forward = object.__new__(type(model)), vars(model)["forward"].__wrapped__
-    vars(view).update({name: value for name, value in vars(model).items() if name not in (*_OVERRIDES, "forward")})
-    if getattr(forward, "__func__", None) is not type(model).forward and not isinstance(forward, EncoderForward):
-        vars(view)["forward"] = forward
-    return view
+def _stock_attributes(module: nn.Module) -> dict[str, Any] | None:
+    """Return a frozen model's attributes without those that `freeze` added, or None for any other module."""
+    if not is_frozen(module):
+        return None
+    attributes = {name: value for name, value in vars(module).items() if name not in _OVERRIDES}
+    forward = attributes.pop("forward").__wrapped__
+    is_the_classes = getattr(forward, "__func__", None) is type(module).forward
+    if not (is_the_classes or isinstance(forward, entries.STAND_INS)):
+        attributes["forward"] = forward
+    return attributes
 
 
-def _snapshot(model: Model) -> Model:
-    """A copy whose matrices and filters may be packed. Tables that are only looked up in stay as they are."""
-    renormed = [module.weight for module in model.modules() if isinstance(module, _TABLES) and module.max_norm]
-    memo: dict[int, Any] = {id(weight): copy.deepcopy(weight) for weight in renormed}  # which each call writes to
-    for module in model.modules():
-        may_pack = not (isinstance(module, _TABLES | nn.RNNBase | SparseConvolution) or _context.is_scripted(module))
-        for weight in module.parameters(recurse=False):
-            if may_pack and id(weight) not in memo and _is_packable(weight):
-                memo[id(weight)] = nn.Parameter(FrozenWeight.of(weight.detach().clone()), False)
-        for value in vars(module).values():
-            if isinstance(value, Tensor) and value.grad_fn is not None:  # which `deepcopy` refuses
-                memo[id(value)] = value.detach().clone()
-    return copy.deepcopy(model, memo)
+def stock_copy(model: Model) -> Model:
+    """Return an ordinary model with the same values, which shares nothing with `model`. That may be frozen."""
+    with torch.inference_mode(False), torch.no_grad():
+        # A clone, unlike a deep copy, leaves behind the rest of a storage that the weight is a view of.
+        clones = {id(weight): nn.Parameter(weight.clone(), False) for weight in _packable_weights(model)}
+        return snapshot(model, clones, _stock_attributes)
+
+
+stock_view = stock_copy  # the name that `profile` uses
 
 
 def _is_packable(weight: Tensor) -> bool:
@@ -102,15 +120,34 @@ def _is_packable(weight: Tensor) -> bool:
     return is_plain and weight.dtype is torch.float32 and weight.dim() > 1 and weight.numel() > 0
 
 
-def _apply_pruning(module: nn.Module) -> None:
-    """`torch.nn.utils.prune` multiplies a weight by its mask before every call. Here that is done once."""
-    for number, hook in list(module._forward_pre_hooks.items()):
-        if isinstance(hook, prune.BasePruningMethod) and type(hook).apply_mask is prune.BasePruningMethod.apply_mask:
-            name = hook._tensor_name
-            if isinstance(getattr(module, f"{name}_orig"), FrozenWeight):
-                setattr(module, name, FrozenWeight.of(hook.apply_mask(module)))  # type: ignore[no-untyped-call]
-                module._buffers[f"{name}_mask"] = FrozenWeight.of(getattr(module, f"{name}_mask"))
-                del module._forward_pre_hooks[number]
+def _packable_weights(model: nn.Module) -> list[Tensor]:
+    """Return the model's matrices and filters. Tables that are only looked up in are not among them."""
+    weights: dict[int, Tensor] = {}
+    for module in model.modules():
+        if not (isinstance(module, _TABLES | nn.RNNBase | SparseConvolution) or _context.is_scripted(module)):
+            weights |= {id(weight): weight for weight in module.parameters(recurse=False) if _is_packable(weight)}
+    for module in model.modules():
+        if isinstance(module, _TABLES) and module.max_norm:  # each call writes to its table
+            weights.pop(id(module.weight), None)
+    return list(weights.values())
+
+
+def _with_frozen_weights(model: Model) -> Model:
+    """Return a model that takes over the tensors of `model`, with a `FrozenWeight` wherever it had a packable one."""
+    replacements: Memo = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    for weight in _packable_weights(model):
+        replacements[id(weight)] = nn.Parameter(FrozenWeight.of(weight.detach()), requires_grad=False)
+    return snapshot(model, replacements)
+
+
+def _check_arguments(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"freeze: model must be a torch.nn.Module, got {type(model).__name__}")
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if not tensor.is_cpu:
+            raise ValueError(
+                f"freeze: {name} is on {tensor.device}, and sparsenn runs on the CPU only; pass model.cpu()"
+            )
 
 
 def freeze(model: Model, *, skip_padding: bool = False) -> Model:
@@ -120,23 +157,26 @@ def freeze(model: Model, *, skip_padding: bool = False) -> Model:
     Its first call captures the model's graph. With `skip_padding`, tokens that an attention mask marks as padding
     aren't computed, and the outputs at their own positions are unspecified.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"freeze: model must be a torch.nn.Module, got {type(model).__name__}")
+    _check_arguments(model)
     skip_padding = flag("freeze: skip_padding", skip_padding)
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if not tensor.is_cpu:
-            raise ValueError(
-                f"freeze: {name} is on {tensor.device}, and sparsenn runs on the CPU only; pass model.cpu()"
-            )
     with torch.inference_mode(False), torch.no_grad():
-        frozen = accelerate(_snapshot(stock_view(model) if is_frozen(model) else model), enabled=False)
-        frozen.eval()
-        for parameter in frozen.parameters():
-            parameter.requires_grad, parameter.grad = False, None
+        plain = accelerate(stock_copy(model), enabled=False)
+        if not (vars(plain).pop(_IS_EVALUATED, False) or is_frozen(model)):
+            plain.eval()  # while the weights may still be written to: LoRA layers merge theirs
+        for parameter in plain.parameters():
+            parameter.requires_grad = False
+            parameter.grad = None
+        if _context.is_scripted(plain):
+            entries.warn_of_no_kernels("TorchScript can't be captured; freeze the model that it was made from")
+            return plain
+        frozen = _with_frozen_weights(plain)
         for module in frozen.modules():
-            _apply_pruning(module)
+            pruning.apply_once(module)
+
     entries.install(frozen, skips_padding=skip_padding)
-    vars(frozen).update({name: partial(method, frozen) for name, method in _OVERRIDES.items()})
+    overrides = {name: partial(method, frozen) for name, method in _OVERRIDES.items()}
+    overrides["train"] = partial(_train, frozen, modes=[(module, module.training) for module in frozen.modules()])
+    vars(frozen).update(overrides)
     return frozen
 
 
