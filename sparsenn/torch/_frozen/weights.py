@@ -1,9 +1,10 @@
 """A frozen model's weight: a tensor that has values, but holds them only packed once a product has used it."""
 
 import itertools
+import sys
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from .._context import is_being_lowered, never_compiled
 from .session import current
 
 ADVICE = "freeze the changed model again, or use sparsenn.torch.accelerate"
+_NO_MEMORY = "a frozen model's weight has no memory to share; use weight.clone()"
+_NO_WRITES = f"a frozen model's weight can't be written to; {ADVICE}"
 _SAME_VALUES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 _numbers = itertools.count()
 
@@ -67,7 +70,8 @@ class FrozenWeight(Tensor):
     def _wrapping(cls, inner: Tensor, held: _Held | None, shape: Any, strides: Any) -> "FrozenWeight":
         weight = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=inner.dtype, device=inner.device)
         weight._inner, weight._held = inner, held
-        torch._C._set_throw_on_mutable_data_ptr(weight)  # or a writer in C++ would be given a null pointer
+        # Otherwise code in C++ would be given a null pointer.
+        torch._C._set_throw_on_mutable_data_ptr(weight)
         return weight
 
     @classmethod
@@ -104,7 +108,7 @@ class FrozenWeight(Tensor):
             if parameter.alias_info is not None and parameter.alias_info.is_write:
                 written = tree_leaves(args[at] if at < len(args) else kwargs.get(parameter.name))
                 if any(isinstance(value, FrozenWeight) for value in written):
-                    raise ValueError(f"a frozen model's weight can't be written to; {ADVICE}")
+                    raise ValueError(_NO_WRITES)
         if func in _SAME_VALUES:
             return type(first)._wrapping(first._inner.detach(), first._held, first.shape, first.stride())  # type: ignore[union-attr]
         is_real = isinstance(first, FrozenWeight) and first._held is not None
@@ -137,11 +141,32 @@ class FrozenWeight(Tensor):
         array.flags.writeable = False
         return array
 
+    def share_memory_(self) -> "FrozenWeight":
+        """Do nothing: it never changes, so a forked process shares it already, and any other gets a copy."""
+        return self
+
     def tolist(self) -> Any:
         return self._copy().tolist()
 
     def __dlpack__(self, **options: Any) -> Any:
-        raise BufferError("a frozen model's weight has no memory to share; pass weight.clone()")
+        raise BufferError(_NO_MEMORY)
+
+    def _refuse_memory(self) -> NoReturn:
+        raise ValueError(_NO_MEMORY)
+
+    data_ptr = const_data_ptr = storage = _refuse_memory
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """Refuse, since using a storage with no memory crashes. PyTorch's tracers get it: they only read its size."""
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if self._held is not None and not caller.startswith("torch."):
+            self._refuse_memory()
+        return super().untyped_storage()
+
+    def _refuse_write(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(_NO_WRITES)
+
+    apply_ = map_ = map2_ = _refuse_write  # these don't go through `__torch_dispatch__`
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
