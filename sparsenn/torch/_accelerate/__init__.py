@@ -35,7 +35,9 @@ _CALLING = {nn.CrossEntropyLoss.forward, nn.TransformerDecoderLayer.forward}
 
 
 def _stand_in(module: nn.Module) -> Forward | None:
-    forward, previous = type(module).forward, vars(module).get("forward")
+    """Return what should replace a module's `forward`, if anything."""
+    forward = type(module).forward
+    previous = vars(module).get("forward")
     if hasattr(type(module), "__copy__"):  # its copies would share the stand-in, and so run the original
         return None
     if isinstance(module, FUSED):
@@ -54,7 +56,7 @@ def _stand_in(module: nn.Module) -> Forward | None:
 
 
 def _undo(module: nn.Module) -> None:
-    """A stand-in that someone has since wrapped can't be removed. Once it isn't in charge, it only passes calls on."""
+    """Remove a module's stand-in. One that someone has since wrapped stays, and only passes calls on."""
     own = vars(module)
     own.pop(IN_CHARGE, None)
     remove_hooks(module)
@@ -65,7 +67,7 @@ def _undo(module: nn.Module) -> None:
 
 
 def _for_scripting(module: nn.Module) -> nn.Module:
-    """`torch.jit.script` reads only real methods, so it gets a plain twin, whose children it replaces likewise."""
+    """Return a plain twin for `torch.jit.script`, which reads only real methods and replaces each child likewise."""
     twin = copy.copy(module)
     vars(twin)["_modules"] = dict(module._modules)
     _undo(twin)

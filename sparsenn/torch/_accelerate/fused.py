@@ -34,7 +34,7 @@ def _is_never_fused(module: nn.Module, tensors: list[Tensor]) -> bool:
 
 
 def _is_fused_attention(module: nn.Module, tensors: list[Tensor]) -> bool:
-    """Of a call that may be fused, whether it is `nn.MultiheadAttention`'s and would be."""
+    """Return whether a call that may be fused is `nn.MultiheadAttention`'s, and PyTorch would fuse it."""
     if not isinstance(module, nn.MultiheadAttention) or any(tensor is not tensors[0] for tensor in tensors):
         return False
     has_extras = module.bias_k is not None or module.add_zero_attn or module.in_proj_bias is None
@@ -56,10 +56,13 @@ def _why_stay_fused(module: nn.Module, tensors: list[Tensor], is_causal: bool) -
 
 
 class FusedForward(Forward):
+    """Watches a transformer module only where PyTorch wouldn't fuse it, or where our attention gains more."""
+
     __slots__ = ()
 
     def _watched(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: int | None) -> Any:
-        module, tensors = self.module, [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        module = self.module
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if module.training and type(module) is not nn.TransformerEncoder:
             return super()._watched(args, kwargs, key)
         if isinstance(module, nn.TransformerEncoder) or not tensors:  # it makes no call but to its layers

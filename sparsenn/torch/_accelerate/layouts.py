@@ -1,6 +1,7 @@
-"""A model's `.view` calls depend on its tensors' strides, so a call is taken only if PyTorch's would be plain to us.
+"""Checks of a tensor's strides.
 
-That includes the stride of an axis of one element, by which PyTorch's next call may choose its layout.
+A model's `.view` calls depend on strides, so a call is taken only if we know those of PyTorch's result. That includes
+the stride of an axis of one element, by which PyTorch's next call may choose its layout.
 """
 
 import torch
@@ -12,8 +13,10 @@ from .verdicts import Declined
 
 
 def is_laid_out(tensor: Tensor, order: Order | None = None) -> bool:
-    """Whether it has just the strides of a new tensor whose axes lie in this order."""
-    shape, strides, step = tensor.shape, tensor.stride(), 1
+    """Return whether a tensor has exactly the strides of a new one whose axes lie in this order."""
+    shape = tensor.shape
+    strides = tensor.stride()
+    step = 1
     for axis in reversed(order or range(len(shape))):
         if strides[axis] != step:
             return False
@@ -33,7 +36,7 @@ def require_contiguous(input: Tensor) -> None:
 
 
 def require_images(axes: int, input: Tensor) -> None:
-    """In one of the two layouts, and plainly so. An axis of one element leaves PyTorch's reading of it open."""
+    """Decline an input that isn't clearly contiguous or channels-last. With one channel it could be either."""
     order = channels_last_order(axes, input)
     if not is_laid_out(input, order):
         raise Declined("its input is neither contiguous nor channels-last")

@@ -46,9 +46,7 @@ class SparseProduct(NamedTuple):
         return float(sparse._nnz() * width + dense.numel()) / _FEWEST_CELLS
 
 
-def has_sparse_operand(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if function not in FUNCTIONS:
-        return False
+def has_sparse_operand(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return any(type(value) in _context.PLAIN and value.layout in _LAYOUTS for value in (*args, *kwargs.values()))
 
 

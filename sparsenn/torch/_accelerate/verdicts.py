@@ -1,4 +1,4 @@
-"""What a rule is, and how it leaves a call to PyTorch."""
+"""What a rule is, and why and how a call is left to PyTorch."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ class Declined(Exception):
 
 
 class Rule(NamedTuple):
-    """For one of PyTorch's functions, whose arguments both `size` and `run` take.
+    """How to size and to take a call of one of PyTorch's functions. Both `size` and `run` take its arguments.
 
     `size` is the call's work, as a multiple of the least that is worth taking. Checkpointing runs a call first without
     gradients and then with them, so neither that nor a random op's verdict may depend on whether they are on.

@@ -52,11 +52,13 @@ def whole_keywords(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, An
 
 
 class Watch(TorchFunctionMode):
-    """Lasts for one forward pass, whose frame is `origin`. Unless it `may_take` calls, it only traces them."""
+    """The mode of one forward pass, whose frame is `origin`. Unless it `may_take` calls, it only traces them."""
 
     def __init__(self, origin: FrameType, surroundings: Surroundings, may_take: bool) -> None:
         super().__init__()
-        self._origin, self._surroundings, self._may_take = id(origin), surroundings, may_take
+        self._origin = id(origin)
+        self._surroundings = surroundings
+        self._may_take = may_take
         self._was_recorded = _context.is_recorded()
         self.largest_call = 0.0  # as its rule measures it
         self.has_taken = False
@@ -67,7 +69,7 @@ class Watch(TorchFunctionMode):
         if is_dynamo_compiling() or _context.frame_compiler():
             self.largest_call = math.inf  # so that the module stays watched, or its function would be compiled twice
             return func(*args, **kwargs)
-        if sparse.has_sparse_operand(func, args, kwargs):
+        if func in sparse.FUNCTIONS and sparse.has_sparse_operand(args, kwargs):
             self.largest_call = math.inf  # its entries, and so its work, don't show in its size
             result = attempt("linear", self._take_sparse, func, args, kwargs)
             return func(*args, **kwargs) if result is None else result
@@ -82,7 +84,7 @@ class Watch(TorchFunctionMode):
         return func(*args, **whole_keywords(func, args, kwargs))
 
     def attempt(self, rule: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Our result, or None if the call is left to PyTorch."""
+        """Return our result, or None if the call is left to PyTorch."""
         return attempt(rule.op, self._take, rule, args, kwargs)
 
     def _take_sparse(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -128,7 +130,7 @@ class Watch(TorchFunctionMode):
         return result
 
     def _is_rerun_alone(self) -> bool:
-        """Whether the backward pass may run this call again, without the module and so without this mode.
+        """Return whether the backward pass may run this call again, without the module and so without this mode.
 
         It would then get another dropout mask, and save other tensors.
         """

@@ -57,7 +57,7 @@ class SparseProducts(TorchFunctionMode):
     @_context.never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_ours = sparse.has_sparse_operand(func, args, kwargs) and not _context.is_recorded()
+        is_ours = func in sparse.FUNCTIONS and sparse.has_sparse_operand(args, kwargs) and not _context.is_recorded()
         result = attempt("linear", _take, func, args, kwargs) if is_ours else None
         return func(*args, **whole_keywords(func, args, kwargs)) if result is None else result
 
