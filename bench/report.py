@@ -22,9 +22,11 @@ README_ROWS = (
     "ResNet-50, frozen, one image",
     "ViT-base, frozen, one image",
     "MiniLM, frozen, 1 × 12 tokens",
+    "MiniLM, ONNX, 1 × 12 tokens",
     "MiniLM, frozen, 32 padded sentences, which the peers sort into 4 batches",
     "MiniLM pruned by 95%, frozen, 8 × 24 tokens",
     "MiniLM, training",
+    "GATConv with 4 heads and dropout, training step, against the best form",
     "point-cloud U-Net, 77,000 sites, inference",
     "five layers of width 16, one sample",
 )

@@ -14,7 +14,16 @@ from sparsenn._tools import calibrate
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-OPTIONAL = ("torch", "torch_geometric", "onnx", "dask", "autograd", "transformers", "sentence_transformers")
+OPTIONAL = (
+    "torch",
+    "torch_geometric",
+    "onnx",
+    "huggingface_hub",
+    "dask",
+    "autograd",
+    "transformers",
+    "sentence_transformers",
+)
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
