@@ -12,15 +12,18 @@ class Tuning(NamedTuple):
     skip_registers: int  # the sums that a zero-skipping product holds
     panel_bytes: int  # what stays in the first-level cache beside the data that streams past it
     block_bytes: int  # the same for the second level
+    smallest_kc: int = 128  # the depth over which a microkernel's call and its stores are spread
+    weight_block_bytes: int = 128 << 10  # of one block of the depth. The next block and the rows share the L2 cache
     is_depth_unrolled: bool = True  # on Arm, LLVM would pair two steps' loads and spill the tile's sums
 
 
-_BY_SHAPE = {  # by the bytes of a register, and their number
-    (64, 32): Tuning(32, 6, 4, 12, 32 << 10, 512 << 10),  # AVX-512
-    (32, 16): Tuning(16, 6, 2, 12, 24 << 10, 256 << 10),  # AVX2
-    (16, 32): Tuning(32, 6, 4, 12, 32 << 10, 512 << 10, is_depth_unrolled=False),  # Arm
-    (16, 16): Tuning(16, 4, 2, 12, 24 << 10, 128 << 10),  # SSE
-}
+_AVX512 = Tuning(
+    registers=32, tile_rows=6, tile_registers=4, skip_registers=12, panel_bytes=32 << 10, block_bytes=512 << 10
+)
+_AVX2 = _AVX512._replace(registers=16, tile_registers=2, panel_bytes=24 << 10, block_bytes=256 << 10, smallest_kc=256)
+_SSE = _AVX2._replace(tile_rows=4, block_bytes=128 << 10, smallest_kc=128, weight_block_bytes=32 << 10)
+_ARM = _AVX512._replace(is_depth_unrolled=False)
+_BY_SHAPE = {(64, 32): _AVX512, (32, 16): _AVX2, (16, 32): _ARM, (16, 16): _SSE}  # a register's bytes, and their number
 
 
 def tuning() -> Tuning:

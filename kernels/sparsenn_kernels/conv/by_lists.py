@@ -4,6 +4,7 @@ The rows are a convolution's windows, the depth is (tap, input), and the columns
 by a few strips of nr columns, and runs three loops around the microkernel:
 
     for each block of kc along the depth:        its weights stay in the L2 cache
+        pack them, unless they come packed
         for each mr rows:                        their inputs stay in L1
             list the inputs to multiply          all kc, or those that are nonzero in any of the rows
             for each nr columns:
@@ -15,6 +16,7 @@ by a few strips of nr columns, and runs three loops around the microkernel:
 
 from typing import Any, NamedTuple
 
+from ..finite import report_non_finite
 from ..lang.jit import inlined
 from ..lang.memory import address_of
 from ..lang.values import Pointer
@@ -39,7 +41,16 @@ from .list_jobs import (
     row_capacity,
 )
 from .list_prefetch import prefetch_first_weights, queue_next_block, schedule_register_tile
-from .packing import Packing, Panels, chunk_weights, panel_segments, panel_start
+from .packing import (
+    Packing,
+    Panels,
+    chunk_weights,
+    pack_panel,
+    panel_depth,
+    panel_segments,
+    panel_start,
+    unpacked_block,
+)
 from .tiles import finish_tile, source_corner, stage_source
 
 _DENSE_STREAK = 7  # after a register tile with hardly any zeros, so many more are multiplied without a search
@@ -58,22 +69,47 @@ class _Panel(NamedTuple):
 
     chunk: Any
     column: int
+    chunk_step: int
+
+
+class _Workspace(NamedTuple):
+    packed_block: Any  # (strips, kc, nr), if the weights are packed on the fly
+    partial_sums: Any  # (mc, the job's outputs)
+    queues: Any  # of prefetches
+    lists: Any  # of inputs
 
 
 @inlined
-def _first_panel(operands: Operands, job: Job, block: int) -> _Panel:
+def _pack_block(operands: Operands, job: Job, block: int, packed: Pointer) -> _Panel:
+    """Pack one block of a job's weights, and return its first panel."""
+    nr = operands.blocking.nr
+    kc = panel_depth(operands.blocks, block)
+    first_input = panel_start(operands.blocks, block)
+    for column in range(0, job.outputs, nr):
+        weights = unpacked_block(operands.gather, operands.weights, job.group, first_input, job.first_output + column)
+        pack_panel(packed + column * kc, nr, weights, kc, minimum(job.outputs - column, nr))
+        if operands.blocking.skips_zeros:
+            report_non_finite(packed + column * kc, kc * nr, operands.non_finite)
+    return _Panel(packed, 0, kc * nr)
+
+
+@inlined
+def _first_panel(operands: Operands, job: Job, block: int, workspace: _Workspace) -> _Panel:
+    """Return the first panel of one block of a job's weights, which it packs unless they come packed."""
+    if operands.blocking.packed_block:
+        return _pack_block(operands, job, block, workspace.packed_block)
     packing = operands.packing
     chunk = quotient(job.first_output, packing.chunk)
     weights = chunk_weights(operands.weights, packing, job.group, chunk)
-    first_row = panel_start(operands.blocks, block)
-    return _Panel(weights + first_row * packing.chunk, job.first_output - chunk * packing.chunk)
+    weights += panel_start(operands.blocks, block) * packing.chunk
+    return _Panel(weights, job.first_output - chunk * packing.chunk, packing.depth * packing.chunk)
 
 
 @inlined
 def _next_panel(panel: _Panel, packing: Packing, nr: int) -> _Panel:
     if panel.column + nr == packing.chunk:
-        return _Panel(panel.chunk + packing.depth * packing.chunk, 0)
-    return _Panel(panel.chunk, panel.column + nr)
+        return _Panel(panel.chunk + panel.chunk_step, 0, panel.chunk_step)
+    return _Panel(panel.chunk, panel.column + nr, panel.chunk_step)
 
 
 @inlined
@@ -108,24 +144,17 @@ def _finish_register_tile(operands: Operands, job: Job, rows: Rows, row: int, co
 
 @inlined
 def _multiply_job(
-    operands: Operands,
-    routines: Routines,
-    job: Job,
-    number: int,
-    values: Pointer,
-    rows: Rows,
-    partial_sums: Pointer,
-    queues: Pointer,
-    lists: Pointer,
+    operands: Operands, routines: Routines, job: Job, number: int, values: Pointer, rows: Rows, workspace: _Workspace
 ) -> None:
-    """Run the three loops of one job. `partial_sums` is (mc, the job's outputs)."""
+    """Run the three loops of one job. It is job `number`, and its rows count from `values`."""
     blocking = operands.blocking
     blocks = operands.blocks
     mr = blocking.mr
     nr = blocking.nr
     pitch = blocking.sums_pitch
-    every_input = lists
-    live_inputs = lists + LIST_CAPACITY
+    partial_sums = workspace.partial_sums
+    every_input = workspace.lists
+    live_inputs = workspace.lists + LIST_CAPACITY
     step = entry_step(address_of(operands.weights + operands.packing.chunk) - address_of(operands.weights))
     finishes_at_once = has_channels_last(operands.gather)
     keeps_sums = blocks.number > 1 or not finishes_at_once  # otherwise one register tile's place is reused
@@ -134,8 +163,8 @@ def _multiply_job(
         depth = panel_segments(blocks, block)
         inputs = values + segment_offset(depth, 0)
         kc = list_every_input(every_input, depth, step)
-        first_panel = _first_panel(operands, job, block)
-        next_block = queue_next_block(operands, job, number, block, queues)
+        first_panel = _first_panel(operands, job, block, workspace)
+        next_block = queue_next_block(operands, job, number, block, workspace.queues)
         dense_streak = 0
 
         for row in range(0, rows.number, mr):  # mr rows at a time
@@ -174,6 +203,7 @@ def gather_by_lists(
     blocks: Panels,
     blocking: Blocking,
     routines: Routines,
+    non_finite: Pointer,
     work: Any,
     row_tables: Any,
     queues: Any,
@@ -181,10 +211,15 @@ def gather_by_lists(
     first: int,
     last: int,
 ) -> None:
-    """Compute jobs [first, last), which are numbered by (tile, group, part of the outputs)."""
-    operands = Operands(gather, source, weights, epilogue, target, packing, blocks, blocking)
+    """Compute jobs [first, last), which are numbered by (tile, group, part of the outputs).
+
+    While it skips zeros and packs on the fly, it sets `non_finite[0]` if it meets a weight that is NaN or `inf`.
+    """
+    operands = Operands(gather, source, weights, epilogue, target, packing, blocks, blocking, non_finite)
     staging = work
-    partial_sums = work + blocking.staged
+    packed_block = staging + blocking.staged
+    partial_sums = packed_block + blocking.packed_block
+    workspace = _Workspace(packed_block, partial_sums, queues, lists)
     values = staging
 
     for number in range(first, last):
@@ -196,7 +231,7 @@ def gather_by_lists(
         if number == first:
             prefetch_first_weights(operands, job, queues)
 
-        _multiply_job(operands, routines, job, number, values, rows, partial_sums, queues, lists)
+        _multiply_job(operands, routines, job, number, values, rows, workspace)
 
         if not has_channels_last(gather):  # the whole job's sums are transposed together
             sums = Strided(partial_sums, blocking.sums_pitch, 1)

@@ -29,6 +29,7 @@ class Blocking(NamedTuple):
     nr: int  # its columns. It divides the packing's chunks, if there are several
     sums_pitch: int  # between the rows of a job's partial sums
     staged: int  # the elements of a staged tile, or 0 if the source is read in place
+    packed_block: int  # the elements of a block of weights that is packed on the fly, or 0 if they come packed
     skips_zeros: bool
 
 
@@ -43,6 +44,7 @@ class Operands(NamedTuple):
     packing: Packing
     blocks: Panels  # the depth, cut into blocks of at most kc
     blocking: Blocking
+    non_finite: Any
 
 
 class Job(NamedTuple):
@@ -69,7 +71,7 @@ def row_capacity(blocking: Blocking) -> int:
 def workspaces(blocking: Blocking, dtype: np.dtype[Any]) -> tuple[tuple[int, np.dtype[Any]], ...]:
     """Return the size and type of the kernel's `work`, `row_tables`, `queues` and `lists`."""
     return (
-        (blocking.staged + row_capacity(blocking) * blocking.sums_pitch, dtype),
+        (blocking.staged + blocking.packed_block + row_capacity(blocking) * blocking.sums_pitch, dtype),
         (2 * row_capacity(blocking), INT64),
         (2 * QUEUE_CAPACITY + _ROW_PREFETCHES, INT64),
         (2 * LIST_CAPACITY, np.dtype(np.int32)),

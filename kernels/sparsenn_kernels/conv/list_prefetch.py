@@ -19,7 +19,7 @@ from ..products.prefetch import (
     PrefetchQueue,
     PrefetchSchedule,
     enqueue_matrix,
-    enqueue_slice,
+    enqueue_part,
     interleave,
     prefetch_at,
     schedule_over,
@@ -28,7 +28,7 @@ from ..products.register_tile import SPARE_ROWS
 from ..products.strided import Strided, from_cell
 from .geometry import windows_in
 from .list_jobs import Job, Operands, Rows, first_channel, has_channels_last, numbered_job
-from .packing import chunk_weights, panel_depth, panel_segments, panel_start
+from .packing import chunk_weights, panel_depth, panel_segments, panel_start, unpacked_block
 from .tiles import enqueue_source, enqueue_target
 
 _FEW_REGISTER_TILES = 4
@@ -47,6 +47,9 @@ def _enqueue_weights(queue: PrefetchQueue, operands: Operands, job: Job, block: 
     lanes = lanes_of(operands.weights)
     first_row = panel_start(operands.blocks, block)
     depth = panel_depth(operands.blocks, block)
+    if operands.blocking.packed_block:
+        unpacked = unpacked_block(operands.gather, operands.weights, job.group, first_row, job.first_output)
+        return enqueue_matrix(queue, unpacked, depth, job.outputs)
     column = job.first_output
     stop = (job.first_output + job.outputs + lanes - 1) & -lanes
     while column < stop:
@@ -153,7 +156,6 @@ def schedule_register_tile(
     register_tiles = quotient(rows.number + mr - 1, mr)
     skips_most_weights = register_tiles == 1 and 2 * count <= panel_depth(operands.blocks, block)
     if not skips_most_weights:
-        share = quotient(next_block.length + register_tiles - 1, register_tiles)
-        queue = enqueue_slice(queue, next_block, quotient(row, mr) * share, share)
+        queue = enqueue_part(queue, next_block, quotient(row, mr), register_tiles)
     strips = quotient(job.outputs + operands.blocking.nr - 1, operands.blocking.nr)
     return schedule_over(queue, strips * quotient(count, UNROLL))

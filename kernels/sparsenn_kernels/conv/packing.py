@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ..finite import report_non_finite
 from ..lang.jit import helper, inlined
 from ..lang.memory import aligned, lanes_of, load, scratch, store
 from ..lang.values import Pointer
@@ -75,6 +76,20 @@ def chunk_weights(packed: Pointer, packing: Packing, group: int, chunk: int) -> 
     return aligned(packed) + (group * packing.chunks + chunk) * (packing.depth * packing.spread * packing.chunk)
 
 
+@inlined
+def unpacked_block(gather: Gather, weight: Pointer, group: int, first_input: int, first_output: int) -> Strided:
+    """Return an unpacked weight of one tap as an (inputs, outputs) matrix, from this corner on."""
+    return from_cell(tap_weights(gather, weight, group, 0), first_input, first_output)
+
+
+@helper
+def pack_panel(panel: Pointer, pitch: int, weights: Strided, depth: int, width: int) -> None:
+    """Copy (depth, width) weights to rows `pitch` apart. The padding is zeros, as subnormal leftovers would be slow."""
+    if width < pitch:
+        fill(panel, depth * pitch, 0)
+    copy_matrix(Strided(panel, pitch, 1), weights, depth, width)
+
+
 @helper
 def _tap_rows(weights: Pointer, gather: Gather, packing: Packing, pitch: int, output: int, tap: int) -> Strided:
     """Return the (inputs, lanes) matrix of one tap and one register of outputs, within a chunk's `weights`."""
@@ -102,10 +117,13 @@ def _has_taps_last(gather: Gather) -> bool:
 
 
 @range_kernel
-def pack_weights(gather: Gather, weight: Pointer, packed: Pointer, packing: Packing, first: int, last: int) -> None:
+def pack_weights(
+    gather: Gather, weight: Pointer, packed: Pointer, packing: Packing, non_finite: Pointer, first: int, last: int
+) -> None:
     """Pack registers [first, last) of the outputs, numbered by (group, chunk, register). `packed` has a spare line.
 
     A few inputs at a time go through a block that stays in cache while its taps are dealt out.
+    `non_finite[0]` is set if a weight is NaN or `inf`.
     """
     lanes = lanes_of(packed)
     inputs = gather.channels.inputs
@@ -131,6 +149,8 @@ def pack_weights(gather: Gather, weight: Pointer, packed: Pointer, packing: Pack
                 elif tap == 0:
                     all_taps = Strided(source.data, 1, source.column_stride)
                     copy_matrix(Strided(block, lanes, 1), all_taps, size * taps, count)
+                if tap == 0 or not is_taps_last:
+                    report_non_finite(block, size * lanes * (taps if is_taps_last else 1), non_finite)
                 target = from_cell(_tap_rows(weights, gather, packing, pitch, output, tap), start, 0)
                 for index in range(size):
                     row = index * taps + tap if is_taps_last else index

@@ -62,9 +62,11 @@ def enqueue_matrix(queue: PrefetchQueue, matrix: Strided, rows: int, columns: in
 
 
 @inlined
-def enqueue_slice(queue: PrefetchQueue, other: PrefetchQueue, first: int, count: int) -> PrefetchQueue:
-    """Append up to `count` of `other`'s addresses, from its `first`. Both queues need a spare vector at their end."""
-    count = minimum(count, other.length - first)
+def enqueue_part(queue: PrefetchQueue, other: PrefetchQueue, index: int, parts: int) -> PrefetchQueue:
+    """Append one of so many equal parts of `other`. Both queues need a spare vector at their end."""
+    size = quotient(other.length + parts - 1, parts)
+    first = index * size
+    count = minimum(size, other.length - first)
     count = maximum(minimum(count, QUEUE_CAPACITY - queue.length), 0)
     for at in range(0, count, lanes_of(queue.addresses)):
         store(queue.addresses + (queue.length + at), load(other.addresses + (first + at)))

@@ -3,25 +3,18 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
-
-from sparsenn_kernels.conv.geometry import Gather
-from sparsenn_kernels.conv.packing import Packing, pack_weights
-from sparsenn_kernels.lang.memory import CACHE_LINE
 
 from ..._ops.conv import engine
 from ..._ops.conv.geometry import Convolution, Options
 from ..._ops.conv.method import PreparedMethod
-from ..._ops.conv.packing import packing_of
-from ..._ops.products.panels import lanes_for
+from ..._ops.conv.packing import microkernel_packing
 from ..._planning.costs import shareable_seconds
 from ..._runtime import settings
 from ..._runtime.thread_count import get_num_threads
-from ..._runtime.threads import run_kernel
 from ..assumptions import Assumptions
-from ..builder import Builder, moving_seconds
+from ..builder import Builder
 from ..graph import AxisMap, Node, Op, Role
 from ..types import FLOAT32, Array, TensorType
 from ..views import Sizes, View
@@ -32,7 +25,7 @@ from .common import broadcast_axes, common_dtype
 class MatMul(Op):
     """`a @ b`, where both have at least two axes, and the others are broadcast.
 
-    It runs as a grouped linear layer with a group for each matrix, whose weight `b` is packed on each call.
+    It runs as a grouped linear layer with a group for each matrix, whose weight `b` is packed on the fly.
     """
 
     def result_type(self, assume: Assumptions, a: TensorType, b: TensorType) -> TensorType:
@@ -62,11 +55,8 @@ class MatMul(Op):
         a = builder.in_order(a, order)
         y = builder.new_in_order(shape, order)
 
-        gather, packing, run = _prepared(y.size // (groups * outputs), b.shape, b.strides, get_num_threads())
-        packed = builder.new((groups * packing.chunks * packing.depth * packing.chunk + CACHE_LINE,))
-        registers = groups * packing.chunks * packing.chunk // lanes_for(FLOAT32)
-        run_kernel(pack_weights, (gather, b, packed, packing), registers, moving_seconds(packed))
-        run(y, a, packed, engine.epilogue_of(FLOAT32))
+        run = _prepared(y.size // (groups * outputs), b.shape, b.strides, get_num_threads())
+        run(y, a, b, engine.epilogue_of(FLOAT32), engine.UNUSED_FLAG)
         return y
 
     def independent_axes(self, node: Node, role: Role) -> AxisMap:
@@ -78,14 +68,8 @@ class MatMul(Op):
         return False
 
 
-class _Prepared(NamedTuple):
-    gather: Gather
-    packing: Packing
-    run: PreparedMethod
-
-
 @lru_cache(maxsize=256)
-def _prepared(rows: int, b_shape: Sizes, b_strides: Sizes, threads: int) -> _Prepared:
+def _prepared(rows: int, b_shape: Sizes, b_strides: Sizes, threads: int) -> PreparedMethod:
     groups, inputs, outputs = b_shape
     options = Options(
         stride=1, padding=0, dilation=1, groups=groups, channels_last=True, input_shape=None, weight_shape=None
@@ -93,9 +77,8 @@ def _prepared(rows: int, b_shape: Sizes, b_strides: Sizes, threads: int) -> _Pre
     layer = Convolution.of(1, (rows, groups * inputs), (groups * outputs, inputs, 1), options)
     gather = layer.forward((groups * inputs, 1), (groups * outputs, 1), (b_strides[2], b_strides[1], 0))
     gather = gather._replace(channels=gather.channels._replace(group_step=b_strides[0]))
-    packing = packing_of(gather, FLOAT32)
-    method = engine.by_lists(gather, packing, FLOAT32)
-    return _Prepared(gather, packing, method.prepare(shareable_seconds(method.model.owned(method.work))))
+    method = engine.by_lists(gather, microkernel_packing(gather, FLOAT32), FLOAT32, on_the_fly=True)
+    return method.prepare(shareable_seconds(method.model.owned(method.work)))
 
 
 settings.listeners.append(_prepared.cache_clear)

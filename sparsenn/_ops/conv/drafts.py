@@ -14,7 +14,6 @@ from ..._storage.result import Result
 from ..._storage.sparse import Array
 from ..drivers.routes import finished, scan_work
 from ..products.bias import bias_route
-from ..products.corrupt import checking_weight
 from ..products.results import WeightGradient, filling_gradient, filling_result
 from ..products.routes import empty_sum_routes
 from ..products.views import Fill, View, c_steps, steps_in_order
@@ -27,36 +26,48 @@ from .routes import gather_routes, pattern_route, phase_rows, same_rows, weight_
 def _forward_routes(
     request: Request, convolution: Convolution, source: View, weight: View, bias: Form | None, held: float
 ) -> list[Route]:
-    """Of the gather from the convolution's `x` to a contiguous `y`."""
+    """Return the routes from the convolution's `x` to a contiguous `y`."""
     if convolution.is_empty:
         return _bias_routes(convolution.y, held)
     y = convolution.y.array_shape
     gather = convolution.forward(source.steps, c_steps(y), weight.steps)
-    bias_step = int(bias is not None and bias.size > 1)
-    routes = gather_routes(request, [gather], source, weight, convolution, [same_rows], math.prod(y), bias_step, held)
-    return checking_weight(request, routes, source.form, weight.form, windows_of(gather))
+    routes = gather_routes(
+        request,
+        [gather],
+        source,
+        weight,
+        convolution,
+        as_rows=[same_rows],
+        target_size=math.prod(y),
+        bias=bias,
+        held_bytes=held,
+    )
+    return list(routes)
 
 
 def _backward_routes(
     request: Request, convolution: Convolution, source: View, weight: View, bias: Form | None, held: float
 ) -> list[Route]:
-    """Of the gathers from its `y` to a contiguous `x`."""
+    """Return the routes from the convolution's `y` to a contiguous `x`."""
     x = convolution.x
-    steps = c_steps(convolution.x.array_shape)
+    size = math.prod(x.shape)
+    steps = c_steps(x.array_shape)
     is_by_patches = convolution.has_wide_patches and not weight.form.is_sparse and bias is None
     phases = convolution.backward_by_patches if is_by_patches else convolution.backward
-    if convolution.is_empty or not (gathers := phases(steps, source.steps, weight.steps)):
+    gathers = [] if convolution.is_empty else phases(steps, source.steps, weight.steps)
+    if not gathers:
         return _bias_routes(x, held)
     as_rows = [] if is_by_patches else phase_rows(convolution, steps, source.steps)
-    size = math.prod(x.shape)
-    bias_step = int(bias is not None and bias.size > 1)
-    unchecked = gather_routes(request, gathers, source, weight, convolution, as_rows, size, bias_step, held)
-    routes = checking_weight(request, unchecked, source.form, weight.form, sum(map(windows_of, gathers)))
+    routes = list(
+        gather_routes(
+            request, gathers, source, weight, convolution, as_rows=as_rows, target_size=size, bias=bias, held_bytes=held
+        )
+    )
     if sum([windows_of(gather) * gather.channels.outputs for gather in gathers]) * convolution.groups == size:
         return routes
 
     def after_the_bias(step: Fill) -> Fill:
-        """For the cells that no tap reaches."""
+        """Write the bias first, for the cells that no tap reaches."""
 
         def run(out: Array, operands: Sequence[Any], bias: Array) -> None:
             _fill_with_bias(x, out, operands, bias)

@@ -5,12 +5,17 @@
     run     method.prepare(seconds)(target, source, packed, epilogue)
 
 An ordinary call packs and runs (`per_call`), and a frozen layer packs once. Both loops read the same packing.
+
+A weight of one tap can instead be packed `on_the_fly`, a block at a time, by the thread that is about to use it. Such a
+method runs as `(target, source, weight, epilogue, non_finite)`. It needs a packing whose chunks are single strips.
 """
 
 import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from sparsenn_kernels.conv import list_jobs
 from sparsenn_kernels.conv.by_lists import Routines, gather_by_lists
@@ -43,6 +48,7 @@ from ..products.routes import no_bias
 from ..products.workers import Workers, with_tables, workspace_bytes
 from .geometry import windows_of
 from .method import Method
+from .packing import chunk_outputs, packing_work
 from .tiling import Tiling, in_place_tiling, panels_of, run_length, table_bytes, tiling_for
 
 EVERY_INPUT = TILES.named("engine/every_input")
@@ -52,7 +58,7 @@ SPREAD = TILES.named("engine/spread")
 # The bounds of mc, the windows in a tile. Each weight comes from memory once for a tile, so small tiles wait for it.
 _MOST_WINDOWS = 256
 _FEWEST_WINDOWS = 96
-_SMALLEST_KC = 128
+UNUSED_FLAG = np.zeros(1, np.int64)  # for `non_finite`, which is written only while skipping zeros on the fly
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +69,8 @@ class Prepared:
     gather: Gather
     arguments: tuple[Any, ...]  # the kernel's further parameters
 
-    def __call__(self, target: Any, source: Any, packed: Any, epilogue: Epilogue) -> None:
-        self.workers(self.gather, source, packed, epilogue, target, *self.arguments)
+    def __call__(self, target: Any, source: Any, packed: Any, epilogue: Epilogue, *more: Any) -> None:
+        self.workers(self.gather, source, packed, epilogue, target, *self.arguments, *more)
 
 
 @lru_cache
@@ -101,7 +107,10 @@ def _fewest_tiles(gather: Gather, packing: Packing, dtype: DType) -> int:
     groups = gather.channels.groups
     products = windows_of(gather) * groups * _group_weights(packing) / lanes_for(dtype)
     wanted_jobs = min(WANTED_JOBS, int(products / SMALLEST_JOB) + 1)
-    tiles = min(ceil_divide(wanted_jobs, packing.chunks * groups), ceil_divide(windows_of(gather), _FEWEST_WINDOWS))
+    parts = packing.chunks
+    if packing.spread == 1:  # narrow chunks are multiplied a few at a time
+        parts = min(parts, ceil_divide(gather.channels.outputs, chunk_outputs(dtype)))
+    tiles = min(ceil_divide(wanted_jobs, parts * groups), ceil_divide(windows_of(gather), _FEWEST_WINDOWS))
     return max(tiles - tiles % 2, 1)
 
 
@@ -130,35 +139,44 @@ def balanced_parts(fewest: int, strips: int, jobs_per_part: int) -> int:
 
 
 def _block_weights(dtype: DType) -> int:
-    """Return how many weights a block may have. It shares the L2 cache with the next block, and with the rows."""
-    return block_cells(dtype) // 4
+    """Return how many weights a block may have."""
+    return tuning().weight_block_bytes // dtype.itemsize
 
 
 def _block_depth(gather: Gather, packing: Packing, dtype: DType) -> int:
     """Return kc. It decides how sums are rounded, so it ignores the thread count."""
     deepest = min(_block_weights(dtype) // gather.channels.outputs, lists.MAX_LIST_LENGTH)
-    return evenly(packing.depth, max(deepest, _SMALLEST_KC), 16)
+    return evenly(packing.depth, max(deepest, tuning().smallest_kc), 16)
 
 
-def _list_blocking(tiling: Tiling, packing: Packing, dtype: DType, kc: int, *, skips_zeros: bool) -> Blocking:
+def _list_blocking(
+    tiling: Tiling, packing: Packing, dtype: DType, kc: int, *, skips_zeros: bool, on_the_fly: bool
+) -> Blocking:
     channels = tiling.gather.channels
     lanes = lanes_for(dtype)
-    nr = tuning().tile_registers * lanes
+    nr = min(tuning().tile_registers * lanes, packing.chunk)
     if packing.chunks == 1:
         nr = evenly(channels.outputs, nr, lanes)
     strips = ceil_divide(channels.outputs, nr)
-    most_strips = max(_block_weights(dtype) // max(kc, _SMALLEST_KC) // nr, 1)
+    most_strips = max(_block_weights(dtype) // max(kc, tuning().smallest_kc) // nr, 1)
     parts = balanced_parts(ceil_divide(strips, most_strips), strips, tiling.tiles * channels.groups)
+    widest_part = ceil_divide(strips, parts) * nr
     return Blocking(
         tiles=tiling.tiles,
         parts=parts,
         mc=tiling.windows,
         mr=tuning().tile_rows,
         nr=nr,
-        sums_pitch=ceil_divide(strips, parts) * nr + lanes,  # one register more, to spread rows over the cache's sets
+        sums_pitch=widest_part + lanes,  # one register more, to spread rows over the cache's sets
         staged=tiling.staged,
+        packed_block=kc * widest_part if on_the_fly else 0,
         skips_zeros=skips_zeros,
     )
+
+
+def _repacking_work(tiling: Tiling, dtype: DType) -> Work:
+    """Return the work of packing on the fly, which each tile does anew."""
+    return {kind: amount * tiling.tiles for kind, amount in packing_work(tiling.gather, dtype).items()}
 
 
 def _list_work(tiling: Tiling, blocking: Blocking, depth: int, kc: int, live_share: float, dtype: DType) -> Work:
@@ -168,6 +186,7 @@ def _list_work(tiling: Tiling, blocking: Blocking, depth: int, kc: int, live_sha
     registers = ceil_divide(channels.outputs, lanes_for(dtype))
     strips = ceil_divide(channels.outputs, blocking.nr)
     width = 0.8 * (registers + strips)  # a strip's broadcasts cost as much as one more register, a fifth of a wide tile
+    stagings = channels.groups * (2 if tiling.tiles == 1 < blocking.parts else 1)  # each thread stages a lone tile
     work: Work = {
         "overhead": 1,
         "jobs": tiling.tiles * channels.groups * blocking.parts,
@@ -179,19 +198,22 @@ def _list_work(tiling: Tiling, blocking: Blocking, depth: int, kc: int, live_sha
     return add_work(
         work,
         {"marked": scaled(dtype, rows * depth * blocking.parts)} if blocking.skips_zeros else {},
-        tiling.source_work(channels.inputs, channels.groups, dtype) if blocking.staged else {},
+        tiling.source_work(channels.inputs, stagings, dtype) if blocking.staged else {},
+        _repacking_work(tiling, dtype) if blocking.packed_block else {},
         tiling.target_work(min(blocking.sums_pitch, channels.outputs), rows * channels.outputs, dtype),
     )
 
 
-def by_lists(gather: Gather, packing: Packing, dtype: DType, live_share: float | None = None) -> Method:
+def by_lists(
+    gather: Gather, packing: Packing, dtype: DType, live_share: float | None = None, *, on_the_fly: bool = False
+) -> Method:
     """Price `gather_by_lists`: dense, or given a `live_share`, skipping the inputs that a whole register tile lacks."""
     outputs = gather.channels.outputs
     tiling = in_place_tiling(gather, _MOST_WINDOWS, _fewest_tiles(gather, packing, dtype))
     if tiling is None:
         tiling = _staged_tiling(gather, packing, dtype, line_unit=tuning().tile_rows)
     kc = _block_depth(gather, packing, dtype)
-    blocking = _list_blocking(tiling, packing, dtype, kc, skips_zeros=live_share is not None)
+    blocking = _list_blocking(tiling, packing, dtype, kc, skips_zeros=live_share is not None, on_the_fly=on_the_fly)
     jobs = tiling.tiles * gather.channels.groups * blocking.parts
     workspaces = list_jobs.workspaces(blocking, dtype)
 
@@ -204,7 +226,8 @@ def by_lists(gather: Gather, packing: Packing, dtype: DType, live_share: float |
         )
         blocks = panels_of(tiling.gather, kc, splits_segments=True, for_lists=True)
         workers = Workers(gather_by_lists, jobs, seconds, *workspaces)
-        return Prepared(workers, tiling.gather, (packing, blocks, blocking, routines))
+        flag = () if on_the_fly else (UNUSED_FLAG,)
+        return Prepared(workers, tiling.gather, (packing, blocks, blocking, routines, *flag))
 
     return Method(
         model=LIVE_INPUTS if blocking.skips_zeros else EVERY_INPUT,
@@ -237,12 +260,18 @@ def _row_work(
     run = run_length(gather, packing.spread)
     whole_chunks = channels.outputs // packing.chunk
     last_paneling = paneling._replace(columns=_last_chunk_columns(gather, packing))
-    marked = tiling.tiles * channels.groups * tiling.staged if blocking.skips_zeros else 0
+    staged_inputs = channels.inputs
+    stagings: float = channels.groups  # of each tile
+    if blocking.packed_panel:
+        staged_inputs = min(paneling.depth, channels.inputs)
+        stagings *= packing.chunks * channels.inputs / paneling.depth
+    marked = tiling.tiles * stagings * tiling.staged if blocking.skips_zeros else 0
     return add_work(
         {"overhead": 2, "jobs": tiling.tiles * channels.groups * packing.chunks, "marked": scaled(dtype, marked)},
         paneling.work(rows * whole_chunks, packing.depth, density, run) if whole_chunks else {},
         last_paneling.work(rows, packing.depth, density, run) if last_paneling.columns else {},
-        {} if blocking.is_in_place else tiling.source_work(channels.inputs, channels.groups, dtype),
+        _repacking_work(tiling, dtype) if blocking.packed_panel else {},
+        {} if blocking.is_in_place else tiling.source_work(staged_inputs, stagings, dtype),
         tiling.target_work(min(packing.chunk, channels.outputs), windows * channels.outputs, dtype),
     )
 
@@ -252,7 +281,18 @@ def _last_chunk_columns(gather: Gather, packing: Packing) -> int:
     return packing.spread * min(round_up(gather.channels.outputs % packing.chunk, packing.unit), packing.chunk)
 
 
-def by_rows(gather: Gather, packing: Packing, dtype: DType, density: float | None) -> Method:
+def _with_wide_chunks(packing: Packing, tiling: Tiling, dtype: DType) -> Packing:
+    """Merge strips into chunks, which share the staging of each block, as far as their sums fit the L2 cache."""
+    strips = packing.chunks
+    most_strips = max(block_cells(dtype) // (tiling.windows * packing.strip), 1)
+    parts = balanced_parts(ceil_divide(strips, most_strips), strips, tiling.tiles * tiling.gather.channels.groups)
+    strips_in_chunk = ceil_divide(strips, parts)
+    return packing._replace(chunk=strips_in_chunk * packing.strip, chunks=ceil_divide(strips, strips_in_chunk))
+
+
+def by_rows(
+    gather: Gather, packing: Packing, dtype: DType, density: float | None, *, on_the_fly: bool = False
+) -> Method:
     """Price `gather_by_panels`, in which each window skips its own zeros.
 
     With no `density` nothing is skipped, which only a packing with spread taps repays.
@@ -264,12 +304,24 @@ def by_rows(gather: Gather, packing: Packing, dtype: DType, density: float | Non
         paneling = Paneling.skipping(lanes_for(dtype), columns, packing.strip, dtype)
     else:
         paneling = Paneling.dense(columns, packing.strip, dtype)
-    tiling = _staged_tiling(gather, packing, dtype)
+    if on_the_fly:
+        tiling = tiling_for(
+            gather,
+            most_windows=_MOST_WINDOWS,
+            pitch=paneling.depth,
+            most_staged=block_cells(dtype),
+            fewest_tiles=_fewest_tiles(gather, packing, dtype),
+        )
+        packing = _with_wide_chunks(packing, tiling, dtype)
+        paneling = paneling._replace(columns=packing.chunk)
+    else:
+        tiling = _staged_tiling(gather, packing, dtype)
     blocking = RowBlocking(
         staged=tiling.staged,
         rows=tiling.windows + (tiling.lines + 1) * (packing.spread - 1),
+        packed_panel=paneling.depth * packing.strip if on_the_fly else 0,
         prefetches_weights=gather.channels.groups * _group_weights(packing) > 2 * block_cells(dtype),
-        is_in_place=tiling.lies_as_staged,
+        is_in_place=tiling.lies_as_staged and not on_the_fly,
         skips_zeros=skips,
     )
     jobs = tiling.tiles * gather.channels.groups * packing.chunks
@@ -279,9 +331,10 @@ def by_rows(gather: Gather, packing: Packing, dtype: DType, density: float | Non
         longest_segment = WORD if skips else paneling.depth
         panels = panels_of(tiling.gather, paneling.depth, longest_segment=longest_segment, spread=packing.spread)
         exact = paneling._replace(is_one_word=len(panels.segments) == panels.number)
-        loops = exact.loops(dtype, share, columns, _last_chunk_columns(gather, packing))
+        loops = exact.loops(dtype, share, paneling.columns, _last_chunk_columns(gather, packing))
         workers = Workers(gather_by_panels, jobs, seconds, *workspaces)
-        return Prepared(workers, tiling.gather, (packing, panels, blocking, loops))
+        flag = () if on_the_fly else (UNUSED_FLAG,)
+        return Prepared(workers, tiling.gather, (packing, panels, blocking, loops, *flag))
 
     return Method(
         model=SKIPPING if skips else SPREAD,

@@ -271,6 +271,25 @@ class Convolution(NamedTuple):
         return gathers
 
 
+def matrix_gather(
+    rows: int, inputs: int, outputs: int, *, source_steps: Shape, target_steps: Shape, weight_steps: Shape
+) -> Gather:
+    """Return the gather of a (rows, inputs) source by an (inputs, outputs) weight, given each matrix's two steps."""
+    single = _plain_track(1, 0, 0)
+    channels = Channels(
+        groups=1,
+        inputs=inputs,
+        outputs=outputs,
+        source_step=source_steps[1],
+        target_step=target_steps[1],
+        group_step=0,
+        input_step=weight_steps[0],
+        output_step=weight_steps[1],
+    )
+    width = _plain_track(rows, source_steps[0], target_steps[0])
+    return Gather(single, single, single, width, channels, target_start=0, weight_start=0)
+
+
 def one_window(shape: Shape, groups: int, weight_steps: Shape) -> Gather:
     """Return a gather of one window, which serves only to describe how a weight lies."""
     x_shape = (shape[1] * groups, *shape[2:])

@@ -7,7 +7,7 @@ from ..._planning.costs import Model, Work, add_work, price
 from ..._planning.dispatch import Route
 from ..._storage.forms import Form
 from ..._storage.sparse import Array
-from ..products.views import Fill
+from ..products.views import Fill, View
 
 PreparedMethod = Callable[..., None]  # (the result, its two factors, the bias or the epilogue)
 
@@ -34,6 +34,10 @@ class Reader(NamedTuple):
     read: Callable[[Sequence[Any]], Any]
     work: Work
     nbytes: float
+
+
+def dense(view: View) -> Reader:
+    return Reader(view.read, view.work, view.nbytes)
 
 
 def route_of(

@@ -8,12 +8,15 @@ import numpy as np
 from sparsenn_kernels.conv.geometry import Gather, taps_of
 from sparsenn_kernels.conv.packing import Packing, pack_weights
 from sparsenn_kernels.lang.memory import CACHE_LINE
+from sparsenn_kernels.targets import tuning
 
 from ..._planning.costs import Work, price_steps
+from ..._planning.dispatch import NeedsDensePath
 from ..._runtime.threads import Launch
 from ..._storage.operands import DType
 from ..._storage.sparse import Array
-from ..products.panels import ceil_divide, copy_work, lanes_for, round_up
+from ..products.corrupt import CORRUPT_WEIGHT
+from ..products.panels import ceil_divide, copy_work, evenly, lanes_for, round_up
 
 _CHUNK_REGISTERS = 8
 
@@ -49,6 +52,12 @@ def packing_of(gather: Gather, dtype: DType, widest: int = 0) -> Packing:
     )
 
 
+def microkernel_packing(gather: Gather, dtype: DType) -> Packing:
+    """Return a layout for `by_lists` alone. Its chunks are single strips, which a microkernel reads as one stream."""
+    lanes = lanes_for(dtype)
+    return packing_of(gather, dtype, widest=evenly(gather.channels.outputs, tuning().tile_registers * lanes, lanes))
+
+
 def packing_work(gather: Gather, dtype: DType) -> Work:
     """Return the work of packing a gather's weight once."""
     channels = gather.channels
@@ -61,8 +70,8 @@ def packing_work(gather: Gather, dtype: DType) -> Work:
     )
 
 
-def packer(gather: Gather, packing: Packing, dtype: DType) -> Packer:
-    """Return the packer for a weight that lies as `gather` says."""
+def packer(gather: Gather, packing: Packing, dtype: DType, *, checks_weight: bool = False) -> Packer:
+    """Return the packer for a weight that lies as `gather` says. If it `checks_weight`, it refuses a corrupt one."""
     padded_outputs = gather.channels.groups * packing.chunks * packing.chunk
     size = padded_outputs * packing.depth * packing.spread
     work = packing_work(gather, dtype)
@@ -70,7 +79,10 @@ def packer(gather: Gather, packing: Packing, dtype: DType) -> Packer:
 
     def pack(weight: Array) -> Array:
         packed = np.empty(size + CACHE_LINE, dtype)
-        launch((gather, weight, packed, packing))
+        non_finite = np.zeros(1, np.int64)
+        launch((gather, weight, packed, packing, non_finite))
+        if checks_weight and non_finite[0]:
+            raise NeedsDensePath(CORRUPT_WEIGHT)
         return packed
 
     return Packer(work, size * dtype.itemsize, pack)

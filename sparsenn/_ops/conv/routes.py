@@ -17,20 +17,18 @@ from ..._storage.listed import Listed
 from ..._storage.operands import DType
 from ..._storage.sparse import Array, Shape, entry_rows
 from ..drivers.routes import scan_work, transposing_work
+from ..products.corrupt import must_check_weight
 from ..products.panels import lanes_for
-from ..products.routes import dense_storage_routes, may_lead
+from ..products.routes import may_lead
 from ..products.views import Fill, Matrix, Product, View, c_steps, merged_step
 from . import gathering, per_call, weighing
 from .geometry import Convolution, tracks_of, windows_of
-from .method import Method, Reader, route_of
+from .matrices import matrix_routes
+from .method import Method, Reader, dense, route_of
 from .packing import NO_PACKING, Packer, packer, packing_of
-from .tiling import with_long_lines
+from .tiling import is_plain, with_long_lines
 
 _MOST_SKIPPED_PHASES = 27  # each stages `dy` again, which beyond this no zeros of `x` repay
-
-
-def dense(view: View) -> Reader:
-    return Reader(view.read, view.work, view.nbytes)
 
 
 def as_csr(view: View, layout: tuple[int, int] | None = None) -> Reader:
@@ -46,48 +44,61 @@ def as_csr(view: View, layout: tuple[int, int] | None = None) -> Reader:
 
 
 def _as_matrices(gather: Gather, source: View) -> tuple[Matrix, tuple[int, int]] | None:
-    """If the gather is a plain product, its source as (windows, inputs), and the target's steps."""
+    """Return the source as a (windows, inputs) matrix and the target's steps, if the gather is a plain product."""
     tracks = tracks_of(gather)
     channels = gather.channels
-    if channels.groups > 1 or gather.target_start or gather.weight_start:
-        return None
-    if any((track.taps, track.stride, track.before, track.size) != (1, 1, 0, track.windows) for track in tracks):
+    if channels.groups > 1 or gather.target_start or gather.weight_start or not all(map(is_plain, tracks)):
         return None
     sizes = [track.size for track in tracks]
     source_step = merged_step(sizes, [track.source_step for track in tracks])
     target_step = merged_step(sizes, [track.target_step for track in tracks])
     if source_step is None or target_step is None:
         return None
-    return Matrix(source, windows_of(gather), channels.inputs, source_step, channels.source_step), (
-        target_step,
-        channels.target_step,
-    )
-
-
-def _without_densifying(routes: Iterator[Route], *views: View) -> Iterator[Route]:
-    """The sparse path never makes a sparse operand dense just to skip its zeros."""
-    has_csr = any(view.form.is_sparse for view in views)
-    return (route for route in routes if route.path == "dense" or not has_csr)
+    matrix = Matrix(source, windows_of(gather), channels.inputs, source_step, channels.source_step)
+    return matrix, (target_step, channels.target_step)
 
 
 def _by_source_entries(gather: Gather, dtype: DType, source: Form, channels_last: bool) -> Method:
-    packing = packing_of(gather, dtype, gather.channels.outputs)
+    packing = packing_of(gather, dtype, widest=gather.channels.outputs)
     method = gathering.by_source_entries(gather, packing, dtype, source, channels_last)
     return per_call.with_packing(method, packer(gather, packing, dtype), dtype)
 
 
-def matrix_routes(request: Request, product: Product) -> Iterator[Route]:
-    """The engine's routes for a product of dense matrices, as a convolution of one tap."""
-    a, b, out_steps, _, held_bytes = product
-    rows, depth, columns = product.sizes
-    if 0 in product.sizes or a.form.is_sparse or b.form.is_sparse:
-        return
-    steps = (a.row_step, a.column_step), out_steps, (b.column_step, b.row_step, 0)
-    gather = Convolution.of_matrices((rows, depth), columns).forward(*steps)
-    readers = [dense(a.view), dense(b.view)]
-    yield route_of([per_call.by_lists(gather, product.dtype)], readers, held_bytes)
-    if may_lead(request, a.form):
-        yield route_of([per_call.by_lists(gather, product.dtype, a.form.density)], readers, held_bytes, a.form)
+def _window_routes(
+    request: Request, gathers: list[Gather], source: View, weight: View, held_bytes: float
+) -> Iterator[Route]:
+    """Yield the engine's routes for gathers that aren't a plain product."""
+    dtype = source.dtype
+    readers = [dense(source), dense(weight)]
+    yield route_of([per_call.by_lists(gather, dtype) for gather in gathers], readers, held_bytes)
+    if gathers[0].channels.outputs <= 2 * lanes_for(dtype) and all(map(per_call.can_spread, gathers)):
+        yield route_of([per_call.by_spread_taps(gather, dtype) for gather in gathers], readers, held_bytes)
+    if may_lead(request, source.form) and not source.form.is_sparse:
+        checks_weight = must_check_weight(request, source.form, weight.form, sum(map(windows_of, gathers)))
+        for skipping in (per_call.by_lists, per_call.by_rows):
+            methods = [skipping(gather, dtype, source.form.density, checks_weight=checks_weight) for gather in gathers]
+            yield route_of(methods, readers, held_bytes, source.form)
+
+
+def _pruned_route(
+    gathers: list[Gather],
+    source: View,
+    weight: View,
+    shape: Shape,
+    as_rows: Sequence[Callable[[Csr], Csr]],
+    held_bytes: float,
+) -> Route:
+    """Return the route that follows the entries of a weight of this full `shape`."""
+    methods = []
+    for gather, rows in zip(gathers, as_rows, strict=True):
+        method = gathering.by_weight_entries(gather, source.dtype, weight.form.density)
+        methods.append(per_call.with_packing(method, Packer(work={}, nbytes=0, pack=rows), source.dtype))
+    entries = as_csr(weight, (shape[0], math.prod(shape[1:])))
+    if as_rows[0] is not same_rows:
+        reordering = {"assemblies": 8 * len(gathers), "transposed": 8 * weight.form.entries * len(gathers)}
+        nbytes = 80 * weight.form.entries + 24 * math.prod(shape[2:])  # with each tap's place
+        entries = Reader(entries.read, entries.work | reordering, entries.nbytes + nbytes)
+    return route_of(methods, [dense(source), entries], held_bytes, weight.form)
 
 
 def gather_routes(
@@ -96,46 +107,38 @@ def gather_routes(
     source: View,
     weight: View,
     convolution: Convolution,
+    *,
     as_rows: Sequence[Callable[[Csr], Csr]],
     target_size: int,
-    bias_step: int,
+    bias: Form | None,
     held_bytes: float,
 ) -> Iterator[Route]:
-    """`as_rows` has a function for each gather, which makes its CSR weight from the convolution's, or is empty."""
+    """Yield every route that runs these gathers into one target.
+
+    `as_rows` has a function for each gather, which makes its CSR weight from the convolution's. Without any, the
+    weight's entries aren't followed.
+    """
     dtype = source.dtype
-    readers = [dense(source), dense(weight)]
     channels = gathers[0].channels
-    joined = [with_long_lines(gather) for gather in gathers]
+    merged = [with_long_lines(gather) for gather in gathers]
     is_whole = len(gathers) == 1 and windows_of(gathers[0]) * channels.outputs == target_size
     if is_whole and (plain := _as_matrices(gathers[0], source)):
+        rows, target_steps = plain
         factor = Matrix(weight, channels.inputs, channels.outputs, channels.input_step, channels.output_step)
-        product = Product(plain[0], factor, plain[1], (0, bias_step), held_bytes)
-        yield from _without_densifying(dense_storage_routes(request, product), source, weight)
-    yield route_of([per_call.by_lists(gather, dtype) for gather in joined], readers, held_bytes)
-    if channels.outputs <= 2 * lanes_for(dtype) and all(map(per_call.can_spread, joined)):
-        yield route_of([per_call.by_spread_taps(gather, dtype) for gather in joined], readers, held_bytes)
-    if may_lead(request, source.form) and not source.form.is_sparse:
-        for skipping in (per_call.by_lists, per_call.by_rows):
-            methods = [skipping(gather, dtype, source.form.density) for gather in joined]
-            yield route_of(methods, readers, held_bytes, source.form)
+        bias_steps = (0, int(bias is not None and bias.size > 1))
+        yield from matrix_routes(
+            request, Product(rows, factor, target_steps, bias_steps, held_bytes), is_b_a_weight=True
+        )
+    else:
+        yield from _window_routes(request, merged, source, weight, held_bytes)
     for phases in zip(*[gathering.across_groups(gather, dtype) for gather in gathers], strict=True):
-        yield route_of([per_call.with_packing(method, NO_PACKING, dtype) for method in phases], readers, held_bytes)
+        methods = [per_call.with_packing(method, NO_PACKING, dtype) for method in phases]
+        yield route_of(methods, [dense(source), dense(weight)], held_bytes)
     if source.form.is_sparse:
         methods = [_by_source_entries(gather, dtype, source.form, convolution.x.channels_last) for gather in gathers]
         yield route_of(methods, [as_csr(source), dense(weight)], held_bytes, source.form)
     if as_rows and may_lead(request, weight.form):
-        methods = [
-            per_call.with_packing(
-                gathering.by_weight_entries(gather, dtype, weight.form.density), Packer({}, 0, rows), dtype
-            )
-            for gather, rows in zip(joined, as_rows, strict=True)
-        ]
-        entries = as_csr(weight, (convolution.weight.shape[0], math.prod(convolution.weight.shape[1:])))
-        if as_rows[0] is not same_rows:
-            reordering = {"assemblies": 8 * len(gathers), "transposed": 8 * weight.form.entries * len(gathers)}
-            nbytes = 80 * weight.form.entries + 24 * math.prod(convolution.weight.shape[2:])  # with each tap's place
-            entries = Reader(entries.read, entries.work | reordering, entries.nbytes + nbytes)
-        yield route_of(methods, [dense(source), entries], held_bytes, weight.form)
+        yield _pruned_route(merged, source, weight, convolution.weight.shape, as_rows, held_bytes)
 
 
 def same_rows(weight: Csr) -> Csr:
@@ -143,7 +146,7 @@ def same_rows(weight: Csr) -> Csr:
 
 
 def _phase_rows(numbering: Gather, weight: Csr) -> Csr:
-    """A phase's weight, (groups * outputs, inputs * taps). The steps of `numbering` are those of a C-ordered weight."""
+    """Return a phase's weight, (groups * outputs, inputs * taps). `numbering` has a C-ordered weight's steps."""
     channels = numbering.channels
     taps = taps_of(numbering)
     all_taps = channels.output_step
@@ -166,7 +169,7 @@ def phase_rows(convolution: Convolution, x_steps: Shape, y_steps: Shape) -> list
 def weight_routes(
     request: Request, convolution: Convolution, x: View, dy: View, steps: Shape, held_bytes: float
 ) -> Iterator[Route]:
-    """Into a contiguous gradient of zeros, with these steps."""
+    """Yield every route of the weight's gradient. Each fills a contiguous array of zeros that has these `steps`."""
     dtype = x.dtype
     size = math.prod(convolution.weight.shape)
     forward = convolution.forward(x.steps, dy.steps, steps)
@@ -175,7 +178,7 @@ def weight_routes(
     if plain := _as_matrices(forward, x):
         upstream = Matrix(dy, windows_of(forward), channels.outputs, *plain[1])
         product = Product(upstream.T, plain[0], (channels.output_step, channels.input_step), (0, 0), held_bytes)
-        yield from _without_densifying(dense_storage_routes(request, product), x, dy)
+        yield from matrix_routes(request, product, is_b_a_weight=False)
     if gathering.is_depthwise(forward):
         yield route_of([weighing.across_groups(forward, dtype, size)], [dense(x), dense(dy)], held_bytes)
     if not plain:
@@ -194,7 +197,8 @@ def _panel_weight_routes(
         methods = [weighing.by_panels(with_long_lines(gather), x.dtype, size, skipped=skipped) for gather in gathers]
         return route_of(methods, [dense(source), dense(target)], held_bytes, skipped)
 
-    yield (usual := route([forward], x, dy, None))
+    usual = route([forward], x, dy, skipped=None)
+    yield usual
     if forward.channels.outputs <= 4 * lanes_for(x.dtype):  # more would repay picking a panel
         in_place = weighing.by_panels(with_long_lines(forward), x.dtype, size, is_picked=False)
         yield route_of([in_place], [dense(x), dense(dy)], held_bytes)
@@ -207,7 +211,10 @@ def _panel_weight_routes(
 
 
 def _redone_unless_finite(route: Route, usual: Route) -> Route:
-    """The phases pad `dy`, and a NaN in `x` that met that padding would reach taps that never read it."""
+    """Wrap a route by phases, so that the `usual` one redoes a gradient that isn't finite.
+
+    The phases pad `dy`, and a NaN in `x` that met that padding would reach taps that never read it.
+    """
 
     def prepare(seconds: float) -> Fill:
         first_try = route.prepare(seconds)
@@ -223,6 +230,6 @@ def _redone_unless_finite(route: Route, usual: Route) -> Route:
 
 
 def pattern_route(convolution: Convolution, x: View, dy: View, weight: Form, held_bytes: float) -> Route:
-    """The gradient of a sparse weight, computed only at its entries."""
+    """Return the route that computes a sparse weight's gradient only at its entries."""
     gather = with_long_lines(convolution.forward(x.steps, dy.steps, c_steps(weight.shape)))
     return route_of([weighing.on_pattern(gather, x.dtype, weight)], [dense(x), dense(dy)], held_bytes, weight)

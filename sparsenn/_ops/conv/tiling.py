@@ -22,7 +22,7 @@ _SHORTEST_CUT_LINE = 64
 _BYTES_PER_SEGMENT = 200  # as Python's objects, and then in an array
 
 
-def _is_plain(track: Track) -> bool:
+def is_plain(track: Track) -> bool:
     """Return whether each window along this axis is one cell, and each cell one window."""
     return (track.taps, track.stride, track.before, track.size) == (1, 1, 0, track.windows)
 
@@ -32,7 +32,7 @@ def with_long_lines(gather: Gather) -> Gather:
     height = gather.height
     width = gather.width
     steps = (width.size * width.source_step, width.size * width.target_step)
-    if not (_is_plain(height) and _is_plain(width) and (height.source_step, height.target_step) == steps):
+    if not (is_plain(height) and is_plain(width) and (height.source_step, height.target_step) == steps):
         return gather
     cells = height.size * width.size
     return gather._replace(height=height._replace(size=1, windows=1), width=width._replace(size=cells, windows=cells))
@@ -55,7 +55,7 @@ class Tiling(NamedTuple):
         channels = self.gather.channels
         is_dense = (channels.groups, channels.source_step, width.source_step) == (1, 1, channels.inputs)
         is_one_run = depth.size == height.size == 1 and (batch.tile == 1 or batch.source_step == batch.pitch)
-        return is_dense and is_one_run and all(map(_is_plain, tracks))
+        return is_dense and is_one_run and all(map(is_plain, tracks))
 
     def source_work(self, channels: int, times: float, dtype: DType) -> Work:
         """Return the work of staging so many channels of every tile, so many times."""

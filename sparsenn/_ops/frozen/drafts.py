@@ -13,8 +13,8 @@ from ..._storage.operands import DType, require_shape
 from ..._storage.sparse import Array, Shape
 from ..conv import gathering
 from ..conv.geometry import Convolution, Options
-from ..conv.method import Method, Reader, route_of
-from ..conv.routes import as_csr, dense
+from ..conv.method import Method, Reader, dense, route_of
+from ..conv.routes import as_csr
 from ..drivers.routes import finished
 from ..products.routes import may_lead
 from ..products.views import Fill, Matrix, View, c_steps

@@ -17,14 +17,15 @@ from ..._storage.listed import Listed
 from ..._storage.operands import Described, DType, compute_type, float_type, require_shape
 from ..._storage.result import Result
 from ..._storage.sparse import Array, Shape, on_copied_pattern
-from ..conv.routes import matrix_routes
+from ..conv.matrices import cheapest_dense_route, matrix_routes
 from ..drivers.routes import densifying_work, finished, scaled
 from ..products import listed
 from ..products.bias import bias_route
 from ..products.corrupt import checking_weight
 from ..products.entries import renumbered, used_columns
-from ..products.routes import no_bias, product_routes
+from ..products.routes import empty_sum_routes, entry_routes, no_bias
 from ..products.sampled import Sample, sampled_routes, sparse_gradient
+from ..products.unpacked import blas_route, suits_blas
 from ..products.views import Fill, Matrix, Product, memory_order
 
 Gradient = Callable[[Sequence[Any]], Any]  # from the call's operands
@@ -42,31 +43,49 @@ def output_shape(x: Described, weight: Described, bias: Described | None = None)
     return (*x.shape[:-1], weight.shape[0])
 
 
+def _product_routes(request: Request, product: Product, *, may_use_blas: bool, is_b_a_weight: bool) -> list[Route]:
+    """Return every route that fills a dense result in C order. The sparse ones never make a sparse operand dense."""
+    if 0 in product.sizes:
+        return empty_sum_routes(product.held_bytes)
+    routes = list(entry_routes(request, product))
+    if is_b_a_weight:
+        routes = checking_weight(request, routes, product.a.form, product.b.form, product.a.rows)
+    routes += matrix_routes(request, product, is_b_a_weight=is_b_a_weight)
+    if may_use_blas and suits_blas(product):
+        routes.append(blas_route(product))
+    return routes
+
+
 def forward(request: Request, x: Form, weight: Form, bias: Form | None, may_use_blas: bool = True) -> Choice:
     result = request.result(output_shape(x, weight, bias), float_type(x, weight, bias), [x, weight, bias])
-    dtype, zero = result.compute, no_bias(result.compute)
-    bias_steps, is_bias_ready = (0, int(bias is not None and bias.size > 1)), bias is None or bias.is_ready(dtype)
+    dtype = result.compute
     product = Product(
-        Matrix.of(x, dtype), Matrix.of(weight, dtype).T, (weight.shape[0], 1), bias_steps, result.buffered_nbytes
+        a=Matrix.of(x, dtype),
+        b=Matrix.of(weight, dtype).T,
+        out_steps=(weight.shape[0], 1),
+        bias_steps=(0, int(bias is not None and bias.size > 1)),
+        held_bytes=result.buffered_nbytes,
     )
 
-    def filling(step: Fill) -> Run:
-        shape, is_direct = result.shape, result.is_direct
+    def returning_result(fill: Fill) -> Run:
+        shape = result.shape
+        is_direct = result.is_direct
+        absent = no_bias(dtype)
+        needs_conversion = bias is not None and not bias.is_ready(dtype)
 
         def run(out: Array | None, *operands: Any) -> Any:
             y = out if is_direct and out is not None else np.empty(shape, dtype)
-            step(y, operands, zero if bias is None else operands[2] if is_bias_ready else to_dense(operands[2], dtype))
+            biases = absent if bias is None else operands[bias.position]
+            fill(y, operands, to_dense(biases, dtype) if needs_conversion else biases)
             return y if is_direct else result.from_buffer(y, out)
 
         return run
 
     def from_entries(y: Listed, operands: Sequence[Any], out: Array | None) -> Any:
-        return listed.as_result(y, result, out, None if bias is None else to_dense(operands[2], dtype))
+        return listed.as_result(y, result, out, None if bias is None else to_dense(operands[bias.position], dtype))
 
-    routes = product_routes(request, product, may_use_blas)
-    if bias is None or bias.size == weight.shape[0]:
-        routes += matrix_routes(request, product)
-    routes = [finished(route, filling) for route in checking_weight(request, routes, x, weight, product.a.rows)]
+    fills = _product_routes(request, product, may_use_blas=may_use_blas, is_b_a_weight=True)
+    routes = [finished(route, returning_result) for route in fills]
     stays_sparse = bias is None and (x.is_sparse or weight.is_sparse)
     if stays_sparse if result.is_sparse else x.is_sparse and weight.is_sparse:
         route = listed.product_route(product.a, product.b, result, from_entries)
@@ -79,30 +98,31 @@ def _full_gradient(
     a: Matrix,
     b: Matrix,
     result: Result,
-    held_bytes: float,
+    *,
     may_use_blas: bool,
-    flips: bool,
-    is_dx: bool = False,
+    held_bytes: float = 0,
+    is_b_a_weight: bool = False,
+    is_transposed: bool = False,
 ) -> Choice:
-    """`a @ b`. If it `flips`, that is the transpose of the gradient."""
-    product, zero = Product(a, b, (b.columns, 1), (0, 0), held_bytes + result.buffered_nbytes), no_bias(result.compute)
+    """Plan the dense gradient `a @ b`, or if it `is_transposed`, `(a @ b).T`."""
+    product = Product(a, b, out_steps=(b.columns, 1), held_bytes=held_bytes + result.buffered_nbytes)
+    absent = no_bias(result.compute)
 
-    def filling(step: Fill) -> Gradient:
+    def returning_gradient(fill: Fill) -> Gradient:
         def run(operands: Sequence[Any]) -> Any:
-            step(buffer := result.buffer(None), operands, zero)
+            buffer = result.buffer(None)
+            fill(buffer, operands, absent)
             gradient = result.from_buffer(buffer, None)
-            return gradient.T if flips else gradient
+            return gradient.T if is_transposed else gradient
 
         return run
 
     def from_entries(entries: Listed, operands: Sequence[Any]) -> Any:
         gradient = listed.as_result(entries, result, None)
-        return gradient.T if flips else gradient
+        return gradient.T if is_transposed else gradient
 
-    routes = product_routes(request, product, may_use_blas)
-    if is_dx:
-        routes = checking_weight(request, routes, a.form, b.form, a.rows)
-    routes = [finished(route, filling) for route in routes]
+    fills = _product_routes(request, product, may_use_blas=may_use_blas, is_b_a_weight=is_b_a_weight)
+    routes = [finished(route, returning_gradient) for route in fills]
     if a.form.is_sparse and b.form.is_sparse:
         routes.append(listed.product_route(a, b, result, from_entries, held_bytes))
     return request.choose(result.shape, *routes)
@@ -111,26 +131,33 @@ def _full_gradient(
 def _gradient_on_pattern(
     request: Request, left: Matrix, right: Matrix, of: Form, result: Result, held_bytes: float
 ) -> Choice:
+    """Plan `left @ right.T` at the entries of a sparse operand only."""
+
     def filling(sample: Sample) -> Gradient:
         def run(operands: Sequence[Any]) -> Any:
             stored = operands[of.position]
-            sample(gradient := on_copied_pattern(stored.csr, np.empty(stored.entries, left.view.dtype)), operands)
+            gradient = on_copied_pattern(stored.csr, np.empty(stored.entries, left.view.dtype))
+            sample(gradient, operands)
             return result.from_csr(gradient, None)
 
         return run
 
-    return request.choose(of.shape, *[finished(each, filling) for each in sampled_routes(left, right, of, held_bytes)])
+    routes = sampled_routes(left, right, of, held_bytes, multiply=cheapest_dense_route)
+    return request.choose(of.shape, *[finished(route, filling) for route in routes])
 
 
 def _gradient_by_columns(request: Request, dy: Matrix, x: Matrix, dtype: DType, held_bytes: float) -> Choice:
-    """Each column that `x` stores sums the rows of `dy` that its entries name."""
-    compute, outputs, entries = compute_type(dtype), dy.columns, x.form.entries
+    """Plan `dweight` as `(columns, values)`. Each column that `x` stores sums the rows of `dy` that it names."""
+    compute = compute_type(dtype)
+    outputs = dy.columns
+    entries = x.form.entries
     layout = kernels.Layout(outputs, 1, 0, 0, outputs, 1, outputs, outputs)
 
     def prepare(seconds: float) -> Gradient:
         def run(operands: Sequence[Any]) -> tuple[Array, Array]:
             columns, narrowed = used_columns(x.csr(operands))
-            values, upstream = np.empty((len(columns), outputs), compute), to_dense(operands[dy.form.position], compute)
+            values = np.empty((len(columns), outputs), compute)
+            upstream = to_dense(operands[dy.form.position], compute)
             if values.size:
                 arguments = transposed(narrowed), (upstream, no_bias(compute), values), layout
                 run_kernel(kernels.product_by_rows, arguments, len(columns), seconds)
@@ -168,27 +195,30 @@ def backward(request: Request, dy: Form, x: Form, weight: Form, may_use_blas: bo
     dtype = float_type(dy, x, weight)
     upstream, inputs, weights = (Matrix.of(form, compute_type(dtype)) for form in (dy, x, weight))
 
-    dx, dweight, held = None, None, 0.0
+    dx = None
+    held = 0.0  # the bytes of `dx`, while `dweight` is computed
     if need_dx and dx_on_pattern:
-        dx, held = (
-            _gradient_on_pattern(request, upstream, weights.T, x, sparse_gradient(x, dtype, dy, x, weight), 0),
-            csr_bytes(x.rows, x.entries, dtype),
-        )
+        result = sparse_gradient(x, dtype, dy, x, weight)
+        dx = _gradient_on_pattern(request, upstream, weights.T, x, result, held_bytes=0)
+        held = csr_bytes(x.rows, x.entries, dtype)
     elif need_dx:
-        dx, held = (
-            _full_gradient(request, upstream, weights, Result.of(x.shape, dtype), 0, may_use_blas, False, is_dx=True),
-            x.size * dtype.itemsize,
-        )
+        result = Result.of(x.shape, dtype)
+        dx = _full_gradient(request, upstream, weights, result, may_use_blas=may_use_blas, is_b_a_weight=True)
+        held = x.size * dtype.itemsize
+
+    dweight = None
     if need_dweight and weight.is_sparse:
-        dweight = _gradient_on_pattern(
-            request, upstream.T, inputs.T, weight, sparse_gradient(weight, dtype, dy, x, weight), held
-        )
+        result = sparse_gradient(weight, dtype, dy, x, weight)
+        dweight = _gradient_on_pattern(request, upstream.T, inputs.T, weight, result, held_bytes=held)
     elif need_dweight and dweight_columns:
-        dweight = _gradient_by_columns(request, upstream, inputs, dtype, held)
+        dweight = _gradient_by_columns(request, upstream, inputs, dtype, held_bytes=held)
     elif need_dweight:
-        flips = memory_order(weight) == (1, 0)
-        a, b = (inputs.T, upstream) if flips else (upstream.T, inputs)
-        dweight = _full_gradient(request, a, b, Result.of((a.rows, b.columns), dtype), held, may_use_blas, flips)
-    return request.gradients(
-        dx, dweight, request.choose(weight.shape[:1], bias_route(dy, dy.shape, dy.ndim - 1, dtype))
-    )
+        is_fortran = memory_order(weight) == (1, 0)
+        a, b = (inputs.T, upstream) if is_fortran else (upstream.T, inputs)
+        result = Result.of((a.rows, b.columns), dtype)
+        dweight = _full_gradient(
+            request, a, b, result, may_use_blas=may_use_blas, held_bytes=held, is_transposed=is_fortran
+        )
+
+    dbias = request.choose(weight.shape[:1], bias_route(dy, dy.shape, dy.ndim - 1, dtype))
+    return request.gradients(dx, dweight, dbias)

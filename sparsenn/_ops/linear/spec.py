@@ -26,14 +26,17 @@ def _trials(spec: OpSpec, dice: Dice) -> Iterator[Trial]:
 
 def _inference_trial(spec: OpSpec, dice: Dice) -> Trial:
     """A sample or a few, after a ReLU. These have kernels of their own, which the other trials seldom reach."""
-    rows, inputs, outputs = dice.pick(1, 1, 2, 4, 12), dice.size(100, 2000), dice.size(100, 2000)
+    rows = dice.pick(1, 1, 2, 4, 12)
+    inputs = dice.size(100, 2000)
+    outputs = dice.size(100, 2000)
     x = random_csr(rows, inputs, dice.pick(0.05, 0.2, 0.5, 0.7), FLOAT32).toarray()
     return spec.forward, {"x": x, "weight": normal((inputs, outputs), FLOAT32).T}
 
 
 def _layer_trials(spec: OpSpec, dice: Dice, most_products: float) -> Iterator[Trial]:
     scale = (most_products / 5e8) ** 0.5
-    rows, inputs = dice.size(8, 2000 * scale) if dice.chance(0.85) else 1, dice.size(64, 8000 * scale)
+    rows = dice.size(8, 2000 * scale) if dice.chance(0.85) else 1
+    inputs = dice.size(64, 8000 * scale)
     outputs = max(min(dice.size(10, 2000), int(most_products / rows / inputs), int(4e6 / inputs)), 1)
     kinds = dice.pick(
         ("csr", "full"), ("csr", "full"), ("zeros", "full"), ("zeros", "full"), ("full", "csr"), ("csr", "csr")
@@ -45,7 +48,8 @@ def _layer_trials(spec: OpSpec, dice: Dice, most_products: float) -> Iterator[Tr
         x = random_csr(*shape, dice.density(math.prod(shape) * (4 if kinds == ("csr", "csr") else 1)), FLOAT32)
         return x if storage == "csr" else x.toarray()
 
-    x, weight = make((rows, inputs), kinds[0]), make((outputs, inputs), kinds[1])
+    x = make((rows, inputs), kinds[0])
+    weight = make((outputs, inputs), kinds[1])
     arguments = {"x": x, "weight": np.asfortranarray(weight) if kinds[1] == "full" and dice.chance(0.5) else weight}
     yield spec.forward, arguments
     # One product at a time, so that each time belongs to one route.

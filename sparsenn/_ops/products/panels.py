@@ -1,10 +1,7 @@
 """The shapes of panels, and the work of multiplying by them. Every dense-storage product is priced here."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
-
-import numpy as np
 
 from sparsenn_kernels.lang.target import vector_bytes
 from sparsenn_kernels.products.panels import WORD, panel_loops
@@ -163,13 +160,3 @@ def parts_for(jobs: int, most: int, terms: int, products: float, result_bytes: i
     for_accuracy = min(terms // _LONGEST_SUM, _MOST_PARTS, _PARTS_BYTES // result_bytes)
     parts = max(min(max(for_threads, for_accuracy), most), 1)
     return max(parts - parts % 2, 1)  # even, for two threads
-
-
-def in_parts(parts: int, out: Array, fill: Callable[[Array], None], make: Callable[..., Array] = np.empty) -> None:
-    """`fill` writes the parts' results one after another, and their sum goes to the contiguous `out`."""
-    if parts == 1:
-        fill(out)
-        return
-    fill(results := make((parts, out.size), out.dtype))
-    with np.errstate(all="ignore"):
-        np.add.reduce(results, axis=0, out=out.reshape(-1))

@@ -1,6 +1,7 @@
 """The routes of `left @ right.T` at the entries of a sparse operand's pattern: that operand's gradient."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,6 @@ from ..._storage.result import Result
 from ..._storage.sparse import Array, refold
 from ..drivers.routes import finished, scaled
 from . import listed
-from .blocked import blocked_route
 from .entries import is_worth_picking, picked_rows, sample_lists, used_columns
 from .panels import ceil_divide
 from .routes import no_bias
@@ -31,8 +31,10 @@ _LISTS = Model("sampled/lists", overhead=2e-5, entries=6e-9, products=9e-10)
 _BLOCK_CELLS = 1 << 22  # of the full product, held at a time
 
 
-def _dense_route(left: Matrix, right: Matrix, pattern: Form, held_bytes: float) -> Route:
-    """Computes the full product a band of rows at a time."""
+def _dense_route(
+    left: Matrix, right: Matrix, pattern: Form, held_bytes: float, multiply: Callable[[Product], Route]
+) -> Route:
+    """Computes the full product a band of rows at a time, by the route that `multiply` gives."""
     dtype, rows, columns = left.view.dtype, left.rows, right.rows
     band = min(max(_BLOCK_CELLS // columns, 1), rows)
 
@@ -40,7 +42,7 @@ def _dense_route(left: Matrix, right: Matrix, pattern: Form, held_bytes: float) 
         """Its operands are a band of `left`, and `right`, both ready to read."""
         views = [View(side.form._replace(position=at), dtype, (), None) for at, side in enumerate((left, right))]
         product = Product(left._replace(view=views[0], rows=count), right._replace(view=views[1]).T, (columns, 1))
-        return blocked_route(product, False)
+        return multiply(product)
 
     whole = band_route(band)
 
@@ -114,7 +116,9 @@ def _lists_route(left: Matrix, right: Matrix, pattern: Form, held_bytes: float) 
     return Route("sparse", _LISTS, work, nbytes, prepare, pattern)
 
 
-def sampled_routes(left: Matrix, right: Matrix, pattern: Form, held_bytes: float) -> list[Route]:
+def sampled_routes(
+    left: Matrix, right: Matrix, pattern: Form, held_bytes: float, multiply: Callable[[Product], Route]
+) -> list[Route]:
     """They take the pattern in any layout."""
     held_bytes += csr_bytes(pattern.rows, pattern.entries, left.view.dtype)
     if 0 in (left.rows, left.columns, right.rows):
@@ -130,7 +134,7 @@ def sampled_routes(left: Matrix, right: Matrix, pattern: Form, held_bytes: float
 
     routes = [
         finished(route(left, right, pattern, held_bytes + refolded_bytes), in_rows)
-        for route in (_dense_route, _lists_route if has_csr else _dots_route)
+        for route in (partial(_dense_route, multiply=multiply), _lists_route if has_csr else _dots_route)
     ]
     return [*routes, listed.sampled_route(left, right, pattern, held_bytes)] if has_csr else routes
 

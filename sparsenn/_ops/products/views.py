@@ -116,6 +116,10 @@ class Matrix(NamedTuple):
     def form(self) -> Form:
         return self.view.form
 
+    @property
+    def steps(self) -> tuple[int, int]:
+        return self.row_step, self.column_step
+
     def strided(self, operands: Sequence[Any]) -> Strided:
         return Strided(self.view.read(operands), self.row_step, self.column_step)
 

@@ -42,6 +42,14 @@ def test_linear(value, store, rng):
     assert np.isnan(y).sum() == 256
 
 
+@pytest.mark.parametrize("shape", [(64, 1000, 300), (600, 256, 256), (600, 1000, 256)])
+def test_every_way_of_packing_checks_the_last_weight(shape, rng):
+    rows, inputs, outputs = shape
+    x = random_array(rng, (rows, inputs), 0.25, np.float32)
+    x[:, -1] = 0
+    check(lambda weight, path: sparsenn.linear(x, weight[::-1, ::-1].copy(), path=path), (outputs, inputs), np.inf)
+
+
 def test_the_gradient_of_linear(rng):
     dy, x = mostly_zeros(rng, (256, 512)), np.ones((256, 512), np.float32)
     check(lambda w, path: sparsenn.linear_backward(dy, x, w, need_dweight=False, path=path)[0], (512, 512), np.nan)

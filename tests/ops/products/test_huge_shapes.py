@@ -156,6 +156,7 @@ def test_a_small_dx_of_very_many_outputs():
 
 
 @pytest.mark.parametrize("is_backward", [False, True])
+@pytest.mark.slow
 def test_the_limit_counts_the_tap_tables(is_backward):
     """A dilated kernel of one channel has a row of the table for each tap. What else it needs depends on the CPU."""
     x, weight, dy = np.ones((1, 100_000), np.float32), np.ones((1, 1, 50_000), np.float32), np.ones((1, 2), np.float32)

@@ -20,8 +20,8 @@ KERNELS = {  # any one of these shows that a method ran
     "engine/live_inputs": {"gather_by_lists"},
     "engine/spread": {"gather_by_panels"},
     "conv_backward/outer_products": {"weigh_by_panels"},
-    "product/tiles": {"multiply_matrices", "weigh_by_panels"},
-    "product/skipping": {"multiply_matrices", "gather_by_panels", "weigh_by_panels"},
+    "product/tiles": {"weigh_by_panels"},
+    "product/skipping": {"gather_by_panels", "weigh_by_panels"},
     "product/few_row_sums": {"few_rows_by_sums"},
     "product/few_row_skips": {"few_rows_by_sums"},
     "product/few_row_dots": {"few_rows_by_dots"},
@@ -126,6 +126,7 @@ def test_each_method_of_convolution(data, axes, stores, density, dtype, rng):
 
 
 @pytest.mark.parametrize("sizes", [(1100, 70, 900), (2, 3000, 600), (40, 9000, 30), (700, 600, 1), (5, 300, 5)])
+@pytest.mark.slow
 def test_every_linear_kernel_over_several_jobs(sizes, rng, tiny_pieces):
     rows, inputs, outputs = sizes
     shapes, methods = {"x": (rows, inputs), "weight": (outputs, inputs), "bias": (outputs,)}, set()
@@ -143,7 +144,7 @@ def test_every_linear_kernel_over_several_jobs(sizes, rng, tiny_pieces):
         for name in KERNELS
         if not name.startswith(("conv", "engine/spread")) and (rows <= 32 or "few_row" not in name)
     }
-    assert methods >= everything
+    assert methods >= everything - (set() if inputs == 9000 else {"product/tiles"})  # which is for deep products
 
 
 @pytest.mark.parametrize("density", [0.1, 0.6])
@@ -209,6 +210,7 @@ def test_a_large_product_may_be_left_to_blas(bias, rng):
         (2, (1,), (4, 3, 2), {"padding": 5, "dilation": 9, "stride": 3}),
     ],
 )
+@pytest.mark.slow
 def test_every_convolution_kernel_over_several_tiles(batch, spatial, weight, options, channels_last, rng, tiny_pieces):
     channels, record = weight[1] * options.get("groups", 1), RECORDS[f"conv{len(spatial)}d"]
     shapes = {
