@@ -44,7 +44,7 @@ def rng():
 def tiny_pieces(monkeypatch):
     """Makes small inputs cross many block and thread boundaries, and stream their results as large ones do."""
     sparsenn.set_num_threads(3)
-    for name in ("_HANDOFF_SECONDS", "_GOOD_PIECE_SECONDS", "_SEAT_SECONDS", "_SMALLEST_CHUNK_SECONDS"):
+    for name in ("_TASK_THREAD_SECONDS", "_GOOD_PIECE_SECONDS", "_KERNEL_THREAD_SECONDS", "_SMALLEST_CHUNK_SECONDS"):
         monkeypatch.setattr(threads, name, 1e-10)
     monkeypatch.setattr(sparse_pool, "_PAIRS_PER_PART", 5)
     monkeypatch.setattr("sparsenn._ops.pool.bands._MOST_UNBROKEN_PAIRS", 2000)

@@ -35,7 +35,7 @@ def parameters_of(op: Callable[..., Any]) -> frozenset[str]:
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
-    """The results of a call, whether the op returns one or several."""
+    """Return a call's results as a tuple, whether the op returns one or several."""
     return results if isinstance(results, tuple) else (results,)
 
 
@@ -44,7 +44,7 @@ def fresh_seed() -> int:
 
 
 def refuse_backward_keywords(spec: OpSpec, keywords: Iterable[str]) -> None:
-    """Given to the forward op."""
+    """Raise a helpful TypeError if the forward op was given a keyword that only its backward op takes."""
     for name in keywords:
         if name not in parameters_of(spec.forward) and name in parameters_of(spec.backward):
             raise TypeError(
@@ -54,13 +54,13 @@ def refuse_backward_keywords(spec: OpSpec, keywords: Iterable[str]) -> None:
 
 
 def with_spare_state(spec: OpSpec, arguments: Arguments) -> Arguments:
-    """With copies of the arrays that a call would update, for one that only repeats another."""
+    """Return the arguments with copies of the arrays that the op updates, for a call that only repeats another."""
     given = {name: arguments.get(name) for name in spec.updated}
     return arguments | {name: x.copy() for name, x in given.items() if isinstance(x, np.ndarray)}
 
 
 def bind(caller: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that were given. A forward op that takes a seed gets one, so that calls can repeat."""
+    """Return the given arguments by name. A forward op that takes a seed gets one, so that calls can repeat."""
     if type(op) is not FunctionType or OPS.get(op.__name__) is not op:
         raise TypeError(f"{caller}: op must be one of sparsenn's ops, such as sparsenn.relu, got {op!r}")
     parameters = parameters_of(op)
@@ -80,16 +80,19 @@ def bind(caller: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 @cache
 def _carried_over(spec: OpSpec) -> frozenset[str]:
+    """Return the names of the forward op's arguments that the backward op takes too."""
     return parameters_of(spec.backward) - {"out", "out_format"}
 
 
 def keeping(spec: OpSpec, arguments: Arguments) -> tuple[Any, Arguments]:
-    """Runs the forward op. Returns its results, and what the backward op takes besides `dy`."""
-    extra, carried = spec.extra, _carried_over(spec)
+    """Run the forward op. Return its results, and what the backward op takes besides `dy`."""
+    extra = spec.extra
+    carried = _carried_over(spec)
     if extra is not None and extra.is_kept:
         is_asked = flag(f"{spec.name}: {extra.flag}", arguments.get(extra.flag, False))
         output, second = spec.forward(**arguments | {extra.flag: True})
-        results, kept = (output, second) if is_asked else output, {extra.name: second}
+        results = (output, second) if is_asked else output
+        kept = {extra.name: second}
     else:
         output = results = spec.forward(**arguments)
         kept = {}

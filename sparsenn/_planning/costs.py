@@ -33,13 +33,13 @@ class Model:
         _rough[name] = rough
 
     def named(self, name: str) -> "Model":
-        """For another route that does the same kinds of work, at the same rates."""
+        """Return a model for another route that does the same kinds of work, at the same rates."""
         twin = copy.copy(self)
         twin.name = name
         return twin
 
     def owned(self, work: Work) -> OwnedWork:
-        """A kind that is not this model's own must be a shared step."""
+        """Key each kind of work by the model that prices it: this one, or else the shared one."""
         own = _rough[self._owner]
         return {(self._owner if kind in own else SHARED, kind): amount for kind, amount in work.items()}
 
@@ -80,6 +80,7 @@ _in_use: dict[str, Costs] = {}
 
 
 def _merged(under: Rates, over: Rates) -> Rates:
+    """Return the rates of `under`, with those that `over` has in their place."""
     return {model: under.get(model, {}) | over.get(model, {}) for model in under | over}
 
 
@@ -88,13 +89,13 @@ def rough_rates() -> Rates:
 
 
 def shipped_rates() -> Rates:
-    """Those fitted on the CPU whose vectors are most like this one's."""
+    """Return the rates that were fitted on the CPU whose vectors are most like this one's."""
     paths = sorted(SHIPPED.glob("*.json"), key=lambda path: abs(int(path.stem) - target.vector_bytes()))
     return read_profile(paths[0], ())[1] if paths else {}
 
 
 def _load() -> tuple[Costs, str]:
-    """The costs to use, and a complaint if there is a profile that can't be."""
+    """Return the costs to use, and a complaint if there is a profile that can't be."""
     defaults = Costs(shipped_rates(), "the shipped defaults")
     try:
         path = profile_path()
@@ -126,19 +127,21 @@ def rates_in_use() -> Rates:
 
 
 def use(rates: Rates, source: str) -> None:
+    """Price with these rates from now on. `source` tells `sparsenn info` where they came from."""
     _in_use["costs"] = Costs(_merged(shipped_rates(), rates), source)
     settings.changed()
 
 
 def forget() -> None:
-    """The next plan reads the profile again."""
+    """Drop the rates in use, so that the next plan reads the profile again."""
     _in_use.clear()
     settings.changed()
 
 
 def price(work: OwnedWork) -> float:
-    """In seconds. An unknown kind of work is a KeyError, which any test of the route then meets."""
-    fitted, seconds = costs_in_use().rates, 0.0
+    """Return the estimated seconds. An unknown kind of work is a KeyError, which any test of the route then meets."""
+    fitted = costs_in_use().rates
+    seconds = 0.0
     for (model, kind), amount in work.items():
         rough = _rough[model][kind]
         seconds += amount * (fitted[model].get(kind, rough) if model in fitted else rough)
@@ -146,12 +149,12 @@ def price(work: OwnedWork) -> float:
 
 
 def shareable_seconds(work: OwnedWork) -> float:
-    """One thread's time for all but the call's overhead, which no other thread can help with."""
+    """Return one thread's time for all but the call's overhead, which no other thread can help with."""
     return FITTED_THREADS * price({key: amount for key, amount in work.items() if key[1] != "overhead"})
 
 
 def price_steps(work: Work) -> float:
-    """Of shared steps alone."""
+    """Return the estimated seconds of work that is all of the shared kinds, such as copies."""
     return price({(SHARED, kind): amount for kind, amount in work.items()})
 
 

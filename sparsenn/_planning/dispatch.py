@@ -67,21 +67,37 @@ def check_path(path: object) -> None:
 
 
 def check_forced(path: object, choice: Choice) -> None:
-    """Of a whole call's choice, since a backward op's products may each lack the route that the other has."""
+    """Raise if no part of a call has the forced route. Any one of a backward op's products may lack it."""
     if isinstance(path, ForcedRoute) and path.model not in (*choice.methods, *[model for model, _ in choice.work]):
         raise ValueError(f"this call has no route {path.model!r}; it has {', '.join(sorted(choice.methods))}")
 
 
 def _allowed(path: str | ForcedRoute, routes: Sequence[Route]) -> Sequence[Route]:
-    """An op with only one path runs it for every `path`, and a product chooses freely if it lacks a forced route."""
+    """Return the routes that `path` asks for, or all if there are none: an op with one path runs it for any `path`."""
     wanted = [route for route in routes if path in (route.path, (route.model.name,))]
     return wanted or routes
 
 
-def _explain(routes: Sequence[Route], seconds: Sequence[float]) -> str:
+class _Priced(NamedTuple):
+    route: Route
+    work: OwnedWork
+    seconds: float  # infinite if it is over the memory limit
+
+
+def _priced(route: Route, memory_limit: int) -> _Priced:
+    work = route.model.owned(route.work)
+    return _Priced(route, work, price(work) if route.nbytes <= memory_limit else math.inf)
+
+
+def _has_known_density(lead: Form | float | None) -> bool:
+    return lead.is_counted if isinstance(lead, Form) else lead is not None
+
+
+def _explain(priced: Sequence[_Priced]) -> str:
+    """Return the best estimate of each path, in words."""
     by_path: dict[str, float] = {}
-    for route, estimate in zip(routes, seconds, strict=True):
-        by_path[route.path] = min(estimate, by_path.get(route.path, math.inf))
+    for each in priced:
+        by_path[each.route.path] = min(each.seconds, by_path.get(each.route.path, math.inf))
     return "estimated work: " + ", ".join(
         f"{path} {1e3 * estimate:.3g} ms" if estimate < math.inf else f"{path} over the memory limit"
         for path, estimate in by_path.items()
@@ -89,7 +105,7 @@ def _explain(routes: Sequence[Route], seconds: Sequence[float]) -> str:
 
 
 def contest(ours: Choice, rival: str, seconds: float, toll_seconds: float) -> Choice:
-    """Adds another library's route, of `seconds`. The caller runs that one, and pays the toll to run ours."""
+    """Return our choice if it clearly beats another library's `seconds`, toll included, and else the `rival`'s path."""
     if ours.seconds + toll_seconds < _CLEAR_WIN * seconds:
         return ours
     estimates = f"{ours.path} {1e3 * (ours.seconds + toll_seconds):.3g} ms, {rival} {1e3 * seconds:.3g} ms"
@@ -113,41 +129,48 @@ class Request(NamedTuple):
     leads: Sequence[Form] = ()  # the operands whose density is reported if no route follows one
 
     def result(self, shape: Shape, dtype: DType, inputs: Sequence[Form | None], sparse: bool = False) -> Result:
-        """The first result. The first sparse one of `inputs` decides its class."""
+        """Describe the op's first result. The first sparse one of `inputs` decides its class."""
         return Result.of(shape, dtype, inputs, sparse, self.out, self.out_format)
 
     def choose(self, shape: Shape, *routes: Route, advice: str = "") -> Choice:
-        """Picks among the routes that `path` allows. `shape`, the result's, and `advice` go in a MemoryError."""
-        allowed, limit = _allowed(self.path, routes), get_memory_limit()
-        works = [route.model.owned(route.work) for route in allowed]
-        seconds = [
-            price(work) if route.nbytes <= limit else math.inf for route, work in zip(allowed, works, strict=True)
-        ]
-        fitting = [number for number, estimate in enumerate(seconds) if estimate < math.inf]
+        """Return the cheapest route that `path` allows and that fits the memory limit.
+
+        If none fits, the MemoryError names the result's `shape` and gives the `advice`.
+        """
+        limit = get_memory_limit()
+        priced = [_priced(route, limit) for route in _allowed(self.path, routes)]
+        fitting = [each for each in priced if each.seconds < math.inf]
         if not fitting:
-            raise _refusal(allowed, routes, shape, advice)
-        fitting.sort(key=lambda number: (allowed[number].is_last_resort, seconds[number] * allowed[number].handicap))
-        best, estimate = allowed[fitting[0]], seconds[fitting[0]]
+            raise _refusal([each.route for each in priced], routes, shape, advice)
+        fitting.sort(key=lambda each: (each.route.is_last_resort, each.seconds * each.route.handicap))
+        best = fitting[0]
 
         # The density that decided is that of the best sparse route, even if it lost.
-        leads = [allowed[number].lead for number in fitting] + [route.lead for route in routes] + [*self.leads]
-        known = [lead for lead in leads if lead is not None and (not isinstance(lead, Form) or lead.is_counted)]
+        leads = [each.route.lead for each in fitting] + [route.lead for route in routes] + [*self.leads]
+        lead = next(filter(_has_known_density, leads), None)
         if self.path in ("dense", "sparse"):
             reason = f"path={self.path!r} was asked for"
+        elif lead is not None or best.route.path == "sparse":
+            reason = _explain(priced)
         else:
-            reason = _explain(allowed, seconds) if known or best.path == "sparse" else _NOT_WORTH_LOOKING
-        methods = {allowed[number].model.name: seconds[number] for number in reversed(fitting)}
-        lead = known[0] if known else None
-        work = works[fitting[0]]
-        return Choice(best.path, lead, reason, estimate, work, methods, lambda: best.prepare(shareable_seconds(work)))
+            reason = _NOT_WORTH_LOOKING
+        return Choice(
+            path=best.route.path,
+            lead=lead,
+            reason=reason,
+            seconds=best.seconds,
+            work=best.work,
+            methods={each.route.model.name: each.seconds for each in reversed(fitting)},  # the cheapest of each name
+            prepare=lambda: best.route.prepare(shareable_seconds(best.work)),
+        )
 
     def produce(self, result: Result, *routes: Route, advice: str = "") -> Choice:
-        """`choose`, for routes that each return `result`. They are never prepared for an empty one."""
+        """Choose among routes that each return `result`. If that is empty, none of them is prepared or run."""
         choice = self.choose(result.shape, *routes, advice=advice)
         return choice if result.size else choice._replace(prepare=lambda: result.empty)
 
     def gradients(self, dx: Choice | None, dweight: Choice | None, dbias: Choice) -> Choice:
-        """A layer's backward op, whose results each chose for itself, and are prepared as functions of the operands.
+        """Combine the choices for a layer's three gradients, each of which runs as a function of the operands.
 
         The call counts as sparse if either product is.
         """
@@ -162,14 +185,20 @@ class Request(NamedTuple):
             return dbias._replace(path=path, reason="no product is needed", prepare=prepare)
         deciding = max(products, key=lambda choice: (choice.path == "sparse", choice.lead is not None))
         reason = "; ".join(dict.fromkeys(choice.reason for choice in products))
-        seconds, work = (
-            sum(choice.seconds for choice in (*products, dbias)),
-            add_work(dbias.work, *[choice.work for choice in products]),
-        )
+        seconds = sum(choice.seconds for choice in (*products, dbias))
+        work = add_work(dbias.work, *[choice.work for choice in products])
         # Forcing a route leaves a product that has none such as it was.
         names = dict.fromkeys(name for choice in products for name in choice.methods)
         methods = {
             name: sum([choice.methods.get(name, choice.seconds) for choice in products], dbias.seconds)
             for name in names
         }
-        return Choice(deciding.path, deciding.lead, reason, seconds, work, methods, prepare)
+        return Choice(
+            path=deciding.path,
+            lead=deciding.lead,
+            reason=reason,
+            seconds=seconds,
+            work=work,
+            methods=methods,
+            prepare=prepare,
+        )

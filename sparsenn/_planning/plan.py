@@ -25,29 +25,40 @@ from .trace import Decision, is_tracing, record, untraced
 
 MOST_PLANS = 2048
 # Sampling an operand must be able to save this long, and this share of the call.
-_WORTH_SAMPLING_SECONDS, _WORTH_SAMPLING_SHARE = 6e-6, 1 / 8
+_WORTH_SAMPLING_SECONDS = 6e-6
+_WORTH_SAMPLING_SHARE = 1 / 8
 _LARGE_CELLS = 1 << 16
 _ARRAY = np.ndarray
 _describer = Describer()
 
 
 class Plan(NamedTuple):
-    """Either it can `run`, or it must `measure` the values first, which leads to one that can."""
+    """What the cache holds. Either it can `run`, or it must `measure` the values first, which keys one that can."""
 
-    run: Run | None
-    measure: Callable[..., Hashable] | None
-    choice: Choice | None
-    sampled: tuple[int, ...] = ()  # the operands whose nonzeros it estimates
+    run: Run | None = None
+    choice: Choice | None = None
+    measure: Callable[..., Hashable] | None = None
+    sampled: tuple[int, ...] = ()  # the operands whose nonzeros `measure` estimates
+
+
+class _Call(NamedTuple):
+    """The arguments of a call that has to be planned."""
+
+    operands: Sequence[Any]
+    options: tuple[Any, ...]
+    path: Any
+    out: Any
+    out_format: Any
 
 
 class _Cache:
-    """Each step is one operation on a dict. So it needs no lock, which a fork could leave held."""
+    """The plans. Each access is one operation on a dict, so it needs no lock, which a fork could leave held."""
 
     def __init__(self) -> None:
         self.plans: dict[Hashable, Plan] = {}
 
     def start_afresh(self) -> None:
-        """A thread that is drafting under the old settings still adds to the old dict."""
+        """Replace the dict. A thread that is drafting under the old settings still adds to the old one."""
         self.plans = {}
 
 
@@ -56,7 +67,7 @@ settings.listeners.append(cache.start_afresh)
 
 
 def _traced_density(lead: Form | float | None, operands: Sequence[Any]) -> float | None:
-    """The operand's own, since a plan's is rounded."""
+    """Return the density of the operand that decided. It is measured again, since the plan's is rounded."""
     if not isinstance(lead, Form):
         return lead
     x = operands[lead.position]
@@ -80,7 +91,10 @@ class Planner:
         is_eager: bool = False,
         in_place: bool = False,
     ) -> None:
-        self._op, self._draft, self._is_eager, self._in_place = op, draft, is_eager, in_place
+        self._op = op
+        self._draft = draft
+        self._is_eager = is_eager
+        self._in_place = in_place
         self._names = [name.removesuffix("?") for name in operands]
         self._is_optional = [name.endswith("?") for name in operands]
         self._sampled = [self._names.index(name) for name in sampled]
@@ -88,51 +102,68 @@ class Planner:
     def run(
         self, operands: tuple[Any, ...], options: tuple[Any, ...], path: Any, out: Any, out_format: Any, *values: Any
     ) -> Any:
-        """`options` are unchecked, and part of the key. `values`, such as a seed, go straight to the plan's run."""
+        """Run a call by its cached plan, which is drafted first if there is none.
+
+        `options` are unchecked, and part of the key. `values`, such as a seed, go straight to the plan's run.
+        """
         described: Hashable = _describer.describe(operands, out, options)
         if described is None:
             if out is not None and type(out) is not _ARRAY:
-                operands = self._described_in_python(operands, None, ())[0]  # a Dask array decides before `out` can
-                results = self.run(operands, options, path, plain_out(out), out_format, *values)
-                if type(path) is Quote:
-                    return results
-                return (out, *results[1:]) if isinstance(results, tuple) else out
+                return self._run_into_array_like(operands, options, path, out, out_format, values)
             operands, described = self._described_in_python(operands, out, options)
-
-        if is_quote := type(path) is Quote:
+        is_quote = type(path) is Quote
+        if is_quote:
             path = path.path
+
+        key = (self, path, out_format, described)
         try:
-            run, measure, choice, sampled = cache.plans[whole_key := (self, path, out_format, described)]
-        except (KeyError, TypeError):
-            run = measure = None
-        if run is None:
-            if measure is None:
-                run, measure, choice, sampled = self._plan(whole_key, operands, options, path, out, out_format)
-            if measure is not None:
-                findings = measure(*operands, *values)
-                run, _, choice, _ = _cached((whole_key, findings)) or self._plan(
-                    (whole_key, findings), operands, options, path, out, out_format, sampled, findings
+            plan = cache.plans[key]
+        except (KeyError, TypeError):  # TypeError: the key is unhashable
+            plan = self._plan(key, _Call(operands, options, path, out, out_format))
+        if plan.measure is not None:
+            findings = plan.measure(*operands, *values)
+            measured = _cached((key, findings))
+            if measured is None:
+                measured = self._plan(
+                    (key, findings), _Call(operands, options, path, out, out_format), plan.sampled, findings
                 )
+            plan = measured
         if out is not None:
             check_out(out, operands, self._in_place)
         if is_quote:
-            return choice
+            return plan.choice
+
+        run = plan.run
         assert run is not None
-        density = _traced_density(choice.lead, operands) if is_tracing() and choice is not None else None
+        decision = self._decision(plan.choice, operands) if is_tracing() else None  # before `run` overwrites an operand
         try:
             results = run(out, *operands, *values)
         except NeedsDensePath as refusal:
             with untraced():
                 results = self.run(operands, options, "dense", out, out_format, *values)
-            choice = choice and choice._replace(path="dense", reason=str(refusal))
-        if is_tracing() and choice is not None:
-            record(Decision(self._op, choice.path, density, choice.reason), choice)
+            decision = decision and decision._replace(path="dense", reason=str(refusal))
+        if decision is not None:
+            record(decision, plan.choice)
         return results
+
+    def _decision(self, choice: Choice | None, operands: Sequence[Any]) -> Decision:
+        assert choice is not None
+        return Decision(self._op, choice.path, _traced_density(choice.lead, operands), choice.reason)
+
+    def _run_into_array_like(
+        self, operands: Sequence[Any], options: tuple[Any, ...], path: Any, out: Any, out_format: Any, values: Any
+    ) -> Any:
+        """Run a call whose `out` is no plain array, such as a subclass, on a plain view of it."""
+        checked, _ = self._described_in_python(operands, None, ())  # a Dask operand's error comes before `out`'s
+        results = self.run(checked, options, path, plain_out(out), out_format, *values)
+        if type(path) is Quote:
+            return results
+        return (out, *results[1:]) if isinstance(results, tuple) else out
 
     def _described_in_python(
         self, operands: Sequence[Any], out: Any, options: tuple[Any, ...]
     ) -> tuple[tuple[Any, ...], Any]:
-        """The operands as they come through the gate, and a key for them. Plain arrays are checked on a miss."""
+        """Return the validated operands, and a key for them. Plain arrays are validated only on a cache miss."""
         checked = list(operands)
         parts: list[Any] = [out is not None and (out.shape, out.dtype)]
         for at, x in enumerate(operands):
@@ -149,36 +180,32 @@ class Planner:
             return None
         return Form.of(x if type(x) is Sparse else operand(self._names[at], x), at)
 
-    def _plan(
-        self,
-        key: Hashable,
-        operands: Sequence[Any],
-        options: tuple[Any, ...],
-        path: Any,
-        out: Any,
-        out_format: Any,
-        sampled: tuple[int, ...] = (),
-        findings: Any = None,
-    ) -> Plan:
+    def _plan(self, key: Hashable, call: _Call, sampled: tuple[int, ...] = (), findings: Any = None) -> Plan:
+        """Draft a plan and cache it. `findings` are the `sampled` operands' nonzeros, or what a survey returned."""
         plans = cache.plans
-        check_path(path)
-        forms = [self._form(at, x) for at, x in enumerate(operands)]
-        request = Request(path, None if out is None else Form.of(out), out_format, None if sampled else findings)
+        check_path(call.path)
+        forms = [self._form(at, x) for at, x in enumerate(call.operands)]
+        request = Request(
+            path=call.path,
+            out=None if call.out is None else Form.of(call.out),
+            out_format=call.out_format,
+            findings=None if sampled else findings,
+        )
 
         def draft(entries: dict[int, int]) -> Choice:
             counted = [x.with_entries(entries[x.position]) if x and x.position in entries else x for x in forms]
             leads = [x for x in counted if x and x.position in entries]
-            return self._draft(request._replace(leads=leads), *counted, *options)
+            return self._draft(request._replace(leads=leads), *counted, *call.options)
 
         if findings is not None:
             plan = _ready(draft(dict(zip(sampled, findings, strict=True)) if sampled else {}))
         else:
             candidates = [x for x in forms if x and x.position in self._sampled and not x.is_sparse]
-            is_eager = self._is_eager and _are_worth_sampling_at_once(candidates, operands)
+            is_eager = self._is_eager and _are_worth_sampling_at_once(candidates, call.operands)
             positions = [x.position for x in candidates]
             plan = _sampling(positions) if is_eager else _first_plan(draft, positions)
         if plan.choice is not None:
-            check_forced(path, plan.choice)
+            check_forced(call.path, plan.choice)
         _keep(plans, key, plan)
         return plan
 
@@ -200,24 +227,29 @@ def _keep(plans: dict[Hashable, Plan], key: Hashable, plan: Plan) -> None:
 
 
 def _ready(choice: Choice) -> Plan:
-    return Plan(choice.prepare(), None, choice)
+    return Plan(run=choice.prepare(), choice=choice)
 
 
 def _sampling(positions: Sequence[int]) -> Plan:
+    """Return a plan that first estimates the nonzeros of the operands at these positions."""
+
     def measure(*operands: Any) -> Hashable:
         return tuple([coarse(estimate_nonzeros(operands[at])) for at in positions])
 
-    return Plan(None, measure, None, tuple(positions))
+    return Plan(measure=measure, sampled=tuple(positions))
 
 
 def _are_worth_sampling_at_once(candidates: Sequence[Form], operands: Sequence[Any]) -> bool:
-    """Beside so much data a quick sample costs nothing, and it saves the drafts that would ask whether to take it."""
+    """Return whether the operands are so large that sampling them costs less than drafting to see if it pays."""
     is_large = sum([x.size for x in candidates]) >= _LARGE_CELLS
     return is_large and all(is_quick_to_sample(operands[x.position]) for x in candidates)
 
 
 def _first_plan(draft: Callable[[dict[int, int]], Choice], candidates: Sequence[int]) -> Plan:
-    """Drafts for full operands, and again for each of `candidates` all zeros, to see whether its zeros could matter."""
+    """Return the plan for full operands, or one that samples those `candidates` whose zeros could matter.
+
+    To tell, each is drafted again as all zeros.
+    """
     try:
         full = draft({})
     except MemoryError:
@@ -225,7 +257,7 @@ def _first_plan(draft: Callable[[dict[int, int]], Choice], candidates: Sequence[
             raise
         return _sampling(candidates)  # with fewer entries it may fit, and if not, the error states the true size
     if full.survey is not None:
-        return Plan(None, full.survey, None)
+        return Plan(measure=full.survey)
     worth_it = full.seconds - max(_WORTH_SAMPLING_SECONDS, full.seconds * _WORTH_SAMPLING_SHARE)
     positions = [at for at in candidates if worth_it > 0 and draft({at: 0}).seconds < worth_it]
     return _sampling(positions) if positions else _ready(full)

@@ -27,7 +27,7 @@ def profile_path() -> Path:
 
 
 def this_machine() -> dict[str, Any]:
-    """What a profile must match. Not the host name: containers get a new one at every start."""
+    """Return what a profile must match. The host name is left out: containers get a new one at every start."""
     return {
         "architecture": platform.machine(),
         "cpu": target.cpu()[1],
@@ -41,13 +41,13 @@ def _is_rate(value: object) -> bool:
 
 
 def _from_version_1(rates: Rates, shared_kinds: Collection[str]) -> Rates:
-    """It priced a shared step once for each route that takes it. The median of those becomes the shared rate."""
+    """Upgrade rates that priced a shared step once for each route. The median of those becomes the shared rate."""
     measured = {kind: [kinds[kind] for kinds in rates.values() if kind in kinds] for kind in shared_kinds}
     return rates | {SHARED: {kind: statistics.median(values) for kind, values in measured.items() if values}}
 
 
 def read_profile(path: Path, shared_kinds: Collection[str]) -> tuple[Any, Rates]:
-    """The machine and the rates. Raises ValueError, saying what is wrong."""
+    """Return a profile's machine and rates, or raise a ValueError that says what is wrong."""
     profile = json.loads(path.read_bytes())  # from bytes, it detects UTF-16 and byte-order marks
     if not isinstance(profile, dict) or type(version := profile.get("version")) is not int:
         raise ValueError("it has no version number")
@@ -63,7 +63,7 @@ def read_profile(path: Path, shared_kinds: Collection[str]) -> tuple[Any, Rates]
 
 
 def write_profile(path: Path, rates: Rates, threads: int) -> None:
-    """Readers see the old file or the new one, never part of either."""
+    """Write a profile atomically: readers see the old file or the new one, never part of either."""
     profile = {"version": FORMAT_VERSION, "machine": this_machine(), "threads": threads, "rates": rates}
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:

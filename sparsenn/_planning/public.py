@@ -15,12 +15,13 @@ graph_builders: list[Callable[[Callable[..., Any], tuple[Any, ...], dict[str, An
 
 
 def name_error(name: str, error: Exception) -> None:
+    """Put the op's name before an error's message, unless it is there already."""
     if error.args and isinstance(error.args[0], str) and not error.args[0].startswith(name):
         error.args = (f"{name}: {error.args[0]}", *error.args[1:])
 
 
 def op(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
-    """Puts the op's name in its error messages, and sends calls with Dask arrays to the Dask adapter."""
+    """Register a public op, put its name in its error messages, and send calls with Dask arrays to the Dask adapter."""
     name = function.__name__
 
     @functools.wraps(function)

@@ -75,13 +75,14 @@ SPECS: dict[str, OpSpec] = {}  # by the forward op's name
 
 
 def declare(**fields: Any) -> OpSpec:
+    """Register an op's record, and return it."""
     spec = OpSpec(**fields)
     SPECS[spec.name] = spec
     return spec
 
 
 def spec_of(op: Op) -> OpSpec:
-    """Of a forward or a backward op."""
+    """Return the record of a forward or a backward op."""
     return SPECS.get(op.__name__) or next(spec for spec in SPECS.values() if spec.backward is op)
 
 

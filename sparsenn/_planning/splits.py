@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 
 class Cells(NamedTuple):
-    """Anywhere: all the arrays have one shape, and a result depends only on the cells at its own position."""
+    """Cut anywhere: all the arrays have one shape, and a result depends only on the cells at its own position."""
 
     offset: str | None = None  # if it depends on that position too, the option that says where a block starts
 
 
 class Rows(NamedTuple):
-    """Between rows. A row lies along the last axis, unless one of these options says otherwise."""
+    """Cut between rows. A row lies along the last axis, unless one of these options says otherwise."""
 
     axis: str | None = None  # the option that holds the row's axis
     trailing_shape: str | None = None  # the option that holds the shape of the row's axes, which come last
@@ -21,30 +21,30 @@ class Rows(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """Between the samples of a tensor, which may be flattened. With nothing shared, between channels too."""
+    """Cut between the samples of a tensor, which may be flattened. With nothing shared, between channels too."""
 
     axes: int  # spatial
     shared: tuple[str, ...] = ()
 
 
 class Channels(NamedTuple):
-    """Between samples, once each channel's statistics over the whole batch are known."""
+    """Cut between samples, once each channel's statistics over the whole batch are known."""
 
     shared: tuple[str, ...]
 
 
 class Heads(NamedTuple):
-    """Between attention's batches and heads."""
+    """Cut between attention's batches and heads."""
 
 
 class Losses(NamedTuple):
-    """Between the samples of `x` and `target`, whose losses are then reduced."""
+    """Cut between the samples of `x` and `target`, whose losses are then reduced."""
 
     shared: tuple[str, ...] = ()
 
 
 class Whole(NamedTuple):
-    """Nowhere."""
+    """Don't cut. An array in several blocks is an error, which gives this advice."""
 
     advice: str
 

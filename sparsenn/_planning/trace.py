@@ -25,6 +25,7 @@ is_tracing = _holders.get
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    """Call `listener` for each decision that this thread or task makes within the block."""
     holder = {threading.get_ident(): listener}
     token = _holders.set((*_holders.get(), holder))
     try:
@@ -51,7 +52,7 @@ def trace() -> Iterator[list[Decision]]:
 
 @contextmanager
 def untraced() -> Iterator[None]:
-    """Keeps timing loops out of the caller's trace, which would slow them and flood it."""
+    """Keep timing loops out of the caller's trace, which would slow them and flood it."""
     token = _holders.set(())
     try:
         yield
@@ -60,6 +61,7 @@ def untraced() -> Iterator[None]:
 
 
 def record(decision: Decision, choice: Any = None) -> None:
+    """Hand a decision to this thread's listeners."""
     for holder in _holders.get():
         if (listener := holder.get(threading.get_ident())) is not None:
             listener(decision, choice)

@@ -8,12 +8,14 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-_CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_CACHES, _USUAL_CACHE_BYTES = Path("/sys/devices/system/cpu/cpu0/cache"), 32 << 20
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_USUAL_CACHE_BYTES = 32 << 20
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's control groups (version 2, or version 1 under `controller`) and all above them."""
+    """Yield this process's control groups (version 2, or version 1 under `controller`) and all above them."""
     own = ["/"]
     with suppress(OSError):
         for line in _OWN_CGROUPS.read_text().splitlines():
@@ -27,7 +29,7 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
 
 
 def _read_numbers(*files: Path) -> list[int]:
-    """The files' positive integers, or nothing if any is missing or unlimited ("max" or -1)."""
+    """Return the files' positive integers, or nothing if any is missing or unlimited ("max" or -1)."""
     with suppress(OSError, ValueError):
         values = [int(word) for file in files for word in file.read_text().split()]
         return values if all(value > 0 for value in values) else []

@@ -54,5 +54,6 @@ def out_of_memory(subject: str, nbytes: float, advice: str) -> MemoryError:
 
 
 def require_memory(subject: str, nbytes: float) -> None:
+    """Raise a MemoryError about `subject` if it needs more than the limit."""
     if nbytes > get_memory_limit():
         raise out_of_memory(subject, nbytes, "work on smaller batches")

@@ -1,4 +1,4 @@
-"""Tells what was worked out from the settings (threads, the memory limit, the costs) that one has changed."""
+"""Lets caches know when a setting changes: the thread count, the memory limit or the costs."""
 
 from collections.abc import Callable
 

@@ -29,8 +29,9 @@ _borrowed = _Borrowed()
 
 
 def borrow(team: Team | None) -> Team | None:
-    """Makes this thread's kernels run on `team`, or again on our helpers. Returns the team that it had before."""
-    before, _borrowed.team = _borrowed.team, team
+    """Run this thread's kernels on `team`, or with None on our helpers. Return the team that it had before."""
+    before = _borrowed.team
+    _borrowed.team = team
     return before
 
 
@@ -40,7 +41,7 @@ def borrowed() -> Team | None:
 
 @cache
 def _setting(name: str) -> int:
-    """An environment variable's count, or 0."""
+    """Return the thread count in an environment variable, or 0."""
     setting = os.environ.get(name, "").split(",")[0].strip()  # OpenMP allows a list, outermost first
     if setting.isdecimal() and int(setting) > 0:
         return int(setting)

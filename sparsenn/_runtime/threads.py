@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,8 +24,8 @@ __all__ = ["Team", "borrow", "borrowed"]
 
 Returned = TypeVar("Returned")
 
-_HANDOFF_SECONDS = 80e-6  # a thread is worth this much work in Python tasks, which pass the GIL around
-_SEAT_SECONDS = 12e-6  # and this much in one kernel
+_TASK_THREAD_SECONDS = 80e-6  # a thread is worth this much work in Python tasks, which pass the GIL around
+_KERNEL_THREAD_SECONDS = 12e-6  # and this much in one kernel
 _SMALLEST_CHUNK_SECONDS = 4e-6
 LONGEST_LAUNCH_SECONDS = 0.1  # Python sees Ctrl-C only between launches, and between pieces
 _GOOD_PIECE_SECONDS = 200e-6  # pieces of this size balance the load, and their overhead doesn't show
@@ -34,9 +34,12 @@ _PIECES_PER_THREAD = 4
 
 
 class _Job:
+    """A Python task for each of `count` indices, which threads claim one at a time."""
+
     def __init__(self, task: Callable[[int], Any], count: int) -> None:
         self.task: Callable[[int], Any] | None = task
-        self._unclaimed, self._claiming = iter(range(count)), threading.Lock()
+        self._unclaimed = iter(range(count))
+        self._claiming = threading.Lock()
         self.float_mode = float_mode.current()
         self.results: dict[int, Any] = {}
         self.error: BaseException | None = None
@@ -62,17 +65,24 @@ class _ThreadState(threading.local):
     recorder: Callable[..., None] | None = None
 
 
+class _Ticket(NamedTuple):
+    job: _Job
+    lock: threading.Lock  # a helper holds it while it works on the job
+
+
 class _Helpers:
-    """A ticket is a Python job with the lock that a helper holds while on it, or None: watch the board."""
+    """The pool of threads. Each waits for a ticket to a Python job, or for None, which sends it to watch the board."""
 
     def __init__(self) -> None:
-        self.tickets: SimpleQueue[tuple[_Job, threading.Lock] | None] = SimpleQueue()
+        self.tickets: SimpleQueue[_Ticket | None] = SimpleQueue()
         self.board = board.new_board()
-        self.cells, self.address = self.board.data, self.board.ctypes.data
+        self.cells = self.board.data
+        self.address = self.board.ctypes.data
         self.count = 0
         self.hiring = threading.Lock()
 
     def hire(self, wanted: int) -> int:
+        """Start threads until there are so many helpers. Return how many of those there are."""
         if self.count < wanted:
             watch = board.watch.callable()  # here, so that a helper never compiles
             with self.hiring, suppress(RuntimeError):  # no new threads at exit, or beyond the system's limit
@@ -82,7 +92,7 @@ class _Helpers:
         return min(self.count, wanted)
 
     def summon(self, wanted: int) -> int:
-        """Wakes helpers to watch the board. A miscount only costs a thread for one call."""
+        """Wake helpers to watch the board, and return how many. A miscount only costs a thread for one call."""
         if self.cells[board.WATCHING] < wanted:
             wanted = self.hire(wanted)
             for _ in range(wanted - self.cells[board.WATCHING] - self.tickets.qsize()):
@@ -90,16 +100,17 @@ class _Helpers:
         return wanted
 
     def _serve(self, watch: Callable[..., int]) -> None:
-        seat = 1
+        """Be a helper: take a ticket, do its job if it has one, and then watch the board until it is idle."""
+        thread_number = 1
         while True:
             ticket = self.tickets.get()
-            if ticket is not None and ticket[1].acquire(blocking=False):  # else the caller has finished without us
-                float_mode.write(ticket[0].float_mode)
-                ticket[0].work()
-                ticket[1].release()
+            if ticket is not None and ticket.lock.acquire(blocking=False):  # else the caller has finished without us
+                float_mode.write(ticket.job.float_mode)
+                ticket.job.work()
+                ticket.lock.release()
             recalls = self.cells[board.RECALLS]
             if self.tickets.empty():
-                seat = watch(self.address, recalls, seat)
+                thread_number = watch(self.address, recalls, thread_number)
 
 
 def _forget_helpers() -> None:
@@ -107,15 +118,17 @@ def _forget_helpers() -> None:
     _helpers = _Helpers()
 
 
-_state, _helpers = _ThreadState(), _Helpers()
+_state = _ThreadState()
+_helpers = _Helpers()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_helpers)
 
 
 @contextmanager
 def serially() -> Iterator[None]:
-    """Keeps this thread's calls on this thread, for callers that already run one task per core."""
-    before, _state.is_serial = _state.is_serial, True
+    """Keep this thread's calls on this thread, for callers that already run one task per core."""
+    before = _state.is_serial
+    _state.is_serial = True
     try:
         yield
     finally:
@@ -124,8 +137,9 @@ def serially() -> Iterator[None]:
 
 @contextmanager
 def recording(recorder: Callable[..., None] | None) -> Iterator[None]:
-    """Hands this thread's launches to `recorder` instead of running them. With None, they run again."""
-    before, _state.recorder = _state.recorder, recorder
+    """Hand this thread's launches to `recorder` instead of running them. With None, they run again."""
+    before = _state.recorder
+    _state.recorder = recorder
     try:
         yield
     finally:
@@ -133,14 +147,16 @@ def recording(recorder: Callable[..., None] | None) -> Iterator[None]:
 
 
 def _task_threads(seconds: float) -> int:
-    """How many threads are worth using for work that would take one thread about this long."""
-    if seconds < 2 * _HANDOFF_SECONDS or _state.job or _state.is_serial:
+    """Return how many threads are worth using for Python tasks that would take one thread about this long."""
+    if seconds < 2 * _TASK_THREAD_SECONDS or _state.job or _state.is_serial:
         return 1
-    return min(get_num_threads(), int(seconds / _HANDOFF_SECONDS))
+    return min(get_num_threads(), int(seconds / _TASK_THREAD_SECONDS))
 
 
 def pieces_for(seconds: float) -> int:
-    threads, for_interrupts = _task_threads(seconds), int(seconds / _LONGEST_PIECE_SECONDS) + 1
+    """Return how many tasks to cut this much work into: to balance the threads, and to let Ctrl-C through."""
+    threads = _task_threads(seconds)
+    for_interrupts = int(seconds / _LONGEST_PIECE_SECONDS) + 1
     if threads == 1:
         return for_interrupts
     each = min(max(int(seconds / threads / _GOOD_PIECE_SECONDS), 1), _PIECES_PER_THREAD)
@@ -153,7 +169,7 @@ def _stop_if_abandoned() -> None:
 
 
 def run_tasks(task: Callable[[int], Returned], count: int, seconds: float) -> list[Returned]:
-    """`[task(i) for i in range(count)]`, which would take one thread about `seconds`.
+    """Return `[task(i) for i in range(count)]`, which would take one thread about `seconds`.
 
     Called from within a task it runs in order, and stops early if the outer job fails or is interrupted.
     """
@@ -167,25 +183,28 @@ def run_tasks(task: Callable[[int], Returned], count: int, seconds: float) -> li
             results.append(task(index))
         return results
 
-    job, tickets = _Job(task, count), [threading.Lock() for _ in range(helpers)]
+    job = _Job(task, count)
+    tickets = [_Ticket(job, threading.Lock()) for _ in range(helpers)]
     try:
         for ticket in tickets:
-            _helpers.tickets.put((job, ticket))
+            _helpers.tickets.put(ticket)
         _helpers.cells[board.RECALLS] += 1
         job.work()
         for ticket in tickets:
-            ticket.acquire()
+            ticket.lock.acquire()
         if job.error is not None:
             raise job.error
         return [job.results[index] for index in range(count)]
     finally:
         # This stops the helpers if Ctrl-C came during the wait. It also lets go of the call's arrays,
         # since an idle helper still refers to its last job.
-        job.task, job.results, job.error = None, {}, InterruptedError()
+        job.task = None
+        job.results = {}
+        job.error = InterruptedError()
 
 
 def for_ranges(task: Callable[[int, int], Returned], count: int, seconds: float, longest: int = 0) -> list[Returned]:
-    """Calls `task(start, stop)` on consecutive ranges that cover `count` items, at most `longest` at once."""
+    """Call `task(start, stop)` on consecutive ranges that cover `count` items, at most `longest` at once."""
     pieces = min(max(pieces_for(seconds), -(-count // longest) if longest else 1), count)
     if pieces == 1:
         return [task(0, count)]
@@ -193,12 +212,14 @@ def for_ranges(task: Callable[[int, int], Returned], count: int, seconds: float,
 
 
 def kernel_threads(seconds: float) -> int:
-    if seconds < 2 * _SEAT_SECONDS or _state.job or _state.is_serial:
+    """Return how many threads are worth using for a kernel that would take one thread about this long."""
+    if seconds < 2 * _KERNEL_THREAD_SECONDS or _state.job or _state.is_serial:
         return 1
-    return min(get_num_threads(), int(seconds / _SEAT_SECONDS), board.MOST_THREADS)
+    return min(get_num_threads(), int(seconds / _KERNEL_THREAD_SECONDS), board.MOST_THREADS)
 
 
 def per_thread(size: int, dtype: Any, threads: int) -> PerThread:
+    """Allocate a workspace of `size` elements for each thread."""
     size = -(-size // CACHE_LINE) * CACHE_LINE
     return PerThread(np.empty(threads * size + CACHE_LINE, dtype), size)
 
@@ -213,50 +234,61 @@ class Launch:
     __slots__ = ("_count", "_seconds", "kernel")
 
     def __init__(self, kernel: RangeKernel, count: int, seconds: float) -> None:
-        self.kernel, self._count, self._seconds = kernel, count, seconds
+        self.kernel = kernel
+        self._count = count
+        self._seconds = seconds
 
     def __call__(self, arguments: tuple[Any, ...], threads: int = 0, indptr: Any = None) -> None:
-        kernel, count, seconds = self.kernel, self._count, self._seconds
-        if seconds < 2 * _SEAT_SECONDS or count == 0:
-            if _state.recorder is not None:
-                _state.recorder(kernel, arguments, (0, count, 1, 1), seconds)
+        kernel = self.kernel
+        count = self._count
+        seconds = self._seconds
+        recorder = _state.recorder
+        if seconds < 2 * _KERNEL_THREAD_SECONDS or count == 0:  # too short to share
+            if recorder is not None:
+                recorder(kernel, arguments, (0, count, 1, 1), seconds)
             elif kernel.enter(arguments, 0, count) is NotImplemented:
                 kernel.enter_new(arguments, 0, count)
             return
+
         threads = min(threads or kernel_threads(seconds), count)
-        smallest = int(count * _SMALLEST_CHUNK_SECONDS / seconds) + 1
-        step = max(int(count * threads * LONGEST_LAUNCH_SECONDS / seconds), threads)
-        for first, last in [(0, count)] if step >= count else pairwise(_cuts(count, step, indptr)):
+        smallest_chunk = int(count * _SMALLEST_CHUNK_SECONDS / seconds) + 1
+        longest_range = max(int(count * threads * LONGEST_LAUNCH_SECONDS / seconds), threads)
+        ranges = [(0, count)] if longest_range >= count else pairwise(_cuts(count, longest_range, indptr))
+        for first, last in ranges:
             _stop_if_abandoned()
-            if _state.recorder is not None:
-                _state.recorder(
-                    kernel, arguments, (first, last, threads, smallest), seconds * (last - first) / count / threads
-                )
+            if recorder is not None:
+                wall_seconds = seconds * (last - first) / count / threads
+                recorder(kernel, arguments, (first, last, threads, smallest_chunk), wall_seconds)
                 continue
-            work = (first, last, *sharing(threads, smallest))
-            if kernel.enter(arguments, *work) is NotImplemented:
+            work = (first, last, *sharing(threads, smallest_chunk))
+            if kernel.enter(arguments, *work) is NotImplemented:  # it isn't compiled for these types yet
                 kernel.enter_new(arguments, *work)
 
 
 def _cuts(count: int, step: int, indptr: Any) -> Iterator[int]:
-    """At most `step` items apart, and at most as many entries as so many have on average, plus one row's."""
+    """Yield the edges of ranges of at most `step` items.
+
+    Given an `indptr`, a range also has at most as many entries as so many rows have on average, plus one row's.
+    """
     first = 0
     while first < count:
         yield first
         size = step
         if indptr is not None:
             rows = len(indptr) - 1
-            row, share = first % rows, int(indptr[-1] - indptr[0]) * step // rows
+            row = first % rows
+            share = int(indptr[-1] - indptr[0]) * step // rows
             size = min(int(indptr.searchsorted(indptr[row] + share, "right")), rows) - row
         first += min(size, step)
     yield count
 
 
 def sharing(threads: int, smallest: int) -> tuple[int, ...]:
-    """The fields of `board.Sharing`, or none to work alone."""
+    """Return the fields of `board.Sharing` for a borrowed team or for our helpers, or nothing to work alone."""
     if threads == 1:
         return ()
-    pool, team = _helpers, borrowed()
+    pool = _helpers
+    team = borrowed()
     if team is not None and team.parallel and team.thread_number and threads <= team.size:
         return pool.address, threads, smallest, team.parallel, team.thread_number, board.join.address
     return pool.address, 1 + pool.summon(threads - 1), smallest, 0, 0, 0
@@ -265,5 +297,5 @@ def sharing(threads: int, smallest: int) -> tuple[int, ...]:
 def run_kernel(
     kernel: RangeKernel, arguments: tuple[Any, ...], count: int, seconds: float, threads: int = 0, indptr: Any = None
 ) -> None:
-    """A `Launch` for work whose size only the call knows."""
+    """Run a `Launch` once, for work whose size only the call knows."""
     Launch(kernel, count, seconds)(arguments, threads, indptr)

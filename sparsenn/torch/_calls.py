@@ -39,13 +39,13 @@ class Call(NamedTuple):
         typed = [tensor for name, tensor in zip(self.names, tensors, strict=True) if name in operands]
         return result_type(typed, self.spec.keeps_integers)
 
-    def returns_extra(self, for_backward: bool) -> bool:
+    def returns_extra(self, *, for_backward: bool) -> bool:
         extra = self.spec.extra
         return extra is not None and ((for_backward and extra.is_kept) or is_extra_asked(self.op, self.options))
 
 
 class Like(NamedTuple):
-    """What is remembered of an input, whether or not its values are."""
+    """An input's shape and storage, which its gradient needs even if its values weren't saved."""
 
     shape: tuple[int, ...]
     storage: Storage
@@ -58,7 +58,7 @@ def defaults_of(function: Op) -> dict[str, Any]:
 
 @cache
 def _operands(spec: OpSpec) -> frozenset[str]:
-    """The arguments that decide the result's type. One whose gradient is off by default is a mask."""
+    """Return the arguments that decide the result's type. One whose gradient is off by default is a mask."""
     defaults = defaults_of(spec.backward)
     return frozenset(gradient.of for gradient in spec.gradients if not gradient.switch or defaults[gradient.switch])
 
@@ -77,10 +77,12 @@ def inverse(order: Order) -> Order:
 
 
 def _restored(array: Any, order: Order | None) -> Any:
+    """Undo the transposition by `order`."""
     return array if order is None else array.transpose(inverse(order))
 
 
 def run_op(function: Any, arguments: dict[str, Any]) -> Any:
+    """Call an op on PyTorch's threads."""
     previous = borrow(team())
     try:
         return function(**arguments)
@@ -89,22 +91,26 @@ def run_op(function: Any, arguments: dict[str, Any]) -> Any:
 
 
 def _to_argument(name: str, tensor: Tensor, spec: OpSpec) -> Any:
-    """In a graph, a seed or another number may arrive as a tensor."""
+    """Return a tensor as an array, or as a number: in a graph, a seed or a scale may arrive as a tensor."""
     return to_array(tensor) if name in spec.arrays or tensor.dim() else tensor.item()
 
 
 def forward_arguments(call: Call, tensors: Sequence[Tensor]) -> dict[str, Any]:
-    spec, order = call.spec, call.order
+    """Return the forward op's arguments by name, with arrays in place of tensors."""
+    spec = call.spec
+    order = call.order
     arguments = call.options | {name: _to_argument(name, t, spec) for name, t in zip(call.names, tensors, strict=True)}
     if order is not None:
         arguments[call.names[0]] = arguments[call.names[0]].transpose(order)
     return arguments
 
 
-def forward(call: Call, tensors: Sequence[Tensor], for_backward: bool) -> list[Tensor]:
-    """The output, and then the op's extra result if the caller or the backward op wants it."""
-    spec, order, arguments = call.spec, call.order, forward_arguments(call, tensors)
-    if spec.extra and call.returns_extra(for_backward):
+def forward(call: Call, tensors: Sequence[Tensor], *, for_backward: bool) -> list[Tensor]:
+    """Run the forward op. Return its output, and its extra result if the caller or the backward op wants that."""
+    spec = call.spec
+    order = call.order
+    arguments = forward_arguments(call, tensors)
+    if spec.extra and call.returns_extra(for_backward=for_backward):
         arguments[spec.extra.flag] = True
     results = run_op(spec.forward, arguments)
     y, *extras = results if isinstance(results, tuple) else (results,)
@@ -139,9 +145,10 @@ def _recipe(spec: OpSpec, names: tuple[str, ...], wanted: tuple[bool, ...]) -> R
 def to_save(
     call: Call, tensors: Sequence[Tensor], outputs: Sequence[Tensor], wanted: Sequence[bool]
 ) -> dict[str, Tensor]:
-    """By the backward op's names, the tensors that it reads. A sparse one's pattern may shape its gradient."""
+    """Return the tensors that the backward op reads, by its names. A sparse one's pattern may shape its gradient."""
     spec = call.spec
-    accepted, reads = defaults_of(spec.backward), _recipe(spec, call.names, tuple(wanted)).reads
+    accepted = defaults_of(spec.backward)
+    reads = _recipe(spec, call.names, tuple(wanted)).reads
     inputs = zip(call.names, tensors, strict=True)
     saved = {name: t for name, t in inputs if name in accepted and (name in reads or t.layout is not torch.strided)}
     if spec.output_as:
@@ -154,8 +161,12 @@ def to_save(
 def backward_arguments(
     call: Call, dy: Tensor, saved: Mapping[str, Tensor], likes: Sequence[Like], wanted: Sequence[bool]
 ) -> dict[str, Any]:
-    spec, names, order = call.spec, call.names, call.order
-    accepted, recipe = defaults_of(spec.backward), _recipe(spec, names, tuple(wanted))
+    """Return the backward op's arguments by name. An input that wasn't saved is a stand-in with no memory."""
+    spec = call.spec
+    names = call.names
+    order = call.order
+    accepted = defaults_of(spec.backward)
+    recipe = _recipe(spec, names, tuple(wanted))
     arguments = {name: value for name, value in call.options.items() if name in accepted}
     arguments.update(recipe.switches, **call.backward_options or {})
     for name, like in zip(names, likes, strict=True):
@@ -173,8 +184,10 @@ def backward_arguments(
 def backward(
     call: Call, dy: Tensor, saved: Mapping[str, Tensor], likes: Sequence[Like], wanted: Sequence[bool]
 ) -> list[Tensor]:
-    """The gradients of the `wanted` tensors."""
-    spec, order, recipe = call.spec, call.order, _recipe(call.spec, call.names, tuple(wanted))
+    """Run the backward op, and return the gradients of the `wanted` tensors."""
+    spec = call.spec
+    order = call.order
+    recipe = _recipe(call.spec, call.names, tuple(wanted))
     results = run_op(spec.backward, backward_arguments(call, dy, saved, likes, wanted))
     arrays = list(results) if isinstance(results, tuple) else [results]
     if wanted[0]:
@@ -184,6 +197,6 @@ def backward(
 
 
 def _to_gradient(array: Any, like: Like) -> Tensor:
-    """Only a bias can have been broadcast."""
+    """Return a gradient as a tensor like its input. A bias that was broadcast gets the sum."""
     gradient = to_tensor(array, like.storage)
     return gradient if gradient.shape == like.shape else gradient.sum_to_size(like.shape)

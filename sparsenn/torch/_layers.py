@@ -53,6 +53,7 @@ def dropout(
 
 
 def _along(op: str, input: Tensor, dim: int | None, stacklevel: int, dtype: torch.dtype | None, path: Path) -> Tensor:
+    """Run one of the softmaxes along `dim`."""
     if dim is None:
         dim = 0 if input.dim() in (0, 1, 3) else 1
         warnings.warn(f"{op}: with no dim, PyTorch's old rule picks dim={dim}; pass it", stacklevel=stacklevel)
@@ -74,7 +75,7 @@ def softmax(
 
 def sparse_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, path: Path = "auto") -> Tensor:
     """As `sparsenn.sparse_softmax` and `torch.sparse.softmax`: over the stored entries only, on their pattern."""
-    return _along("sparse_softmax", input, dim, 3, dtype, path)
+    return _along("sparse_softmax", input, dim, stacklevel=3, dtype=dtype, path=path)
 
 
 def log_softmax(
@@ -145,7 +146,9 @@ def cross_entropy(
 ) -> Tensor:
     """As `sparsenn.cross_entropy`. `size_average` and `reduce` are PyTorch's older spelling of `reduction`."""
     if size_average is not None or reduce is not None:
-        reduction = "none" if reduce not in (None, True) else "mean" if size_average in (None, True) else "sum"
+        reduction = "mean" if size_average in (None, True) else "sum"
+        if reduce not in (None, True):
+            reduction = "none"
     options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing, "path": path}
     tensors = given({"x": input, "target": target}, weight=weight)
     result: Tensor = apply("cross_entropy", tensors, options, heeds_autocast=True)

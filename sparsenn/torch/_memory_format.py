@@ -12,6 +12,7 @@ _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 
 
 def is_preserved(op: str, memory_format: Any) -> bool:
+    """Check a `memory_format` argument, and return whether it is `torch.preserve_format`."""
     if memory_format is not torch.contiguous_format and memory_format is not torch.preserve_format:
         raise ValueError(
             f"{op}: memory_format must be torch.contiguous_format or torch.preserve_format, got {memory_format!r}"
@@ -24,10 +25,11 @@ def _is_dense(tensor: Any) -> bool:
 
 
 def memory_order(tensor: Any) -> Order | None:
-    """The axes from the outermost in memory to the innermost, or None if they stand so already."""
+    """Return the axes from the outermost in memory to the innermost, or None if that is their order already."""
     if not _is_dense(tensor) or tensor.is_contiguous():
         return None
-    strides, order = tensor.stride(), list(range(tensor.dim()))
+    strides = tensor.stride()
+    order = list(range(tensor.dim()))
     # An insertion sort, which the compiler can follow on symbolic strides. A broadcast axis keeps its place.
     movable = [axis for axis in order if strides[axis] != 0]
     ranked: list[int] = []
@@ -45,7 +47,7 @@ def _looks_channels_last(tensor: Any, rank: int) -> bool:
 
 
 def channels_last_order(axes: int, input: Any, weight: Any = None) -> Order | None:
-    """As in PyTorch, a batch of images or volumes is channels-last if it, or the weight, is laid out so."""
+    """Return the order that puts the channels last if, as PyTorch judges, the input or the weight lies so."""
     rank = axes + 2
     if rank not in _CHANNELS_LAST or not _is_dense(input) or input.dim() != rank:
         return None

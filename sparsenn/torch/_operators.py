@@ -27,24 +27,26 @@ def encode(call: Call) -> str:
 
 
 def _filled(value: Any, integers: Iterator[int]) -> Any:
+    """Put the integers back into an option: the inverse of `_literal`."""
     if isinstance(value, tuple):
         return tuple(_filled(item, integers) for item in value)
     return next(integers) if value == _INTEGER else value
 
 
 def _decode(text: str, integers: Sequence[int] | None) -> Call:
-    call, unused = Call(*_parse(text)), iter(integers or ())
+    call = Call(*_parse(text))
+    unused = iter(integers or ())
     return call._replace(options={name: _filled(value, unused) for name, value in call.options.items()})
 
 
 def _new_like(tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, order: _calls.Order | None) -> Tensor:
-    """An empty tensor, laid out as the op's result is. `shape` has the axes in the op's order."""
+    """Return an empty tensor, laid out as the op's result is. `shape` has the axes in the op's order."""
     empty = tensor.new_empty(shape, dtype=dtype)
     return empty if order is None else empty.permute(_calls.inverse(order))
 
 
 def _with_exact_strides(tensor: Tensor, order: _calls.Order | None) -> Tensor:
-    """A graph is compiled for the strides that the shape functions below promise."""
+    """Return the tensor with the strides that the shape functions promise, for which a graph is compiled."""
     if order is None:
         return tensor.contiguous()
     return tensor.permute(order).contiguous().permute(_calls.inverse(order)).detach()
@@ -64,16 +66,17 @@ def _forward_shapes(text: str, tensors: list[Tensor], integers: list[int] | None
     arguments = _calls.defaults_of(call.spec.forward) | call.options | dict(zip(call.names, tensors, strict=True))
     if call.order is not None:
         arguments[call.names[0]] = tensors[0].permute(call.order)
-    shape, extra = call.spec.shape(arguments), call.spec.extra
+    shape = call.spec.shape(arguments)
+    extra = call.spec.extra
     outputs = [_new_like(tensors[0], shape, call.output_type(tensors), call.order)]
     if extra and call.returns_extra(for_backward=True):
-        outputs.append(
-            _new_like(tensors[0], extra.shape(shape), getattr(torch, np.dtype(extra.dtype).name), call.order)
-        )
+        dtype = getattr(torch, np.dtype(extra.dtype).name)
+        outputs.append(_new_like(tensors[0], extra.shape(shape), dtype, call.order))
     return outputs
 
 
 def _orders(call: Call, wanted: Sequence[bool]) -> list[_calls.Order | None]:
+    """Return the order of each wanted gradient's axes. Only the first tensor's can have one."""
     return [None if at else call.order for at, is_wanted in enumerate(wanted) if is_wanted]
 
 
@@ -81,11 +84,11 @@ def _orders(call: Call, wanted: Sequence[bool]) -> list[_calls.Order | None]:
 def _backward(
     text: str, integers: list[int], dy: Tensor, names: str, saved: list[Tensor], likes: list[Tensor], wanted: list[bool]
 ) -> list[Tensor]:
-    """`likes` have the inputs' shapes and types, and no memory."""
-    call, kept = _decode(text, integers), dict(zip(names.split(), saved, strict=True))
-    gradients = _calls.backward(
-        call, dy, kept, [Like(tuple(like.shape), Storage(like.dtype)) for like in likes], wanted
-    )
+    """Run the backward op. `names` are those of `saved`. `likes` have the inputs' shapes and types, and no memory."""
+    call = _decode(text, integers)
+    kept = dict(zip(names.split(), saved, strict=True))
+    inputs = [Like(tuple(like.shape), Storage(like.dtype)) for like in likes]
+    gradients = _calls.backward(call, dy, kept, inputs, wanted)
     return [_with_exact_strides(*pair) for pair in zip(gradients, _orders(call, wanted), strict=True)]
 
 
@@ -108,6 +111,7 @@ def backward(
     likes: Sequence[Like],
     wanted: Sequence[bool],
 ) -> list[Tensor]:
+    """Run the backward operator of the call that `text` and `integers` encode."""
     hollow = [dy.new_zeros((), dtype=like.storage.dtype).expand(like.shape) for like in likes]
     gradients: list[Tensor] = _backward(text, integers, dy, " ".join(saved), list(saved.values()), hollow, list(wanted))
     return gradients
@@ -133,7 +137,7 @@ _forward.register_autograd(_differentiate, setup_context=_save)
 
 
 def _literal(value: Any, integers: list[int]) -> Any:
-    """Moves an option's integers to the list, and pins down any other number that the compiler left variable."""
+    """Return an option with its integers moved to the list, and any other symbolic number made constant."""
     if isinstance(value, (tuple, list)):
         return tuple([_literal(item, integers) for item in value])
     if isinstance(value, (np.ndarray, np.generic, Tensor)):
@@ -146,7 +150,10 @@ def _literal(value: Any, integers: list[int]) -> Any:
 
 
 def run(call: Call, tensors: list[Tensor]) -> list[Tensor]:
-    names, tensors, options = list(call.names), list(tensors), {}
+    """Run a call as the forward operator."""
+    names = list(call.names)
+    tensors = list(tensors)
+    options = {}
     integers: list[int] = []
     for name, value in call.options.items():
         # The compiler holds a NumPy scalar as a tensor, whose value it may not know. No shape depends on a float.

@@ -14,7 +14,7 @@ Sizes = int | Sequence[int]
 
 
 def per_axis(sizes: Any) -> Any:
-    """PyTorch lets a list of one stand for every axis, and an empty list of strides for the default."""
+    """Translate PyTorch's sizes, in which a list of one stands for every axis, and an empty list for the default."""
     if not isinstance(sizes, (tuple, list)):
         return sizes
     if len(sizes) == 1 and not isinstance(sizes[0], (tuple, list)):

@@ -12,10 +12,11 @@ from ._routing import apply, given
 
 
 def _read_causal_bias(bias: CausalBias, tensors: dict[str, Any], options: dict[str, Any]) -> None:
-    """Puts one of PyTorch's two causal mask objects in our terms. Its own memory means nothing."""
+    """Turn one of PyTorch's two causal mask objects into our options, or into a mask. Its own values mean nothing."""
     if options["is_causal"]:
         raise ValueError("scaled_dot_product_attention: attn_mask is a CausalBias, so is_causal must be False")
-    queries, keys = bias.seq_len_q, bias.seq_len_kv
+    queries = bias.seq_len_q
+    keys = bias.seq_len_kv
     offset = keys - queries if bias.variant == CausalVariant.LOWER_RIGHT else 0
     is_offset_free = isinstance(options["query_offset"], int) and options["query_offset"] == 0
     if is_offset_free and offset == 0:

@@ -31,7 +31,7 @@ def _draw_by_bytes() -> Tensor:
 
 
 def _seed() -> Tensor:
-    """From PyTorch's generator, so that `manual_seed` and checkpointing govern the mask."""
+    """Draw a seed from PyTorch's generator, so that `manual_seed` and checkpointing govern the mask."""
     if torch.compiler.is_dynamo_compiling() and _context.has_memory_budget():
         # The compiler may then draw again for the backward pass. It restores the generator first only within a
         # checkpoint, and never for `randint`, which it replaces with code of its own.
@@ -41,7 +41,7 @@ def _seed() -> Tensor:
 
 
 def _plain(value: Any) -> Any:
-    """An option as the NumPy API takes it. PyTorch lets a tensor of one element stand for a number."""
+    """Return an option as the NumPy API takes it. PyTorch lets a tensor of one element stand for a number."""
     if isinstance(value, (tuple, list)):
         return tuple([item if type(item) is int else _plain(item) for item in value])
     if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
@@ -50,6 +50,7 @@ def _plain(value: Any) -> Any:
 
 
 def _run_now(call: Call, tensors: list[Tensor]) -> list[Tensor]:
+    """Run a call eagerly, under autograd if a gradient is needed."""
     options = {name: value if type(value) in _LITERAL else _plain(value) for name, value in call.options.items()}
     call = call._replace(options=options)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
@@ -63,12 +64,13 @@ _run_untraced: Callable[[Call, list[Tensor]], list[Tensor]] = torch.compiler.dis
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _try_directly(op: str, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
-    """The commonest call, in as few steps as can be: plain dense floats, plain options and no gradient. Else None."""
+    """Run the commonest call quickly: plain dense floats, plain options and no gradient. Return None for any other."""
     if not _LITERAL.issuperset(map(type, options.values())):
         for value in options.values():
             if type(value) not in _LITERAL and not (type(value) is tuple and _LITERAL.issuperset(map(type, value))):
                 return None
-    arrays, has_graph = {}, torch.is_grad_enabled()
+    arrays = {}
+    has_graph = torch.is_grad_enabled()
     for name, tensor in tensors.items():
         if type(tensor) not in PLAIN or (has_graph and tensor.requires_grad):
             return None
@@ -88,6 +90,7 @@ def _try_directly(op: str, tensors: dict[str, Any], options: dict[str, Any]) -> 
 
 
 def _obstacle(op: str, tensors: dict[str, Any]) -> str | None:
+    """Return why the call must be left to PyTorch, or None."""
     if torch.is_grad_enabled():
         for name, tensor in tensors.items():
             if isinstance(tensor, Tensor) and tensor.requires_grad and not _calls.is_differentiable(op, name):
@@ -97,6 +100,7 @@ def _obstacle(op: str, tensors: dict[str, Any]) -> str | None:
 
 
 def given(required: dict[str, Tensor], **optional: Tensor | None) -> dict[str, Tensor]:
+    """Return the required tensors, and those optional ones that aren't None."""
     return required | {name: tensor for name, tensor in optional.items() if tensor is not None}
 
 
@@ -110,7 +114,11 @@ def apply(
     backward_options: dict[str, Any] | None = None,
     heeds_autocast: bool = False,
 ) -> Any:
-    """Runs an op on named tensors. `p` is its probability of dropping, if it takes a seed."""
+    """Run an op on named tensors.
+
+    `p` is its probability of dropping, if it takes a seed. With `heeds_autocast`, PyTorch's function would change
+    types under autocast, and so gets those calls. `order` is explained with `Call`.
+    """
     if heeds_autocast and torch.is_autocast_enabled("cpu"):
         return _stock.call(op, tensors, options, "under autocast")
     is_random = p is not None and options["seed"] is None and not (isinstance(p, (int, float)) and p == 0)
@@ -132,7 +140,8 @@ def apply(
         tensors = {name: tensor.as_subclass(Tensor) for name, tensor in tensors.items()}
     if is_random:
         tensors = tensors | {"seed": _seed()}
-    call, values = Call(op, tuple(tensors), options, order, backward_options), list(tensors.values())
+    call = Call(op, tuple(tensors), options, order, backward_options)
+    values = list(tensors.values())
     outputs = (_operators.run if is_operator else _run_untraced)(call, values)
     if subclass is not None:
         outputs = [output.as_subclass(subclass) for output in outputs]
@@ -140,13 +149,14 @@ def apply(
 
 
 def require_eager(op: str, tensors: dict[str, Any]) -> None:
+    """Raise if the call is being traced or transformed, or has tensors that only PyTorch can take."""
     if obstacle := _context.obstacle(list(tensors.values())):
         raise RuntimeError(f"sparsenn's {op} can't run {obstacle}")
     _context.refuse_tracer(op)
 
 
 def apply_eagerly(op: str, tensors: dict[str, Any], options: dict[str, Any]) -> Tensor:
-    """For a call that PyTorch has no function for, and whose options no graph can hold."""
+    """Run an op that PyTorch has no function for, and whose options no graph can hold."""
     require_eager(op, tensors)
     for name, tensor in tensors.items():
         check(op, name, tensor)

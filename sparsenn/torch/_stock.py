@@ -21,12 +21,14 @@ _EXTRAS = {
 
 
 def _is_in_use(name: str, value: Any) -> bool:
+    """Return whether an argument asks for something that PyTorch's function lacks."""
     if isinstance(value, Tensor):
         return name in _EXTRAS or value.layout != torch.strided
     return name in _EXTRAS and bool(value != _EXTRAS[name])
 
 
 def call(op: str, tensors: dict[str, Any], options: dict[str, Any], obstacle: str) -> Any:
+    """Call PyTorch's function of the same name. `obstacle` says why ours can't run, for the error if neither can."""
     arguments = tensors | options
     for name, value in arguments.items():
         if _is_in_use(name, value):

@@ -39,6 +39,7 @@ dense_storage = functools.cache(Storage)
 
 
 def check(op: str, name: str, value: object) -> None:
+    """Raise unless the value is a CPU tensor that the ops can read."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{op}: {name} must be a tensor, got {type(value).__name__}; arrays go to sparsenn.{op}")
     if not value.is_cpu:
@@ -61,6 +62,7 @@ def result_type(tensors: Iterable[Tensor], keeps_integers: bool) -> torch.dtype:
 
 
 def _values(tensor: Tensor) -> Any:
+    """Return a dense tensor as an array. NumPy lacks bfloat16, so that is copied to float32."""
     if tensor.dtype is not torch.bfloat16:
         return tensor.numpy(force=True)
     unbroadcast = tensor.detach()[tuple(slice(None if stride else 1) for stride in tensor.stride())]
@@ -69,21 +71,27 @@ def _values(tensor: Tensor) -> Any:
 
 
 def _compressed(tensor: Tensor) -> Any:
-    """The buffers are attached after construction, so that SciPy neither copies nor trusts them."""
-    shape, values = tuple(tensor.shape), _values(tensor.values())
+    """View a compressed tensor as SciPy's. Its buffers are attached later, so it neither copies nor trusts them."""
+    shape = tuple(tensor.shape)
+    values = _values(tensor.values())
     if tensor.layout in _BY_ROWS:
-        indptr, indices = tensor.crow_indices(), tensor.col_indices()
+        indptr = tensor.crow_indices()
+        indices = tensor.col_indices()
     else:
-        indptr, indices = tensor.ccol_indices(), tensor.row_indices()
+        indptr = tensor.ccol_indices()
+        indices = tensor.row_indices()
     if tensor.layout in _IN_BLOCKS:
         array = scipy.sparse.bsr_array(shape, blocksize=values.shape[1:])
     else:
         array = (scipy.sparse.csr_array if tensor.layout in _BY_ROWS else scipy.sparse.csc_array)(shape)
-    array.data, array.indices, array.indptr = values, indices.numpy(), indptr.numpy()
+    array.data = values
+    array.indices = indices.numpy()
+    array.indptr = indptr.numpy()
     return array
 
 
 def to_array(tensor: Tensor) -> Any:
+    """Return a tensor as a NumPy array, or a sparse one as SciPy's."""
     if tensor.layout is _STRIDED:
         return _values(tensor)
     tensor = tensor.detach()
@@ -95,7 +103,8 @@ def to_array(tensor: Tensor) -> Any:
         require_memory(f"a dense gradient of shape {tuple(tensor.shape)}", tensor.numel() * tensor.element_size())
         return _values(tensor.to_dense())
     array = scipy.sparse.coo_array(tuple(tensor.shape))
-    array.data, array.coords = _values(tensor._values()), tuple(tensor._indices().numpy())
+    array.data = _values(tensor._values())
+    array.coords = tuple(tensor._indices().numpy())
     return array
 
 
@@ -106,7 +115,7 @@ def _as_coo(blocks: Any) -> Any:
 
 
 def _require_entries(shape: tuple[int, ...], entries: int, itemsize: int, held: int = 0) -> None:
-    """Changing a sparse format holds the entries twice over, with their coordinates and an order to put them in."""
+    """Check the memory for changing a sparse format: the entries twice over, their coordinates, and a permutation."""
     each = 2 * (itemsize + _INDEX_BYTES * len(shape)) + _INDEX_BYTES
     require_memory(f"a sparse tensor of shape {shape} with {entries} entries", held + entries * each)
 
@@ -135,7 +144,7 @@ def _to_compressed(array: Any, storage: Storage) -> Tensor:
 
 
 def to_tensor(array: Any, storage: Storage) -> Tensor:
-    """A result of one of the ops, which is a dense array or a canonical sparse one."""
+    """Return an op's result, which is a dense array or a canonical sparse one, as a tensor of this storage."""
     is_dense = isinstance(array, np.ndarray)
     if storage.layout is _STRIDED:
         if not is_dense:
@@ -158,5 +167,5 @@ def to_tensor(array: Any, storage: Storage) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def stand_in(shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """Zeros that take no memory, for an operand of which a backward op reads only the shape and type."""
+    """Return zeros that take no memory, for an operand of which a backward op reads only the shape and type."""
     return np.broadcast_to(_values(torch.zeros((), dtype=dtype, device="cpu")), shape)

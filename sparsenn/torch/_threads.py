@@ -11,7 +11,7 @@ from .._runtime.threads import Team
 
 
 def _openmp_entries() -> list[int]:
-    """Addresses in the OpenMP library that PyTorch uses, if it uses one. LLVM's and Intel's have GNU's names too."""
+    """Return the addresses that a `Team` needs, if PyTorch uses OpenMP. LLVM's and Intel's have GNU's names too."""
     if sys.platform == "win32" or "parallel backend: OpenMP" not in torch.__config__.parallel_info():
         return []
     try:
@@ -31,7 +31,7 @@ _is_forked = False
 
 
 def _note_fork() -> None:
-    """OpenMP's workers don't survive a fork, and it would wait for them for ever."""
+    """Stop borrowing OpenMP's workers, which don't survive a fork. It would wait for them for ever."""
     global _is_forked
     _is_forked = True
 
@@ -41,4 +41,5 @@ if hasattr(os, "register_at_fork"):
 
 
 def team() -> Team:
+    """Return PyTorch's threads, as many as it is set to use."""
     return _team_of(torch.get_num_threads(), _is_forked)
