@@ -11,8 +11,9 @@ method runs as `(target, source, weight, epilogue, non_finite)`. It needs a pack
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from sparsenn_kernels.products.epilogue import Epilogue, finishing
 from sparsenn_kernels.products.panels import WORD
 from sparsenn_kernels.targets import tuning
 
-from ..._planning.costs import Work, add_work
+from ..._planning.costs import FITTED_THREADS, Work, add_work
 from ..._runtime.thread_count import get_num_threads
 from ..._storage.operands import DType
 from ..drivers.routes import scaled
@@ -127,15 +128,25 @@ def _staged_tiling(gather: Gather, packing: Packing, dtype: DType, line_unit: in
     )
 
 
-def balanced_parts(fewest: int, strips: int, jobs_per_part: int) -> int:
+def balanced_parts(fewest: int, strips: int, jobs_per_part: int, threads: int) -> int:
     """Return how many parts to cut the strips into, so that the threads get equal shares, or very many jobs."""
-    threads = get_num_threads()
     parts = fewest
     while parts < strips and parts * jobs_per_part < 8 * threads:
         if parts * jobs_per_part % threads == 0 and strips % parts == 0:
             break
         parts += 1
     return parts
+
+
+def _for_thread_count(method_for: Callable[[int], Method]) -> Method:
+    """Return the method for the threads in use, at its price for `FITTED_THREADS`.
+
+    The price picks the route, and so the rounding, which must not depend on the thread count.
+    """
+    priced = method_for(FITTED_THREADS)
+    if get_num_threads() <= FITTED_THREADS:
+        return priced
+    return method_for(get_num_threads())._replace(work=priced.work)
 
 
 def _block_weights(dtype: DType) -> int:
@@ -150,7 +161,7 @@ def _block_depth(gather: Gather, packing: Packing, dtype: DType) -> int:
 
 
 def _list_blocking(
-    tiling: Tiling, packing: Packing, dtype: DType, kc: int, *, skips_zeros: bool, on_the_fly: bool
+    tiling: Tiling, packing: Packing, dtype: DType, kc: int, threads: int, *, skips_zeros: bool, on_the_fly: bool
 ) -> Blocking:
     channels = tiling.gather.channels
     lanes = lanes_for(dtype)
@@ -159,7 +170,7 @@ def _list_blocking(
         nr = evenly(channels.outputs, nr, lanes)
     strips = ceil_divide(channels.outputs, nr)
     most_strips = max(_block_weights(dtype) // max(kc, tuning().smallest_kc) // nr, 1)
-    parts = balanced_parts(ceil_divide(strips, most_strips), strips, tiling.tiles * channels.groups)
+    parts = balanced_parts(ceil_divide(strips, most_strips), strips, tiling.tiles * channels.groups, threads)
     widest_part = ceil_divide(strips, parts) * nr
     return Blocking(
         tiles=tiling.tiles,
@@ -208,12 +219,20 @@ def by_lists(
     gather: Gather, packing: Packing, dtype: DType, live_share: float | None = None, *, on_the_fly: bool = False
 ) -> Method:
     """Price `gather_by_lists`: dense, or given a `live_share`, skipping the inputs that a whole register tile lacks."""
+    return _for_thread_count(partial(_by_lists, gather, packing, dtype, live_share, on_the_fly=on_the_fly))
+
+
+def _by_lists(
+    gather: Gather, packing: Packing, dtype: DType, live_share: float | None, threads: int, *, on_the_fly: bool
+) -> Method:
     outputs = gather.channels.outputs
     tiling = in_place_tiling(gather, _MOST_WINDOWS, _fewest_tiles(gather, packing, dtype))
     if tiling is None:
         tiling = _staged_tiling(gather, packing, dtype, line_unit=tuning().tile_rows)
     kc = _block_depth(gather, packing, dtype)
-    blocking = _list_blocking(tiling, packing, dtype, kc, skips_zeros=live_share is not None, on_the_fly=on_the_fly)
+    blocking = _list_blocking(
+        tiling, packing, dtype, kc, threads, skips_zeros=live_share is not None, on_the_fly=on_the_fly
+    )
     jobs = tiling.tiles * gather.channels.groups * blocking.parts
     workspaces = list_jobs.workspaces(blocking, dtype)
 
@@ -281,11 +300,12 @@ def _last_chunk_columns(gather: Gather, packing: Packing) -> int:
     return packing.spread * min(round_up(gather.channels.outputs % packing.chunk, packing.unit), packing.chunk)
 
 
-def _with_wide_chunks(packing: Packing, tiling: Tiling, dtype: DType) -> Packing:
+def _with_wide_chunks(packing: Packing, tiling: Tiling, dtype: DType, threads: int) -> Packing:
     """Merge strips into chunks, which share the staging of each block, as far as their sums fit the L2 cache."""
     strips = packing.chunks
     most_strips = max(block_cells(dtype) // (tiling.windows * packing.strip), 1)
-    parts = balanced_parts(ceil_divide(strips, most_strips), strips, tiling.tiles * tiling.gather.channels.groups)
+    jobs_per_part = tiling.tiles * tiling.gather.channels.groups
+    parts = balanced_parts(ceil_divide(strips, most_strips), strips, jobs_per_part, threads)
     strips_in_chunk = ceil_divide(strips, parts)
     return packing._replace(chunk=strips_in_chunk * packing.strip, chunks=ceil_divide(strips, strips_in_chunk))
 
@@ -297,6 +317,12 @@ def by_rows(
 
     With no `density` nothing is skipped, which only a packing with spread taps repays.
     """
+    return _for_thread_count(partial(_by_rows, gather, packing, dtype, density, on_the_fly=on_the_fly))
+
+
+def _by_rows(
+    gather: Gather, packing: Packing, dtype: DType, density: float | None, threads: int, *, on_the_fly: bool
+) -> Method:
     skips = density is not None
     share = 1.0 if density is None else density
     columns = packing.spread * packing.chunk
@@ -312,7 +338,7 @@ def by_rows(
             most_staged=block_cells(dtype),
             fewest_tiles=_fewest_tiles(gather, packing, dtype),
         )
-        packing = _with_wide_chunks(packing, tiling, dtype)
+        packing = _with_wide_chunks(packing, tiling, dtype, threads)
         paneling = paneling._replace(columns=packing.chunk)
     else:
         tiling = _staged_tiling(gather, packing, dtype)

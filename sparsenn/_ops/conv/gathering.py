@@ -8,6 +8,7 @@ from sparsenn_kernels.conv.packing import Packing
 from sparsenn_kernels.lang.jit import Fixed
 
 from ..._planning.costs import Model, Work, add_work
+from ..._runtime.thread_count import get_num_threads
 from ..._storage.forms import Form
 from ..._storage.operands import DType
 from ..drivers.routes import scaled
@@ -131,7 +132,8 @@ def by_weight_entries(gather: Gather, dtype: DType, density: float) -> Method:
     """Price the kernel that follows the entries of a CSR weight of this density."""
     tiling, unfolding = unfolded_tiling(gather, dtype)
     channels = gather.channels
-    parts = balanced_parts(1, ceil_divide(channels.outputs, pruned.BAND), tiling.tiles * channels.groups)
+    bands = ceil_divide(channels.outputs, pruned.BAND)
+    parts = balanced_parts(1, bands, tiling.tiles * channels.groups, get_num_threads())
     unfolding = unfolding._replace(parts=parts)
     jobs = tiling.tiles * channels.groups * parts
     workspaces = with_tables(pruned.workspace(gather, unfolding, lanes_for(dtype), pruned.BAND), dtype)

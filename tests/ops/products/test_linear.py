@@ -7,6 +7,7 @@ import scipy.sparse as sp
 import sparsenn
 from reference import linear as reference
 from sparsenn import linear, linear_backward
+from sparsenn._tools.estimates import quote
 from support import assert_close, dense, random_array, run, traced
 
 pytestmark = pytest.mark.kernels
@@ -104,3 +105,16 @@ def test_a_few_rows_read_a_half_precision_weight_in_place(order, rng):
     )
     sparsenn.set_memory_limit(2**16)
     assert_close(linear(x, weight), reference.linear(x.astype(float), weight.astype(float)))
+
+
+@pytest.mark.parametrize("density", [0.2, 1])
+@pytest.mark.parametrize("shape", [(64, 420, 420), (271, 200, 20), (600, 1000, 700)])
+def test_no_price_depends_on_the_thread_count(shape, density, rng):
+    """Prices pick the route, and routes round differently."""
+    rows, inputs, outputs = shape
+    x, weight = random_array(rng, (rows, inputs), density, np.float32), np.ones((outputs, inputs), np.float32)
+    prices = []
+    for threads in (1, 2, 7):
+        sparsenn.set_num_threads(threads)
+        prices.append(quote(linear, x, weight).methods)
+    assert prices[0] == prices[1] == prices[2]
