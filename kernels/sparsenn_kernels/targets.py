@@ -14,6 +14,7 @@ class Tuning(NamedTuple):
     block_bytes: int  # the same for the second level
     smallest_kc: int = 128  # the depth over which a microkernel's call and its stores are spread
     weight_block_bytes: int = 128 << 10  # of one block of the depth. The next block and the rows share the L2 cache
+    adds_pairs: bool = True  # one instruction multiplies int16s and adds the neighbouring products
     is_depth_unrolled: bool = True  # on Arm, LLVM would pair two steps' loads and spill the tile's sums
 
 
@@ -22,7 +23,7 @@ _AVX512 = Tuning(
 )
 _AVX2 = _AVX512._replace(registers=16, tile_registers=2, panel_bytes=24 << 10, block_bytes=256 << 10, smallest_kc=256)
 _SSE = _AVX2._replace(tile_rows=4, block_bytes=128 << 10, smallest_kc=128, weight_block_bytes=32 << 10)
-_ARM = _AVX512._replace(is_depth_unrolled=False)
+_ARM = _AVX512._replace(adds_pairs=False, is_depth_unrolled=False)
 _BY_SHAPE = {(64, 32): _AVX512, (32, 16): _AVX2, (16, 32): _ARM, (16, 16): _SSE}  # a register's bytes, and their number
 
 

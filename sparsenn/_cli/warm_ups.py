@@ -112,6 +112,10 @@ def _frozen_layers(dtype: DType) -> None:
         run(32, 32, 3, groups=32 // size)
     run(16, 16, 3, kept=0.1)
 
+    if dtype == np.float32:
+        for width in _strip_widths(dtype)[: tuning().tile_registers]:
+            freeze(SPECS["linear"].forward, normal((width, 16), dtype), precision="int16")(x)
+
 
 def _point_layers(dtype: DType) -> None:
     """Every width, and a strided map."""

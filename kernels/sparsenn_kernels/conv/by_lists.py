@@ -57,11 +57,12 @@ _DENSE_STREAK = 7  # after a register tile with hardly any zeros, so many more a
 
 
 class Routines(NamedTuple):
-    """The addresses of the separately compiled steps, from `products.lists`, and their table."""
+    """The addresses of the separately compiled steps, from `products.lists` and `products.int16`, and their table."""
 
     microkernels: Any
     list_live_inputs: int
     compaction_table: Any
+    scale_sums: int  # turns int32 sums into floats, or 0 if they are floats
 
 
 class _Panel(NamedTuple):
@@ -165,10 +166,12 @@ def _multiply_job(
         kc = list_every_input(every_input, depth, step)
         first_panel = _first_panel(operands, job, block, workspace)
         next_block = queue_next_block(operands, job, number, block, workspace.queues)
+        is_last_block = block + 1 == blocks.number
         dense_streak = 0
 
         for row in range(0, rows.number, mr):  # mr rows at a time
             starts = rows.starts + row
+            real_rows = minimum(rows.number - row, mr)
             entries = every_input
             count = kc
             if dense_streak:
@@ -184,9 +187,12 @@ def _multiply_job(
                 weights = panel.chunk + panel.column
                 sums = partial_sums + (row * pitch + column) if keeps_sums else partial_sums
                 columns = minimum(job.outputs - column, nr)
-                microkernel = microkernel_for(routines.microkernels, sums, rows.number - row, columns)
+                microkernel = microkernel_for(routines.microkernels, sums, real_rows, columns)
                 issued = call(microkernel, inputs, starts, entries, count, weights, sums, pitch, block > 0, prefetches)
-                if block + 1 == blocks.number and finishes_at_once:
+                if is_last_block and routines.scale_sums:  # the scales follow the last input of the rows and the panel
+                    column_scales = weights + kc * operands.packing.chunk
+                    call(routines.scale_sums, sums, pitch, real_rows, columns, inputs + kc, starts, column_scales)
+                if is_last_block and finishes_at_once:
                     _finish_register_tile(operands, job, rows, row, column, sums)
                 prefetches = schedule_after(prefetches, issued)
                 panel = _next_panel(panel, operands.packing, nr)

@@ -39,7 +39,7 @@ MAX_LIST_LENGTH = 512
 LIST_CAPACITY = MAX_LIST_LENGTH + 16  # since lists are written in whole vectors
 MAX_OFFSET = 1 << 16  # what half an entry can hold
 SHORT_TILE_ROWS = 2  # mr of a second microkernel, for the rows that are left over
-UNROLL = 4  # inputs in one iteration of the microkernel's loop
+UNROLL = 4  # inputs in one iteration of the microkernel's loop, and of its `PrefetchSchedule`
 _INT32 = np.dtype(np.int32)
 _GROUP = 8  # entries that are written at once: those for one byte of a nonzero mask
 Entries = Annotated[Any, np.int32]
@@ -155,14 +155,16 @@ def _plus_input(tile: RegisterTile, rows: tuple[Pointer, ...], panel: Pointer, e
 
 
 @primitive
-def _plus_unrolled_inputs(tile: RegisterTile, rows: tuple[Pointer, ...], panel: Pointer, entries: Pointer) -> Any:
-    for step in range(UNROLL):
+def _plus_unrolled_inputs(
+    tile: RegisterTile, rows: tuple[Pointer, ...], panel: Pointer, entries: Pointer, unroll: int
+) -> Any:
+    for step in range(unroll):
         tile = _plus_input(tile, rows, panel, entries + step)
     return tile
 
 
 @cache
-def _microkernel(mr: int, registers: int) -> Routine:
+def _microkernel(mr: int, registers: int, unroll: int) -> Routine:
     def multiply_listed(
         values: Floats,
         starts: Integers,
@@ -183,14 +185,15 @@ def _microkernel(mr: int, registers: int) -> Routine:
         issued = 0
         countdown = first_countdown(prefetches)
 
-        end = address_of(entries + (count & -UNROLL))
+        end = address_of(entries + (count & -unroll))
         while address_of(entries) != end:
-            tile = _plus_unrolled_inputs(tile, rows, panel, entries)
-            entries += UNROLL
+            tile = _plus_unrolled_inputs(tile, rows, panel, entries, unroll)
+            entries += unroll
             countdown -= 1
             if countdown == 0:
                 issued, countdown = prefetch_burst(prefetches, issued)
-        for step in range(count & (UNROLL - 1)):
+                countdown *= UNROLL // unroll
+        for step in range(count & (unroll - 1)):
             tile = _plus_input(tile, rows, panel, entries + step)
 
         if accumulate:
@@ -202,12 +205,19 @@ def _microkernel(mr: int, registers: int) -> Routine:
     return routine(multiply_listed)
 
 
+def microkernel_address(dtype: np.dtype[Any], mr: int, registers: int) -> int:
+    """Compile the microkernel for a register tile of this size. int32 cells are pairs of int16s."""
+    # LLVM would reassociate unrolled integer sums, which spills registers and splits `vpdpwssd` in two.
+    unroll = UNROLL if dtype.kind == "f" else 1
+    return _microkernel(mr, registers, unroll).address(element=dtype)
+
+
 def microkernel_table(dtype: np.dtype[Any], widths: set[int]) -> NDArray[np.int64]:
     """Return the addresses of the microkernels for these values of nr, as `microkernel_for` looks them up."""
     table = np.zeros((tuning().tile_registers + 1, 2), np.int64)  # by registers, and by whether the tile is short
     for registers in register_counts(widths, dtype):
-        table[registers, 0] = _microkernel(tuning().tile_rows, registers).address(element=dtype)
-        table[registers, 1] = _microkernel(SHORT_TILE_ROWS, registers).address(element=dtype)
+        table[registers, 0] = microkernel_address(dtype, tuning().tile_rows, registers)
+        table[registers, 1] = microkernel_address(dtype, SHORT_TILE_ROWS, registers)
     return table
 
 

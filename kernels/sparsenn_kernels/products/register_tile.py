@@ -7,8 +7,9 @@ from llvmlite import ir
 
 from ..lang.memory import lanes_of, load, splat, store
 from ..lang.staging import primitive
-from ..lang.values import Pointer, Vector, emit
-from ..lang.vector import multiply_add
+from ..lang.values import Pointer, Vector, as_vector, emit
+from ..lang.vector import lane_count, multiply_add, shuffle
+from ..targets import tuning
 
 SPARE_ROWS = 8  # a register tile may run this far past the last row
 
@@ -48,9 +49,35 @@ def load_row(like: RowSums, weights: Pointer) -> list[Vector]:
     return [load(weights + index * lanes_of(weights)) for index in range(len(like))]
 
 
+def _as_int16s(cells: Vector) -> Vector:
+    lanes = 2 * lane_count(cells)
+    return Vector(emit.builder.bitcast(cells.ir, ir.VectorType(ir.IntType(16), lanes)), np.dtype(np.int16), lanes)
+
+
+def _every_second(values: Vector, first: int) -> Vector:
+    return shuffle(values, values, range(first, lane_count(values), 2))
+
+
+def plus_pairs(pair: Any, weights: Vector, total: Vector) -> Any:
+    """Return `total` plus, in each int32 lane, the dot product of two pairs of int16s.
+
+    Both spellings are portable, and give the same sums. LLVM turns the first into `pmaddwd` or `vpdpwssd` on x86,
+    and the second into `smlal` on Arm.
+    """
+    left = _as_int16s(as_vector(pair, weights.dtype, weights.lanes))
+    right = _as_int16s(weights)
+    if tuning().adds_pairs:
+        products = as_vector(left, total.dtype, None) * right
+        return total + (_every_second(products, 0) + _every_second(products, 1))
+    for half in (0, 1):
+        total = total + as_vector(_every_second(left, half), total.dtype, None) * _every_second(right, half)
+    return total
+
+
 def plus_scaled_row(sums: RowSums, value: Any, weights: list[Vector]) -> RowSums:
-    """Return `sums + value * weights`."""
-    return tuple(multiply_add(value, weight, total) for weight, total in zip(weights, sums, strict=True))
+    """Return `sums + value * weights`. Integers are pairs of int16s, as `products.int16` describes."""
+    plus_product = multiply_add if sums[0].dtype.kind == "f" else plus_pairs
+    return tuple(plus_product(value, weight, total) for weight, total in zip(weights, sums, strict=True))
 
 
 @primitive

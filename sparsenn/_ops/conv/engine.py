@@ -21,10 +21,10 @@ import numpy as np
 from sparsenn_kernels.conv import list_jobs
 from sparsenn_kernels.conv.by_lists import Routines, gather_by_lists
 from sparsenn_kernels.conv.by_rows import RowBlocking, gather_by_panels, workspace
-from sparsenn_kernels.conv.geometry import Gather
+from sparsenn_kernels.conv.geometry import Gather, taps_of
 from sparsenn_kernels.conv.list_jobs import Blocking
 from sparsenn_kernels.conv.packing import Packing
-from sparsenn_kernels.products import lists
+from sparsenn_kernels.products import int16, lists
 from sparsenn_kernels.products.epilogue import Epilogue, finishing
 from sparsenn_kernels.products.panels import WORD
 from sparsenn_kernels.targets import tuning
@@ -154,10 +154,10 @@ def _block_weights(dtype: DType) -> int:
     return tuning().weight_block_bytes // dtype.itemsize
 
 
-def _block_depth(gather: Gather, packing: Packing, dtype: DType) -> int:
+def _block_depth(gather: Gather, dtype: DType) -> int:
     """Return kc. It decides how sums are rounded, so it ignores the thread count."""
     deepest = min(_block_weights(dtype) // gather.channels.outputs, lists.MAX_LIST_LENGTH)
-    return evenly(packing.depth, max(deepest, tuning().smallest_kc), 16)
+    return evenly(taps_of(gather) * gather.channels.inputs, max(deepest, tuning().smallest_kc), 16)
 
 
 def _list_blocking(
@@ -216,20 +216,38 @@ def _list_work(tiling: Tiling, blocking: Blocking, depth: int, kc: int, live_sha
 
 
 def by_lists(
-    gather: Gather, packing: Packing, dtype: DType, live_share: float | None = None, *, on_the_fly: bool = False
+    gather: Gather,
+    packing: Packing,
+    dtype: DType,
+    live_share: float | None = None,
+    *,
+    on_the_fly: bool = False,
+    is_int16: bool = False,
 ) -> Method:
-    """Price `gather_by_lists`: dense, or given a `live_share`, skipping the inputs that a whole register tile lacks."""
-    return _for_thread_count(partial(_by_lists, gather, packing, dtype, live_share, on_the_fly=on_the_fly))
+    """Price `gather_by_lists`: dense, or given a `live_share`, skipping the inputs that a whole register tile lacks.
+
+    If it `is_int16`, the source and the weight are pairs of integers, as `frozen.int16` makes them.
+    """
+    return _for_thread_count(
+        partial(_by_lists, gather, packing, dtype, live_share, on_the_fly=on_the_fly, is_int16=is_int16)
+    )
 
 
 def _by_lists(
-    gather: Gather, packing: Packing, dtype: DType, live_share: float | None, threads: int, *, on_the_fly: bool
+    gather: Gather,
+    packing: Packing,
+    dtype: DType,
+    live_share: float | None,
+    threads: int,
+    *,
+    on_the_fly: bool,
+    is_int16: bool,
 ) -> Method:
     outputs = gather.channels.outputs
     tiling = in_place_tiling(gather, _MOST_WINDOWS, _fewest_tiles(gather, packing, dtype))
     if tiling is None:
         tiling = _staged_tiling(gather, packing, dtype, line_unit=tuning().tile_rows)
-    kc = _block_depth(gather, packing, dtype)
+    kc = _block_depth(gather, dtype)
     blocking = _list_blocking(
         tiling, packing, dtype, kc, threads, skips_zeros=live_share is not None, on_the_fly=on_the_fly
     )
@@ -238,10 +256,12 @@ def _by_lists(
 
     def prepare(seconds: float) -> Prepared:
         widths = {blocking.nr, round_up(outputs % blocking.nr, lanes_for(dtype))}
+        cell = np.dtype(np.int32) if is_int16 else dtype
         routines = Routines(
-            microkernels=lists.microkernel_table(dtype, widths),
-            list_live_inputs=lists.list_live_inputs.address(element=dtype),
+            microkernels=lists.microkernel_table(cell, widths),
+            list_live_inputs=lists.list_live_inputs.address(element=cell),
             compaction_table=lists.compaction_table(packing.chunk * dtype.itemsize),
+            scale_sums=int16.scale_sums.address() if is_int16 else 0,
         )
         blocks = panels_of(tiling.gather, kc, splits_segments=True, for_lists=True)
         workers = Workers(gather_by_lists, jobs, seconds, *workspaces)

@@ -1,6 +1,5 @@
 """The checks and the plan of a frozen layer's call. Layers of one geometry share their plans."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,12 +13,13 @@ from ..._storage.sparse import Array, Shape
 from ..conv import gathering
 from ..conv.geometry import Convolution, Options
 from ..conv.method import Method, Reader, dense, route_of
+from ..conv.packing import packing_of
 from ..conv.routes import as_csr
 from ..drivers.routes import finished
 from ..products.routes import may_lead
-from ..products.views import Fill, Matrix, View, c_steps
+from ..products.views import Matrix, View, c_steps
 from .phases import PhasedFilters
-from .weights import ENTRIES, Filters
+from .weights import Filters
 
 _PACKED = Reader(lambda operands: operands[2], {}, 0)
 
@@ -75,34 +75,34 @@ def _routes(
     options: Any,
     held: float,
 ) -> Iterator[Route]:
-    dtype, outputs = filters.dtype, filters.shape[0]
+    """Yield every route to a contiguous result of `shape`. A linear layer has no `convolution`."""
+    dtype = filters.dtype
+    outputs = filters.shape[0]
     if convolution is None:
-        view, rows, inputs, row_step, column_step, _ = Matrix.of(x, dtype)
-        by_rows = Convolution.of_matrices((rows, inputs), outputs)
-        gather: Any = by_rows.forward((row_step, column_step), (outputs, 1), filters.steps)
+        matrix = Matrix.of(x, dtype)
+        view = matrix.view
+        layer = Convolution.of_matrices((matrix.rows, matrix.columns), outputs)
+        gather: Any = layer.forward(matrix.steps, (outputs, 1), filters.steps)
     else:
         is_copied = filters.needs_adjacent_channels and not x.is_contiguous
         view = View.copied(x, dtype) if is_copied else View.of(x, dtype)
         gather = filters.gathers(convolution, view.steps, c_steps(shape), options.stride)
 
-    def route(method: Method, source: Reader, lead: Form | None) -> Route:
+    def route(method: Method, source: Reader, lead: Form | None = None) -> Route:
         return route_of([method], [source, _PACKED], held, lead)
 
     for method in filters.methods(gather):
-        found = route(method, dense(view), None)
-        yield (
-            found._replace(path="sparse", lead=filters.entries / math.prod(filters.shape))
-            if filters.storage == ENTRIES
-            else found
-        )
-    if x.is_sparse:
-        if convolution is None:
-            convolution = Convolution.of_matrices((rows, 1, inputs), outputs)
-            gather = convolution.forward((inputs, 0, 1), (outputs, 0, 1), filters.steps)
-        method = gathering.by_source_entries(gather, filters.packing(gather), dtype, x, convolution.x.channels_last)
-        yield route(method, as_csr(view), x)
-    elif may_lead(request, x) and (filters.is_finite or request.path != "auto"):
-        yield from (route(method, dense(view), x) for method in filters.skipping_methods(gather, x.density))
+        found = route(method, dense(view))
+        yield found._replace(path="sparse", lead=filters.density) if filters.is_pruned else found
+    if x.is_sparse and not filters.is_rounded:
+        if convolution is None:  # each row is a sample
+            convolution = Convolution.of_matrices((matrix.rows, 1, matrix.columns), outputs)
+            gather = convolution.forward((matrix.columns, 0, 1), (outputs, 0, 1), filters.steps)
+        method = gathering.by_source_entries(gather, packing_of(gather, dtype), dtype, x, convolution.x.channels_last)
+        yield route(method, as_csr(view), lead=x)
+    elif not x.is_sparse and may_lead(request, x) and (filters.is_finite or request.path != "auto"):
+        for method in filters.skipping_methods(gather, x.density):
+            yield route(method, dense(view), lead=x)
 
 
 def check_residual(residual: Form | None, shape: Shape) -> None:
@@ -115,7 +115,10 @@ def check_residual(residual: Form | None, shape: Shape) -> None:
 def forward(
     dtype: DType, request: Request, residual: Form | None, x: Form, known: Any, given: Any, input_shape: Any
 ) -> Choice:
-    """Its run takes the packed weight and the epilogue after the operands."""
+    """Plan a call. `known` and `given` are the fields of the `Filters` and the `LayerOptions`, as plain tuples.
+
+    The plan's run takes the packed weight and the epilogue after the operands.
+    """
     options = LayerOptions(*given) if given else None
     filters = PhasedFilters(*known) if options and options.is_transposed else Filters(*known)
     shape, convolution = geometry_of(x.shape, filters.given_shape, options, input_shape)
@@ -123,11 +126,12 @@ def forward(
     result = request.result(shape, dtype, [])
     held = result.buffered_nbytes + (0 if residual is None else residual.dense_copy_bytes(result.compute))
 
-    def filling(step: Callable[..., None] | Fill) -> Run:
+    def filling(fill: Callable[..., None]) -> Run:
         def run(out: Array | None, added: Any, source: Any, packed: Any, epilogue: Epilogue) -> Any:
             if added is not None:
-                epilogue = Epilogue(*epilogue[:3], to_dense(added, result.compute), *epilogue[4:6], True)
-            step(buffer := result.buffer(out), (added, source, packed), epilogue)  # type: ignore[arg-type]
+                epilogue = epilogue._replace(residual=to_dense(added, result.compute), has_residual=True)
+            buffer = result.buffer(out)
+            fill(buffer, (added, source, packed), epilogue)
             return result.from_buffer(buffer, out)
 
         return run

@@ -14,19 +14,19 @@ from ..._storage.convert import to_dense
 from ..._storage.operands import DType
 from ..._storage.sampling import count_nonzeros
 from ..._storage.sparse import Array, Operand, Shape
-from ..conv.geometry import Convolution, one_window, tracks_of
+from ..conv.geometry import Convolution, one_window, tracks_of, with_tracks
 from ..conv.method import Method, PreparedMethod
 from ..products.views import c_steps
 from .weights import Filters, PackedWeight, storage_for
 
 
 def has_gaps(kernel: Shape, stride: Shape, dilation: Shape) -> bool:
-    """Whether a phase has no tap, so that no gather would finish its cells."""
+    """Return whether a phase has no tap, so that no gather would finish its cells."""
     return any(taps < step or math.gcd(step, gap) > 1 for taps, step, gap in zip(kernel, stride, dilation, strict=True))
 
 
 def _turned(weight: Array, groups: int) -> Array:
-    """Swaps the inputs and the outputs within each group."""
+    """Swap the inputs and the outputs within each group."""
     first, second, *kernel = weight.shape
     return (
         weight.reshape(groups, first // groups, second, *kernel)
@@ -36,6 +36,8 @@ def _turned(weight: Array, groups: int) -> Array:
 
 
 def _joined(phases: tuple[Method, ...], keys: list[int]) -> Method:
+    """Return one method that runs each phase's, on the packed weight that its key names."""
+
     def prepare(seconds: float) -> PreparedMethod:
         runs = [method.prepare(seconds / len(phases)) for method in phases]
 
@@ -45,12 +47,13 @@ def _joined(phases: tuple[Method, ...], keys: list[int]) -> Method:
 
         return run_all
 
-    work, nbytes = add_work(*[method.work for method in phases]), max([method.nbytes for method in phases])
+    work = add_work(*[method.work for method in phases])
+    nbytes = max([method.nbytes for method in phases])
     return Method(phases[0].model, work, nbytes, prepare, sum([method.table_bytes for method in phases]))
 
 
 class PhasedFilters(Filters):
-    """Its shape is that of an ordinary weight, `(out, in / groups, *kernel)`. Its methods take `gathers`' result."""
+    """A transposed layer's filters, with the shape of an ordinary weight. Its methods take a gather for each phase."""
 
     __slots__ = ()
 
@@ -59,10 +62,11 @@ class PhasedFilters(Filters):
         return self.shape[1] * self.groups, self.shape[0] // self.groups, *self.shape[2:]
 
     def gathers(self, convolution: Convolution, x_steps: Shape, y_steps: Shape, stride: Shape) -> list[Gather]:
-        """Each one's `weight_start` is the number of its last tap, by which its weights are found."""
+        """Return each phase's gather. Its `weight_start` is the number of its last tap, which keys its weights."""
         return convolution.backward(y_steps, x_steps, c_steps(convolution.weight.array_shape), stride)
 
     def _phase(self, gather: Gather) -> tuple[Filters, Gather]:
+        """Return one phase as an ordinary convolution."""
         taps = tuple([track.taps for track in tracks_of(gather)[6 - len(self.shape) :]])
         entries = self.entries * math.prod(taps) // math.prod(self.shape[2:])
         filters = Filters((*self.shape[:2], *taps), self.groups, self.storage, entries, self.itemsize)
@@ -74,7 +78,7 @@ class PhasedFilters(Filters):
         channels = lying.channels._replace(
             source_step=gather.channels.source_step, target_step=gather.channels.target_step
         )
-        return filters, Gather(*tracks, channels, gather.target_start, 0)  # type: ignore[call-arg, arg-type]
+        return filters, with_tracks(gather, tracks)._replace(channels=channels, weight_start=0)
 
     def _by_phases(
         self, gathers: list[Gather], methods_of: Callable[[Filters, Gather], Iterator[Method]]
@@ -98,15 +102,14 @@ class PhasedWeight(NamedTuple):
     def of(
         cls, weight: Operand, shape: Shape, groups: int, dtype: DType, channels_last: bool, stride: Shape
     ) -> "PhasedWeight":
-        """`shape` is `(in, out / groups, *kernel)`."""
-        whole, kernel = _turned(to_dense(weight, dtype).reshape(shape), groups), shape[2:]
+        """Pack a copy of `weight`, whose `shape` is `(in, out / groups, *kernel)`."""
+        whole = _turned(to_dense(weight, dtype).reshape(shape), groups)
+        kernel = shape[2:]
         entries = count_nonzeros(whole)
         storage = storage_for(whole.shape, groups, entries, dtype, channels_last)
-        last_taps, data, parts = (
-            [range(max(taps - step, 0), taps) for taps, step in zip(kernel, stride, strict=True)],
-            {},
-            [],
-        )
+        last_taps = [range(max(taps - step, 0), taps) for taps, step in zip(kernel, stride, strict=True)]
+        data = {}
+        parts = []
         for last in itertools.product(*last_taps):
             taps = tuple([slice(tap, None, -step) for tap, step in zip(last, stride, strict=True)])
             phase = np.ascontiguousarray(whole[:, :, *taps])
