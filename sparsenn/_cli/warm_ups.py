@@ -13,6 +13,7 @@ import scipy.sparse
 
 from sparsenn_kernels.targets import tuning
 
+from .._model import warm_up as model_warm_up
 from .._ops.frozen.layer import ACTIVATIONS, freeze
 from .._ops.graphs import edge_map
 from .._ops.graphs.gatv2 import gatv2_scores, gatv2_scores_backward
@@ -151,6 +152,11 @@ def _frozen_models(dtype: DType) -> None:
     run_every_step()
 
 
+def _model_steps(dtype: DType) -> None:
+    if dtype == np.float32:
+        model_warm_up.run_every_step()
+
+
 WARM_UPS: list[Callable[[DType], None]] = [
     _image_layers,
     _narrow_layers,
@@ -159,4 +165,5 @@ WARM_UPS: list[Callable[[DType], None]] = [
     _graph_layers,
     _frozen_layers,
     _frozen_models,
+    _model_steps,
 ]

@@ -263,3 +263,23 @@ def test_neither_pytorch_nor_onnx_runtime_is_imported(tmp_path):
         print(sorted(sys.modules.keys() & {{"torch", "onnxruntime", "sympy"}}))
     """
     assert python(code).strip() == "[]"
+
+
+@pytest.mark.slow
+def test_the_warm_up_of_sparsenn_compile_reaches_every_kernel_of_these_models(tmp_path):
+    onnx.save(encoder(), tmp_path / "text.onnx")
+    onnx.save(convolutional(), tmp_path / "images.onnx")
+    code = """
+        import sys
+        from sparsenn._model.warm_up import run_every_step
+        from sparsenn_kernels.runtime.code import _loaded
+        run_every_step()
+        print(sorted(sys.modules.keys() & {"torch", "onnx"}))
+        warmed = set(_loaded)
+        from sparsenn.onnx import InferenceSession
+        ids = np.tri(30, dtype=np.int64)
+        InferenceSession("text.onnx", skip_padding=True).run(None, {"ids": ids, "mask": ids})
+        InferenceSession("images.onnx").run(None, {"x": np.ones((2, 3, 40, 40), np.float32)})
+        print(sorted(_loaded.keys() - warmed))
+    """
+    assert python(code, cwd=tmp_path).split("\n") == ["[]", "[]"]
