@@ -35,7 +35,7 @@ def report_launches(node: Node | None, note: ProductNote | None, density: float 
     layers = [] if node is None else list(node.source.layers)
     skipped_zeros = note is not None and note.skips_zeros and density is not None and density <= NEARLY_FULL
     path = "sparse" if skipped_zeros or (note is not None and note.is_pruned) else "dense"
-    op = calls[1] if calls[0] == "pad" and len(calls) > 1 else calls[0]
+    op = calls[1] if calls[0].lower() == "pad" and len(calls) > 1 else calls[0]
     timed = Timed(layers, calls, None if note is None else note.weight_density, seconds)
     record(Decision(op, path, density, "frozen: " + " + ".join(calls)), timed)
 

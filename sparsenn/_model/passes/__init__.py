@@ -7,8 +7,10 @@ from .activations import find_activations
 from .attention import find_attention
 from .epilogues import fuse_epilogues
 from .formulas import fuse_formulas
+from .layouts import move_transposes
 from .norms import find_norms
 from .padding import Unproven, skip_padding
+from .regrouping import regroup
 from .siblings import join_siblings
 from .simplify import simplify
 from .zeros import mark_zeros
@@ -22,9 +24,11 @@ class Optimised(NamedTuple):
 def optimise(graph: Graph, *, padding_threshold: float | None = None, skips_zeros: bool = True) -> Optimised:
     """Run every pass. With a `padding_threshold`, skip the tokens that masks give at most that score."""
     graph = simplify(graph)
+    graph = regroup(graph)
     graph = find_activations(graph)
     graph = find_norms(graph)
     graph = find_attention(graph)
+    graph = move_transposes(graph)
     graph = simplify(graph)
     graph = fuse_epilogues(graph)
     reason = None
