@@ -9,8 +9,9 @@ from ..lang.vector import minimum, quotient
 from ..runtime.kernel import kernel
 from ..runtime.launch import range_kernel
 
-MOVED_BLOCK = 256  # edges, whose values stay in the first-level cache while each head's are moved
-_PREFETCH_DISTANCE = 16  # edges
+_MOVED_HEADS = 8  # in one pass over the edges, each as a stream of its own
+_PLACE_DISTANCE = 16  # how many edges ahead to prefetch
+_MOVE_DISTANCE = 48
 
 
 @range_kernel
@@ -46,7 +47,7 @@ def place_edges(
     for part in range(first, last):
         part_cursors = cursors + part * nodes
         for edge in range(quotient(edges * part, parts), quotient(edges * (part + 1), parts)):
-            prefetch(numbers + part_cursors[keys[minimum(edge + _PREFETCH_DISTANCE, edges - 1)]])
+            prefetch(numbers + part_cursors[keys[minimum(edge + _PLACE_DISTANCE, edges - 1)]])
             place = part_cursors[keys[edge]]
             numbers[place] = edge
             part_cursors[keys[edge]] = place + 1
@@ -58,18 +59,15 @@ def move_edge_values(
 ) -> None:
     """Copy `by_edge`, (edges, heads) in the caller's order, to `by_head`, (heads, edges) and sorted; or back.
 
-    An item is a block of `MOVED_BLOCK` edges.
+    The items are the sorted edges.
     """
-    for block in range(first, last):
-        start = block * MOVED_BLOCK
-        stop = minimum(start + MOVED_BLOCK, edges)
-        for head in range(heads):
-            given = by_edge + head
-            ordered = by_head + head * edges
-            if restores:
-                for place in range(start, stop):
-                    prefetch(given + heads * numbers[place + _PREFETCH_DISTANCE])
-                    given[heads * numbers[place]] = ordered[place]
-            else:
-                for place in range(start, stop):
-                    ordered[place] = given[heads * numbers[place]]
+    for first_head in range(0, heads, _MOVED_HEADS):
+        last_head = minimum(first_head + _MOVED_HEADS, heads)
+        for place in range(first, last):
+            prefetch(by_edge + (heads * numbers[minimum(place + _MOVE_DISTANCE, edges - 1)] + first_head))
+            row = by_edge + heads * numbers[place]
+            for head in range(first_head, last_head):
+                if restores:
+                    row[head] = by_head[head * edges + place]
+                else:
+                    by_head[head * edges + place] = row[head]

@@ -40,9 +40,8 @@ def _spans(starts: Array, stops: Array, nodes: Array, neighbors: Array, numbers:
 
 def _move(by_edge: Array, by_head: Array, numbers: Array, *, restores: bool) -> None:
     heads, edges = by_head.shape
-    blocks = -(-edges // kernels.MOVED_BLOCK)
     arguments = (by_edge, by_head, numbers, edges, heads, restores)
-    run_kernel(kernels.move_edge_values, arguments, blocks, by_head.size * _MOVE_SECONDS)
+    run_kernel(kernels.move_edge_values, arguments, edges, by_head.size * _MOVE_SECONDS)
 
 
 class SortedEdges:
@@ -56,8 +55,10 @@ class SortedEdges:
         self.other_nodes = other_nodes
         self.edges = edges = len(keys)
         self.indptr = np.empty(nodes + 1, np.int64)
-        self.numbers = np.zeros(edges + LIST_PADDING, keys.dtype)
-        self.neighbors = np.zeros(edges + LIST_PADDING, keys.dtype)
+        lists = np.empty((2, edges + LIST_PADDING), keys.dtype)  # as one array, which sooner gets huge pages
+        lists[:, edges:] = 0
+        self.numbers = lists[0]
+        self.neighbors = lists[1]
 
         parts = max(min(kernel_threads(edges * _PLACE_SECONDS), edges // (nodes + 1)), 1)
         counts = np.zeros((parts, nodes), keys.dtype)
