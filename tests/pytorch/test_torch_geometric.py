@@ -16,7 +16,7 @@ pyg = pytest.importorskip("torch_geometric")
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 from torch_geometric import nn as gnn  # noqa: E402
 
-from sparsenn.torch import accelerate  # noqa: E402
+from sparsenn.torch import accelerate, freeze  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[sS]parse")
 NODES, TARGETS, EDGES, WIDTH = 13, 9, 60, 6
@@ -254,6 +254,56 @@ def test_copies_and_pickles_stay_accelerated():
     for twin in (copy.copy(layer), copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert_taken(compare(make("GATConv"), *graph(), ours=twin), "GATConv")
     assert compare(make("GATConv"), *graph(), ours=accelerate(layer, enabled=False)) == []
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
+def test_a_large_dropout_is_ours_and_its_weights_are_the_ones_used(name):
+    layer = accelerate(make(name, heads=2, dropout=0.5, bias=False))
+    x = graph()[0]
+    with sparsenn.trace() as decisions:
+        y, (edge_index, attention) = layer(x, torch.randint(NODES, (2, 15_000)), return_attention_weights=True)
+    assert "dropout" in [decision.op for decision in decisions if decision.path != "torch"]
+    assert 0.48 < (attention == 0).double().mean() < 0.52
+    features = (layer.lin if name == "GATConv" else layer.lin_l)(x).view(NODES, 2, -1)
+    messages = features[edge_index[0]] * attention[..., None]
+    torch.testing.assert_close(y, torch.zeros_like(features).index_add(0, edge_index[1], messages).flatten(1))
+
+
+class EveryLayer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.randn(NODES, WIDTH))
+        self.layers = torch.nn.ModuleList([make(name).float() for name in OPTIONS])
+
+    def forward(self, x, adjacency):
+        return [layer(x, adjacency) for layer in self.layers] + [self.layers[4](self.table, adjacency)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [None, torch.sparse_csr])
+def test_frozen_layers(layout):
+    stock = EveryLayer().eval()
+    frozen = freeze(stock)
+    x, edge_index = graph()
+    for count in (EDGES, 20):
+        edges = edge_index[:, :count]
+        inputs = (x.float(), edges if layout is None else as_matrix(edges, torch.rand(count), NODES, layout))
+        torch.testing.assert_close(frozen(*inputs), stock(*inputs))
+    with sparsenn.trace() as decisions:
+        frozen(*inputs)
+    assert_taken([decision for decision in decisions if decision.op.startswith(("aggregate", "edge_"))], "GATConv")
+    assert [decision.op for decision in decisions].count("aggregate") == len(OPTIONS) + 2  # APPNP takes two steps
+    torch.testing.assert_close(pickle.loads(pickle.dumps(frozen))(*inputs), stock(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore:this frozen model runs none")
+def test_a_frozen_layer_runs_its_hooks():
+    layer = gnn.GCNConv(1, 1)
+    torch.nn.init.ones_(layer.lin.weight)
+    inputs = (torch.ones(1, 1), torch.zeros(2, 1, dtype=torch.int64))
+    assert freeze(layer)(*inputs).item() == 1
+    layer.register_message_forward_hook(lambda module, inputs, output: 10 * output)
+    assert freeze(layer)(*inputs).item() == 10
 
 
 def _gradients_of_one_rank(rank, folder):

@@ -5,11 +5,12 @@ import copy
 import pytest
 
 import sparsenn
+from support import traced
 
 torch = pytest.importorskip("torch")
 from torch.nn import functional  # noqa: E402
 
-from sparsenn.torch import accelerate  # noqa: E402
+from sparsenn.torch import accelerate, freeze  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[sS]parse")
 ROWS, INPUTS, OUTPUTS = 12, 3000, 40
@@ -115,6 +116,34 @@ def test_other_calls_stay_pytorchs(product, inputs):
     ours = accelerate(copy.deepcopy(stock))
     torch.testing.assert_close(ours(a), stock(a))
     assert paths(ours, a) == ["torch"]
+
+
+@every_product
+@every_layout
+def test_frozen(name, layout):
+    stock, a = case(name, layout)
+    frozen = freeze(stock)
+    assert_alike([frozen(a)], [stock(a)])
+    assert paths(frozen, a) == ["sparse"]
+
+
+def test_a_frozen_model_takes_a_sparse_buffer():
+    stock = Model(lambda x, layer: torch.sparse.mm(layer.adjacency, x))
+    stock.layer.register_buffer("adjacency", bag_of_words(torch.sparse_coo))
+    frozen = freeze(stock)
+    x = torch.randn(INPUTS, 3)
+    torch.testing.assert_close(frozen(x), stock(x))
+    assert paths(frozen, x) == ["sparse"]
+
+
+def test_a_frozen_layer_serves_dense_and_sparse_inputs_in_turn():
+    stock, a = case("a layer", torch.sparse_csr)
+    frozen = freeze(stock)
+    for x in (a.to_dense(), a, a.to_dense(), a):
+        torch.testing.assert_close(frozen(x), stock(x))
+        assert "torch" not in paths(frozen, x)
+    _, peak = traced(frozen, a)
+    assert peak < stock.layer.weight.nbytes / 4  # it is neither unpacked nor transposed again
 
 
 def test_a_wrong_shape_raises_pytorchs_error():

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from ...._ops.graphs import EdgeMap
 from ..._graphs import aggregate, edge_scores, edge_softmax, gatv2_scores
+from ..rules import RULES
 from ..verdicts import Declined, attempt
 from .checks import is_templated, reduction_of
 from .graph import Ends, ends_of, is_matrix, map_of, require_takeable
@@ -45,7 +46,13 @@ class _Passing:
         return self.edges(adjacency, len(ends.source), ends.targets)
 
     def dropout(self, attention: Tensor) -> Tensor:
-        return functional.dropout(attention, p=self.layer.dropout, training=self.layer.training)
+        """Drop as `accelerate` does anywhere else: by our kernel, unless the call is small."""
+        p = self.layer.dropout
+        rule = RULES[functional.dropout]
+        if self.layer.training and 0 < p < 1 and rule.size(attention, p) >= 1:
+            dropped: Tensor = rule.run(attention, p)
+            return dropped
+        return functional.dropout(attention, p=p, training=self.layer.training)
 
 
 def _matrix_weights(passing: _Passing, matrix: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
