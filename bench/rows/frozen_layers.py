@@ -11,6 +11,7 @@ import engines
 import sparsenn
 from harness import Sides, row
 from rows.pretrained import load, photographs
+from sparsenn_kernels.lang import target
 
 
 def _against_engines(ours, module, x):
@@ -72,11 +73,18 @@ def stem():
     )
 
 
-def linear(rows):
+def int16_floor(*, avx2, vnni):
+    """Return the floor for this CPU. There is none for AVX-512 without VNNI, or for Arm."""
+    features = set(target.cpu()[2].split(","))
+    if features & {"+avx512vnni", "+avxvnni"}:
+        return vnni
+    return avx2 if "+avx2" in features and "+avx512f" not in features else None
+
+
+def linear(rows, precision="float32"):
     dense = load("AutoModel", "sentence-transformers/all-MiniLM-L6-v2").encoder.layer[0].intermediate.dense
-    layer = sparsenn.freeze(
-        sparsenn.linear, dense.weight.detach().numpy(), dense.bias.detach().numpy(), activation="gelu"
-    )
+    arrays = dense.weight.detach().numpy(), dense.bias.detach().numpy()
+    layer = sparsenn.freeze(sparsenn.linear, *arrays, activation="gelu", precision=precision)
     return _against_engines(layer, nn.Sequential(dense, nn.GELU()).eval(), torch.randn(rows, 384))
 
 
@@ -87,6 +95,16 @@ TABLES = {
         row("ResNet-50's frozen layers without ReLUs, batch 8", 0.95, convolutions, 8, None),
         row("ResNet-50's frozen stem, batch 8", 0.95, stem),
         *[row(f"frozen linear and GELU, ({rows}, 384) to 1,536", 0.95, linear, rows) for rows in (1, 12, 192, 1024)],
+        *[
+            row(
+                f"frozen int16 linear and GELU, ({rows}, 384) to 1,536",
+                int16_floor(avx2=1.35, vnni=1.7),
+                linear,
+                rows,
+                precision="int16",
+            )
+            for rows in (1, 12, 192, 1024)
+        ],
     ]
 }
 CAPTIONS = {"frozen layers": __doc__}
