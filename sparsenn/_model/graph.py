@@ -184,8 +184,9 @@ class Graph:
     def insert(self, node: Node) -> Node:
         """Append a node that is already typed, or return its twin."""
         key = (node.op, node.operands, frozenset(node.named.items()), node.type)
-        known = self._known.setdefault(key, node)
-        if known is node:
+        known = self._known.get(key)
+        if known is None:
+            known = self._known[key] = node
             self.nodes.append(node)
         return known
 

@@ -9,6 +9,7 @@ import pytest
 import sparsenn
 from graph_support import assert_right, check, constant, graph_of, in_float64, normal
 from sparsenn._model import compose, ops
+from sparsenn._model.graph import Graph
 from sparsenn._model.model import Model
 from sparsenn._model.types import FLOAT32
 
@@ -203,3 +204,10 @@ def test_random_graphs_keep_their_results():
             skipping.run(batches[0])
         skipped += any(each.op == "skip_padding" and each.path == "sparse" for each in decisions)
     assert 35 < skipped < 60
+
+
+def test_a_node_that_is_inserted_again_stays_one_node():
+    graph = Graph()
+    x = graph.add_input("x", FLOAT32, (3,))
+    graph.insert(x)
+    assert graph.nodes == [x]
