@@ -124,7 +124,13 @@ def _guards_to_keep(guards: Sequence[Any]) -> list[bool]:
             is_trusted = not callers or frames.is_trusted(callers[-1].filename)
             if not (is_trusted and current.has_compiled_a_graph):
                 raise _CompilerBranch(f"its code calls {name}")
-    return [not _is_needless(guard) for guard in guards]
+    # A module with no hooks has none that take keywords either.
+    implied = {f"{guard.name}_with_kwargs" for guard in guards if _is_on_no_hooks(guard)}
+    return [not (guard.name in implied or _is_needless(guard)) for guard in guards]
+
+
+def _is_on_no_hooks(guard: Any) -> bool:
+    return guard.name.endswith(("._forward_hooks", "._forward_pre_hooks")) and guard.has_value and not guard.value
 
 
 def _is_needless(guard: Any) -> bool:
@@ -210,8 +216,9 @@ class Capturer:
 
     def run(self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a function from `traceable`, capturing each frame that has no graph yet."""
+        running = self._running  # which a fork replaces
         while True:
-            self._running.append(None)
+            running.append(None)
             previous_region = set_eval_frame_isolate_recompiles_id(self._region)
             previous_callback = set_eval_frame(self._callback)
             try:
@@ -221,15 +228,16 @@ class Capturer:
             finally:
                 set_eval_frame(previous_callback)
                 set_eval_frame_isolate_recompiles_id(previous_region)
-                self._running.pop()
+                running.pop()
 
     def __call__(self, frame: Any, cache_entry: Any, hooks: Hooks, frame_state: Any, skip: int = 0) -> Any:
         """Capture a frame, or else let it run as it is. Dynamo calls this with its lock held."""
         code = frame.f_code
-        if code.co_flags & inspect.CO_GENERATOR or not convert_frame.has_tensor_in_frame(frame):
-            return ConvertFrameReturn(apply_to_code=not _is_ours(code))
-        if _is_ours(code) and self._has_graph_for(frame):
-            raise _AlreadyCaptured
+        if _is_ours(code):
+            if self._has_graph_for(frame):
+                raise _AlreadyCaptured
+        elif code.co_flags & inspect.CO_GENERATOR or not convert_frame.has_tensor_in_frame(frame):
+            return ConvertFrameReturn()  # which skips this function for good
 
         kind = (code, frames.signature(frame.f_locals, exact=False), id(frame.f_locals.get("self")))
         if self._captures[kind] >= _MAX_RECAPTURES:
@@ -269,9 +277,9 @@ class Capturer:
 
     def _after_fork(self) -> None:
         """Start afresh if a call was in progress: its thread is gone, and may have held the guards' lock."""
-        if self._running and current.session is None:
+        if self._running:
             self._region = next(eval_frame._next_isolate_recompiles_id)
-            self._running.clear()
+            self._running = []
 
 
 def _is_ours(code: CodeType) -> bool:

@@ -87,9 +87,8 @@ class Entry:
         self.skips_padding = skips_padding  # never a part's, whose padded outputs the rest of the model may read
         self._captured = captured  # `function`, wrapped for Dynamo
         self._capturer = capturer
-        self._holds_sparse = any(
-            holds_sparse_tensor(part) for part in module.modules() if not _context.is_scripted(part)
-        )
+        parts = [part for part in module.modules() if not _context.is_scripted(part)]
+        self._holds_sparse = any(map(holds_sparse_tensor, parts))
         self._may_warn = [True] if is_whole_model else []  # a list, so that only one thread can pop it
 
     def __reduce__(self) -> tuple[Any, ...]:
