@@ -29,6 +29,7 @@ class ProductNote(NamedTuple):
     is_pruned: bool
     skips_zeros: bool
     weight_density: float
+    precision: str = ""
 
 
 class Builder:

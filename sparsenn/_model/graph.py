@@ -30,6 +30,7 @@ class Op:
     is_view: ClassVar[bool] = False  # it only changes how its operand is indexed
     packs_weights: ClassVar[bool] = False  # `launch` gets each positional operand after the first as a `Weight`
     takes_empty_operands: ClassVar[bool] = False  # otherwise those go to `reference`
+    rescales: ClassVar[bool] = False  # it is a product or a norm, so its result's features have scales of their own
 
     def result_type(self, *args: Any, **kwargs: Any) -> TensorType:
         """The shape rule: `(assume, *operand_types)`. It must state all that the kernel relies on."""
@@ -81,6 +82,7 @@ def _evaluated(value: Any, bindings: Bindings) -> Any:
 @dataclass(frozen=True)
 class Input(Op):
     name: str
+    is_raw: bool = True  # whether it may hold the model's own features, which no product or norm has rescaled
 
     def may_give_zeros(self, node: "Node", operands_may: list[bool]) -> bool:
         return True
@@ -204,8 +206,8 @@ class Graph:
         self.assumptions.equal_shapes(node.shape, shape, "two ways to find a size")
         return self.insert(dataclasses.replace(node, type=TensorType(node.dtype, shape)))
 
-    def add_input(self, name: str, dtype: DType, shape: Shape) -> Node:
-        node = self.insert(Node(Input(name), (), {}, TensorType(dtype, shape), Source()))
+    def add_input(self, name: str, dtype: DType, shape: Shape, *, is_raw: bool = True) -> Node:
+        node = self.insert(Node(Input(name, is_raw), (), {}, TensorType(dtype, shape), Source()))
         self.inputs.append(node)
         return node
 

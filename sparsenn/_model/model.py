@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Hashable, Sequence
 
+from .._ops.frozen.weights import Precision
 from .._planning.trace import Decision, is_tracing, record
 from .._runtime.thread_count import get_num_threads
 from .assumptions import SizeError
@@ -32,22 +33,33 @@ class Model:
         workspace: Workspace | None = None,
         padding_threshold: float | None = None,
         skips_zeros: bool = True,
+        precision: Precision = "float32",
         max_threads: int | None = None,
     ) -> None:
         self._workspace = workspace or Workspace()
         self._max_threads = max_threads or sys.maxsize
         with planning.lock:
             self.graph, self._why_padding_is_computed = optimise(
-                graph, padding_threshold=padding_threshold, skips_zeros=skips_zeros
+                graph, padding_threshold=padding_threshold, skips_zeros=skips_zeros, precision=precision
             )
             self._pack_weights()
         self._steps = schedule(self.graph)
 
     def _pack_weights(self) -> None:
+        """Pack the products' weights. One that is also read in another way, as a tied table is, stays plain too."""
+        products = []
         for node in self.graph.nodes:
+            read_plain = node.inputs
             if isinstance(node.op, Product) and node.op.has_kernel(node):
-                weights = [self.graph.weight_of(operand) for operand in node.operands[1:]]
-                Weight.pack([weight for weight in weights if weight is not None], node.op.packing)
+                products.append((node.operands[1:], node.op.packing))
+                read_plain = (node.operands[0], *node.named.values())
+            for weight in self._weights_among(read_plain):
+                weight.values(keep=True)
+        for operands, packing in products:
+            Weight.pack(self._weights_among(operands), packing)
+
+    def _weights_among(self, nodes: Sequence[Node]) -> list[Weight]:
+        return [weight for weight in map(self.graph.weight_of, nodes) if weight is not None]
 
     def run(self, inputs: Sequence[Array], sizes: Bindings | None = None) -> list[Array]:
         """Return the outputs, as new arrays. `sizes` binds the symbols that aren't an axis of some input."""

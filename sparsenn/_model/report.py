@@ -17,6 +17,7 @@ class Timed(NamedTuple):
     fused: list[str]  # those calls
     weight_density: float | None
     seconds: float
+    precision: str = ""  # of a linear layer, with any reason, in a model that was asked for int16
 
 
 def calls_of(node: Node | None) -> list[str]:
@@ -37,7 +38,11 @@ def report_launches(node: Node | None, note: ProductNote | None, density: float 
     path = "sparse" if skipped_zeros or (note is not None and note.is_pruned) else "dense"
     op = calls[1] if calls[0].lower() == "pad" and len(calls) > 1 else calls[0]
     timed = Timed(layers, calls, None if note is None else note.weight_density, seconds)
-    record(Decision(op, path, density, "frozen: " + " + ".join(calls)), timed)
+    reason = "frozen: " + " + ".join(calls)
+    if note is not None and note.precision:
+        timed = timed._replace(precision=note.precision)
+        reason += f", in {note.precision}"
+    record(Decision(op, path, density, reason), timed)
 
 
 def report_call(node: Node, path: str, reason: str, seconds: float) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._ops.frozen.phases import PhasedWeight
-from .._ops.frozen.weights import PackedWeight, is_worth_compressing
+from .._ops.frozen.weights import PackedWeight, Precision, is_worth_compressing
 from .._runtime.threads import recording
 from .._storage.sampling import count_nonzeros
 from .types import FLOAT32, Array
@@ -23,6 +23,7 @@ class Packing(NamedTuple):
     is_flipped: bool = False  # the matrix is given as (inputs, outputs)
     groups: int = 1
     transposed_stride: tuple[int, ...] = ()  # of a transposed convolution
+    precision: Precision = "float32"
 
 
 class _Packed(NamedTuple):
@@ -102,4 +103,4 @@ def _packed(values: Array, packing: Packing) -> PackedWeight | PhasedWeight:
             return PhasedWeight.of(
                 values, shape, packing.groups, FLOAT32, channels_last=True, stride=packing.transposed_stride
             )
-        return PackedWeight.of(values, shape, packing.groups, FLOAT32, channels_last=True)
+        return PackedWeight.of(values, shape, packing.groups, FLOAT32, channels_last=True, precision=packing.precision)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -35,6 +36,8 @@ class Attention(Op):
     Where padding is skipped, the operands are one sample that holds the kept tokens of all, one after another. Then
     `starts` has where each sample begins, and ends in their number; and `positions` has each token's own position.
     """
+
+    rescales: ClassVar[bool] = True
 
     scale: float
     is_causal: bool = False  # no query sees a key of a later position

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import ClassVar
 
 import numpy as np
 
@@ -27,6 +28,8 @@ class MatMul(Op):
 
     It runs as a grouped linear layer with a group for each matrix, whose weight `b` is packed on the fly.
     """
+
+    rescales: ClassVar[bool] = True
 
     def result_type(self, assume: Assumptions, a: TensorType, b: TensorType) -> TensorType:
         if a.rank < 2 or b.rank < 2:

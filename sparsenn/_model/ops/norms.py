@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import ClassVar
 
 import numpy as np
 
@@ -60,6 +61,8 @@ def launch_scale_and_shift(builder: Builder, channels: int, eps: float, vectors:
 class BatchNorm(Op):
     """Along axis 1. Its named operands are `mean` and `variance`, and optionally `scale` and `shift`."""
 
+    rescales: ClassVar[bool] = True
+
     eps: float
     activation: str | None = None  # which follows it
 
@@ -92,6 +95,8 @@ class BatchNorm(Op):
 @dataclass(frozen=True)
 class LayerNorm(Op):
     """Along the last axis, with an optional `scale`. Only one that is centred can have a `shift`."""
+
+    rescales: ClassVar[bool] = True
 
     eps: float
     is_centred: bool = True  # or else it is an RMS norm

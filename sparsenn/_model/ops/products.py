@@ -16,7 +16,7 @@ from ..._ops.conv.geometry import Convolution
 from ..._ops.conv.method import PreparedMethod, cheapest
 from ..._ops.frozen.drafts import LayerOptions, geometry_of
 from ..._ops.frozen.phases import has_gaps
-from ..._ops.frozen.weights import TAPS_FIRST, Filters
+from ..._ops.frozen.weights import TAPS_FIRST, Filters, Precision
 from ..._ops.windows import Stepping, steppings
 from ..._planning.costs import shareable_seconds
 from ..._runtime import settings
@@ -49,6 +49,7 @@ class Product(Op):
     """
 
     packs_weights: ClassVar[bool] = True
+    rescales: ClassVar[bool] = True
 
     activation: str | None = None
     eps: float = 0.0
@@ -66,6 +67,10 @@ class Product(Op):
 
     def _sums(self, x: Array, weights: Sequence[Array]) -> Array:
         raise NotImplementedError
+
+    def _precision_note(self, filters: Filters) -> str:
+        """Say which precision it has, if the model was asked for int16."""
+        return ""
 
     def result_type(self, assume: Assumptions, x: TensorType, *weights: TensorType, **named: TensorType) -> TensorType:
         result = TensorType(common_dtype(x, *weights, *named.values()), self._sums_shape(assume, x, weights))
@@ -109,7 +114,7 @@ class Product(Op):
                     run(y, x, packed, epilogue)
         else:
             usual(y, x, packed, epilogue)
-        builder.product_note = ProductNote(x, filters.is_pruned, skips, filters.entries / math.prod(filters.shape))
+        builder.product_note = ProductNote(x, filters.is_pruned, skips, filters.density, self._precision_note(filters))
 
     def _epilogue(self, builder: Builder, x: View, y: View, named: dict[str, View]) -> Epilogue:
         residual = named.pop("residual", None)
@@ -158,10 +163,19 @@ class Linear(Product):
     """`x @ weight.T`, along the last axis of `x`."""
 
     is_flipped: bool = False  # then it is `x @ weight`
+    precision: Precision = "float32"
+    why_not_rounded: str = ""  # in a model whose other layers are
 
     @property
     def packing(self) -> Packing:
-        return Packing(is_flipped=self.is_flipped)
+        return Packing(is_flipped=self.is_flipped, precision=self.precision)
+
+    def _precision_note(self, filters: Filters) -> str:
+        if filters.is_rounded:
+            return "int16"
+        if self.precision == "int16":
+            return "float32, since its weight can't be rounded"
+        return self.why_not_rounded and f"float32, since {self.why_not_rounded}"
 
     def channel_axis(self, rank: int) -> int:
         return rank - 1

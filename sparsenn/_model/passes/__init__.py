@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..._ops.frozen.weights import Precision
 from ..graph import Graph
 from .activations import find_activations
 from .attention import find_attention
@@ -11,6 +12,7 @@ from .layouts import move_transposes
 from .norms import find_norms
 from .padding import Unproven, skip_padding
 from .regrouping import regroup
+from .rounding import round_products
 from .siblings import join_siblings
 from .simplify import simplify
 from .zeros import mark_zeros
@@ -21,7 +23,9 @@ class Optimised(NamedTuple):
     why_padding_is_computed: str | None  # if skipping it was asked for
 
 
-def optimise(graph: Graph, *, padding_threshold: float | None = None, skips_zeros: bool = True) -> Optimised:
+def optimise(
+    graph: Graph, *, padding_threshold: float | None = None, skips_zeros: bool = True, precision: Precision = "float32"
+) -> Optimised:
     """Run every pass. With a `padding_threshold`, skip the tokens that masks give at most that score."""
     graph = simplify(graph)
     graph = regroup(graph)
@@ -30,6 +34,8 @@ def optimise(graph: Graph, *, padding_threshold: float | None = None, skips_zero
     graph = find_attention(graph)
     graph = move_transposes(graph)
     graph = simplify(graph)
+    if precision == "int16":
+        graph = round_products(graph)
     graph = fuse_epilogues(graph)
     reason = None
     if padding_threshold is not None:
