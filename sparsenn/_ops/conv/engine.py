@@ -160,13 +160,28 @@ def _block_depth(gather: Gather, dtype: DType) -> int:
     return evenly(taps_of(gather) * gather.channels.inputs, max(deepest, tuning().smallest_kc), 16)
 
 
+def _is_one_wide_row(gather: Gather, packing: Packing, dtype: DType) -> bool:
+    """Return whether the register tile is 1 x a whole chunk, which reads a single row's weights as one stream."""
+    return windows_of(gather) == 1 and packing.chunk == chunk_outputs(dtype)
+
+
+def _microkernels(gather: Gather, packing: Packing, nr: int, cell: DType) -> Any:
+    """Return the table of the microkernels that a product needs."""
+    lanes = lanes_for(cell)
+    if _is_one_wide_row(gather, packing, cell):  # the last chunk is padded in full, so one width serves
+        return np.full((nr // lanes + 1, 2), lists.microkernel_address(cell, mr=1, registers=nr // lanes), np.int64)
+    return lists.microkernel_table(cell, {nr, round_up(gather.channels.outputs % nr, lanes)})
+
+
 def _list_blocking(
     tiling: Tiling, packing: Packing, dtype: DType, kc: int, threads: int, *, skips_zeros: bool, on_the_fly: bool
 ) -> Blocking:
     channels = tiling.gather.channels
     lanes = lanes_for(dtype)
     nr = min(tuning().tile_registers * lanes, packing.chunk)
-    if packing.chunks == 1:
+    if _is_one_wide_row(tiling.gather, packing, dtype):
+        nr = packing.chunk
+    elif packing.chunks == 1:
         nr = evenly(channels.outputs, nr, lanes)
     strips = ceil_divide(channels.outputs, nr)
     most_strips = max(_block_weights(dtype) // max(kc, tuning().smallest_kc) // nr, 1)
@@ -243,7 +258,6 @@ def _by_lists(
     on_the_fly: bool,
     is_int16: bool,
 ) -> Method:
-    outputs = gather.channels.outputs
     tiling = in_place_tiling(gather, _MOST_WINDOWS, _fewest_tiles(gather, packing, dtype))
     if tiling is None:
         tiling = _staged_tiling(gather, packing, dtype, line_unit=tuning().tile_rows)
@@ -255,10 +269,9 @@ def _by_lists(
     workspaces = list_jobs.workspaces(blocking, dtype)
 
     def prepare(seconds: float) -> Prepared:
-        widths = {blocking.nr, round_up(outputs % blocking.nr, lanes_for(dtype))}
         cell = np.dtype(np.int32) if is_int16 else dtype
         routines = Routines(
-            microkernels=lists.microkernel_table(cell, widths),
+            microkernels=_microkernels(gather, packing, blocking.nr, cell),
             list_live_inputs=lists.list_live_inputs.address(element=cell),
             compaction_table=lists.compaction_table(packing.chunk * dtype.itemsize),
             scale_sums=int16.scale_sums.address() if is_int16 else 0,

@@ -267,3 +267,14 @@ def test_each_kernel_of_a_transposed_layer(weight, groups, share, expected, chan
     options = {"stride": 2, "padding": 1, "output_padding": (1, 0), "groups": groups, "channels_last": channels_last}
     methods = check_each_method("conv_transpose2d", arrays, options, "relu")
     assert expected in methods or (expected == "conv/narrow_groups" and not channels_last)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("outputs", [128, 129, 420])
+@pytest.mark.parametrize("path", [ForcedRoute("engine/every_input"), ForcedRoute("engine/live_inputs")])
+def test_a_single_row_gets_the_bits_that_it_has_in_a_batch(outputs, path, rng):
+    x = random_array(rng, (7, 601), 0.5, np.float32)
+    weight = rng.standard_normal((outputs, 601), np.float32)
+    layer = sparsenn.freeze(sparsenn.linear, weight)
+    assert_close(layer(x[:1], path=path), x[:1].astype(float) @ weight.T)
+    np.testing.assert_array_equal(layer(x[:1], path=path), layer(x, path=path)[:1])
