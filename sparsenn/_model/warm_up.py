@@ -1,7 +1,6 @@
 """Small graphs that have every kind of step, so that `sparsenn compile` reaches each kernel that a model can launch."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -39,8 +38,8 @@ class _Sample:
     def ones(self, *shape: int) -> Node:
         return self.graph.add_constant(np.ones(shape, FLOAT32))
 
-    def convolution(self, x: Node, outputs: int, kernel: int, *, groups: int = 1, **options: Any) -> Node:
-        op = ops.Conv(stride=(1, 1), padding="same", dilation=(1, 1), groups=groups, **options)
+    def convolution(self, x: Node, outputs: int, kernel: int, *, groups: int = 1) -> Node:
+        op = ops.Conv(stride=(1, 1), padding="same", dilation=(1, 1), groups=groups)
         return self.add(op, x, self.ones(outputs, int(x.shape[1] // groups), kernel, kernel))  # type: ignore[arg-type]
 
 
@@ -96,10 +95,12 @@ def _products(sample: _Sample) -> Iterator[Node]:
             yield sample.convolution(images, registers * lanes, kernel)
     for group_size in (1, 2, 4, 8, 16):
         yield sample.convolution(images, 32, 3, groups=32 // group_size)
+    yield sample.convolution(sample.convolution(sample.input(1, 3, 8, 8), 32, 1), 32, 3, groups=32)
     for is_flipped in (False, True):
         pruned = sample.graph.add_constant(np.eye(512, dtype=FLOAT32))
         yield sample.add(ops.Linear(is_flipped=is_flipped), sample.input(16, 512), pruned)
-    yield sample.add(ops.Linear(), sample.input(1, 64), sample.ones(64, 64))
+    for registers in range(1, 9):  # a single row has loops of its own
+        yield sample.add(ops.Linear(), sample.input(1, 64), sample.ones(registers * lanes, 64))
     matrices = sample.input(2, 16, 16)
     yield sample.add(ops.MatMul(), matrices, swap_axes(sample.graph, matrices, 1, 2))
 

@@ -6,6 +6,7 @@ from ..._ops.frozen.weights import Precision
 from ..graph import Graph
 from .activations import find_activations
 from .attention import find_attention
+from .depthwise_pairs import pair_depthwise
 from .epilogues import fuse_epilogues
 from .formulas import fuse_formulas
 from .layouts import move_transposes
@@ -46,4 +47,5 @@ def optimise(
     graph = join_siblings(graph)
     if skips_zeros:
         graph = mark_zeros(graph)
+    graph = pair_depthwise(graph)
     return Optimised(fuse_formulas(graph), reason)
