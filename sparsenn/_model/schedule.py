@@ -64,15 +64,16 @@ def _with_views(node: Node, known: set[Node]) -> list[Node]:
 def _stage(graph: Graph, members: list[Node], readers: dict[Node, list[Node]]) -> Stage:
     inside = set(members)
     results = [node for node in members if node in graph.outputs or not inside.issuperset(readers[node])]
-    inputs: dict[Node, None] = {}
+    inputs = set()
     pending = [operand for node in members for operand in node.inputs]
     for node in pending:
         if node not in inside and (node.is_view or isinstance(node.op, Constant)):
             inside.add(node)
             pending += node.inputs
         elif node not in inside:
-            inputs[node] = None
-    return Stage([node for node in graph.nodes if node in inside], list(inputs), results)
+            inputs.add(node)
+    nodes = [node for node in graph.nodes if node in inside]
+    return Stage(nodes, [node for node in graph.nodes if node in inputs], results)
 
 
 def _with_releases(work: list[Stage | Node], outputs: list[Node]) -> list[Step]:

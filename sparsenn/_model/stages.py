@@ -21,7 +21,7 @@ from .program import Place
 from .report import density_of, report_call, report_launches
 from .schedule import Stage
 from .sizes import Bindings, Expression, Size, evaluate
-from .tensors import Allocate, TensorRef, allocate_array
+from .tensors import Allocate, TensorRef, address_of, allocate_array
 from .types import Array
 from .views import Buffer, Sizes, View, dense_strides
 from .workspace import Workspace
@@ -202,18 +202,33 @@ class ProgramStage:
             run.values[node] = result = allocate(*layout)
             addresses.append(result.address)
 
-        arena = run.workspace.take_arena(self._program.arena_bytes)
+        self._replay(addresses, run.workspace, run.max_threads)
+
+    def is_whole(self, graph: Graph) -> bool:
+        """Return whether it takes just the graph's inputs, and gives just its outputs, which are contiguous."""
+        are_contiguous = all(strides == dense_strides(shape) for _, shape, strides in self._results)
+        return are_contiguous and self._stage.inputs == graph.inputs and self._stage.results == graph.outputs
+
+    def run_on_arrays(self, addresses: list[int], workspace: Workspace, max_threads: int) -> list[Array]:
+        """Run a program that `is_whole` on the inputs at these addresses, and return its results."""
+        require_memory("this call of the model", self._needed_bytes)
+        results = [np.empty(shape, dtype) for dtype, shape, _ in self._results]
+        self._replay([*addresses, *map(address_of, results)], workspace, max_threads)
+        return results
+
+    def _replay(self, addresses: list[int], workspace: Workspace, max_threads: int) -> None:
+        arena = workspace.take_arena(self._program.arena_bytes)
         try:
-            arena.words[0] = 0
+            arena.status.value = 0
             bases = [0, arena.address + CACHE_LINE, arena.address, *addresses]
             if is_tracing():
-                self._run_step_by_step(bases, run.max_threads)
+                self._run_step_by_step(bases, max_threads)
             else:
-                self._program.run(bases, run.max_threads)
-            if arena.words[0]:
+                self._program.run(bases, max_threads)
+            if arena.status.value:
                 raise IndexError(OUT_OF_RANGE)
         finally:
-            run.workspace.return_arena(arena)
+            workspace.return_arena(arena)
 
     def _run_step_by_step(self, bases: list[int], max_threads: int) -> None:
         for (node, product), edges in zip(self._notes, pairwise(self._program.steps), strict=True):

@@ -1,13 +1,33 @@
 """An array in memory that some library owns, as a running model sees it."""
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from sparsenn_kernels.runtime.cpython import DATA
+
 from .types import Array, DType
 from .views import Sizes, span
+
+_word_at = ctypes.c_size_t.from_address
+
+
+def address_of(array: Array) -> int:
+    """Return where an array's first element lies. NumPy's own ways to tell take ten times as long."""
+    return _word_at(id(array) + 8 * DATA).value
+
+
+@lru_cache(maxsize=1024)
+def _element_strides(strides: Sizes, itemsize: int) -> Sizes | None:
+    """Return strides in elements, or None if one is negative or not whole."""
+    size = itemsize or 1
+    if any(stride < 0 or stride % size for stride in strides):
+        return None
+    return tuple([stride // size for stride in strides])
 
 
 @dataclass(slots=True)
@@ -21,11 +41,10 @@ class TensorRef:
     @classmethod
     def of(cls, array: Array) -> "TensorRef":
         """Refer to an array, or to a copy if kernels couldn't read it where it is."""
-        size = array.itemsize or 1
-        if not array.flags.aligned or any(stride < 0 or stride % size for stride in array.strides):
-            array = array.copy()
-        strides = tuple([stride // size for stride in array.strides])
-        return cls(array.__array_interface__["data"][0], array.dtype, array.shape, strides, array)
+        strides = _element_strides(array.strides, array.itemsize)
+        if strides is None or not array.flags.aligned:
+            return cls.of(array.copy())
+        return cls(address_of(array), array.dtype, array.shape, strides, array)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -50,7 +69,7 @@ Allocate = Callable[[DType, Sizes, Sizes], TensorRef]  # from a type, a shape an
 
 def allocate_array(dtype: DType, shape: Sizes, strides: Sizes) -> TensorRef:
     array = np.empty(shape, dtype)
-    byte_strides = tuple([stride * dtype.itemsize for stride in strides])
-    if array.size and array.strides != byte_strides:
+    if _element_strides(array.strides, array.itemsize) != strides and array.size:
+        byte_strides = [stride * dtype.itemsize for stride in strides]
         array = np.ndarray(shape, dtype, np.empty(span(shape, strides), dtype), strides=byte_strides)
-    return TensorRef(array.__array_interface__["data"][0], dtype, shape, strides, array)
+    return TensorRef(address_of(array), dtype, shape, strides, array)

@@ -1,5 +1,6 @@
 """What running models keep between calls: their plans, and the memory that their programs work in."""
 
+import ctypes
 import os
 import threading
 from collections.abc import Hashable
@@ -45,6 +46,7 @@ class Arena(NamedTuple):
     words: Array  # a cache line, whose first word is the status cell, and then `nbytes`
     address: int
     nbytes: int
+    status: ctypes.c_int64
 
 
 class Workspace:
@@ -101,4 +103,4 @@ class Workspace:
 def _new_arena(nbytes: int) -> Arena:
     words = np.empty(nbytes // 8 + 3 * CACHE_LINE // 8, np.int64)
     words = words[-words.ctypes.data % CACHE_LINE // 8 :]
-    return Arena(words, words.ctypes.data, nbytes)
+    return Arena(words, words.ctypes.data, nbytes, ctypes.c_int64.from_address(words.ctypes.data))

@@ -29,6 +29,7 @@ class Runner:
         self._settings = settings
         self._final = final
         self._stages: dict[int, list[Stage]] = {}  # by their first node's position, the oldest first
+        self._whole: Stage | None = None  # the first that runs all of the nodes and gives the outputs, if any does
         self._inner = {inner: Runner(inner, settings) for node in body.nodes for inner in node.bodies.values()}
         self._untranslated = {node for node in body.nodes if not is_worth_translating(node)}
         self._references = {
@@ -51,6 +52,9 @@ class Runner:
             stage = translate_stage(self._body, position, example, findings, self._final, self._settings)
             variants = self._stages.get(position, [])
             self._stages[position] = [*variants[:1], *variants[1:][2 - _MOST_VARIANTS :], stage]
+            is_whole = (position, stage.stop) == (0, len(self._body.nodes)) and stage.outputs == [*self._body.outputs]
+            if is_whole and self._whole is None:
+                self._whole = stage
         return stage
 
     def _run_stage(self, position: int, values: dict[str, Any]) -> Stage:
@@ -96,6 +100,12 @@ class Runner:
 
     def run(self, values: dict[str, Any]) -> list[Any]:
         """Return the outputs, which share no memory with anything. `values` has the inputs, and is written to."""
+        stage = self._whole
+        if stage is not None:
+            try:
+                return stage.results(values)
+            except SizeError:
+                pass
         nodes = self._body.nodes
         new_arrays: set[str] = set()
         position = 0

@@ -81,7 +81,7 @@ class InferenceSession:
         if run_options is not None:
             _check_run_options(run_options)
         positions = self._positions(output_names) if output_names else None
-        if not isinstance(input_feed, Mapping):
+        if type(input_feed) is not dict and not isinstance(input_feed, Mapping):
             raise TypeError(f"run: input_feed must be a dict of arrays by name, got a {type(input_feed).__name__}")
         if input_feed.keys() == self._inputs.keys():
             results = self._runner.run({name: each.checked(input_feed[name]) for name, each in self._inputs.items()})

@@ -44,14 +44,17 @@ class Stage(NamedTuple):
         return bindings
 
     def run(self, values: dict[str, Any]) -> None:
-        """Add its outputs to the values. If they fail a guard, raise `SizeError` before anything runs."""
+        """Add its `results` to the values."""
+        values.update(zip(self.outputs, self.results(values), strict=True))
+
+    def results(self, values: Mapping[str, Any]) -> list[Any]:
+        """Return its outputs. If the values fail a guard, raise `SizeError` before anything runs."""
         bindings = self._bindings(values) if self.read_sizes or self.read_bytes else None
         try:
-            results = self.model.run([values[name] for name in self.inputs], bindings)
+            return self.model.run([values[name] for name in self.inputs], bindings)
         except IndexError as error:
             if error.args != (OUT_OF_RANGE,):
                 raise
             raise ValueError(
                 f"an index is out of range for the tensor that it is gathered from; check the values of {self.inputs}"
             ) from None
-        values.update(zip(self.outputs, results, strict=True))

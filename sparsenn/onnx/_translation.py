@@ -11,8 +11,8 @@ import numpy as np
 from onnx import TensorProto
 
 from .._model import compose
+from .._model.array_model import ArrayModel
 from .._model.graph import Graph, Input, Node, Source
-from .._model.model import Model
 from .._model.passes.rewriting import ancestors
 from .._model.sizes import Expression, product
 from .._model.types import FLOAT16, FLOAT32
@@ -128,7 +128,7 @@ class _Pass:
                         result = compose.cast(self._graph, result, FLOAT16)
                     self._graph.add_output(result, is_read_on=name in read_later or name not in final)
                     outputs.append(name)
-        model = Model(
+        model = ArrayModel(
             self._graph,
             workspace=settings.workspace,
             padding_threshold=settings.padding_threshold,

@@ -283,3 +283,15 @@ def test_the_warm_up_of_sparsenn_compile_reaches_every_kernel_of_these_models(tm
         print(sorted(_loaded.keys() - warmed))
     """
     assert python(code, cwd=tmp_path).split("\n") == ["[]", "[]"]
+
+
+def test_a_call_like_the_last_one_reads_its_own_input_and_settings():
+    session = session_of(model_of("(float[N, 4] x) => (float[N, 4] y) { y = Neg(x) }"))
+    unaligned = np.frombuffer(b"." + normal(3, 4).tobytes(), np.float32, offset=1).reshape(3, 4)
+    feeds = [normal(3, 4), normal(3, 4, seed=1), normal(4, 3).T, normal(3, 4)[::-1], unaligned, normal(2, 4)]
+    results = [session.run(None, {"x": x})[0] for x in feeds for _ in range(2)]
+    assert_same(results, [-x for x in feeds for _ in range(2)])
+    assert [each.op for each in traced(session, {"x": feeds[-1]})] == ["Neg"]
+    sparsenn.set_memory_limit(16)
+    with pytest.raises(MemoryError):
+        session.run(None, {"x": feeds[-1]})
