@@ -12,20 +12,18 @@ from ..csr import Csr
 from ..drivers.along import named
 from ..lang.jit import inlined
 from ..lang.loops import fold
-from ..lang.memory import cast, lanes_of, load_first, prefetch, splat, store, store_first
+from ..lang.memory import cast, lanes_of, load, load_first, prefetch, splat, store, store_first
 from ..lang.staging import primitive
-from ..lang.target import vector_bytes
 from ..lang.values import Pointer, Vector
 from ..lang.vector import lane_count, maximum, quotient, select
 from ..picked_rows import LIST_PADDING, NEXT_LISTS_ROWS, prefetch_like, ragged_weighted_sum, weighted_sum
-from ..runs import fill
+from ..runs import fill, rescale
 from ..runtime.launch import RangeKernel, range_kernel
 from .spans import Messages, Spans, weights_of
 
 Vectors = Sequence[Vector]
 Step = Callable[[Messages, Vector, Vectors, Vectors], Vectors]  # (messages, weight, features, state) -> state
 Finish = Callable[[Vectors, Vectors], Vectors]  # (the node's own features, state) -> results
-_REGISTERS = 4 if vector_bytes() == 64 else 2  # of channels at a time, which leaves room for several tables
 
 
 class _Block(NamedTuple):
@@ -35,7 +33,6 @@ class _Block(NamedTuple):
     last_span: int
     head: int
     column: int
-    is_mean: bool
 
 
 @inlined
@@ -54,16 +51,11 @@ def _sum_block(
             total = ragged_weighted_sum(
                 splat(out, 0, 2), weights, (columns, width), picks, count, ragged, NEXT_LISTS_ROWS
             )
-            store_first(out + (span * width + block.column), _finished(total, count, block.is_mean), ragged)
+            store_first(out + (span * width + block.column), total, ragged)
         else:
             whole = weighted_sum(zeros, weights, columns, width, picks, count, NEXT_LISTS_ROWS)
-            store(out + (span * width + block.column), _finished(whole, count, block.is_mean))
+            store(out + (span * width + block.column), whole)
     return ragged if ragged > 0 else lane_count(zeros)
-
-
-@inlined
-def _finished(total: Any, count: int, is_mean: bool) -> Any:
-    return total * (1 / maximum(count, 1)) if is_mean else total
 
 
 @inlined
@@ -76,35 +68,45 @@ def _sum_column(spans: Spans, messages: Messages, table: Pointer, out: Pointer, 
         total = 0.0
         for index in range(count):
             total += weights[index] * table[spans.neighbors[start + index]]
-        out[span] = _finished(total, count, block.is_mean)
+        out[span] = total
+
+
+@inlined
+def _sum_job(spans: Spans, messages: Messages, table: Pointer, out: Pointer, first_span: int, last_span: int) -> None:
+    """A job's spans share each choice of a block of columns."""
+    lanes = lanes_of(out)
+    for head in range(messages.heads):
+        left = messages.channels
+        while left > 0:
+            block = _Block(first_span, last_span, head, (head + 1) * messages.channels - left)
+            if left >= 8 * lanes:
+                left -= _sum_block(splat(out, 0, 8), spans, messages, table, out, block, 0)
+            elif left >= 4 * lanes:
+                left -= _sum_block(splat(out, 0, 4), spans, messages, table, out, block, 0)
+            elif left >= 2 * lanes:
+                left -= _sum_block(splat(out, 0, 2), spans, messages, table, out, block, 0)
+            elif left == lanes:
+                left -= _sum_block(splat(out, 0), spans, messages, table, out, block, 0)
+            else:
+                left -= _sum_block(splat(out, 0, 2), spans, messages, table, out, block, left)
 
 
 @range_kernel
 def sum_edges(
     spans: Spans, messages: Messages, table: Pointer, out: Pointer, is_mean: bool, first: int, last: int
 ) -> None:
-    """The sparse product, with a weight for each head. A job's spans share each choice of a block of columns."""
-    lanes = lanes_of(out)
+    """The sparse product, with a weight for each head."""
+    width = messages.heads * messages.channels
     for job in range(first, last):
-        if messages.heads * messages.channels == 1:
-            _sum_column(spans, messages, table, out, _Block(spans.jobs[job], spans.jobs[job + 1], 0, 0, is_mean))
-            continue
-        for head in range(messages.heads):
-            left = messages.channels
-            while left > 0:
-                block = _Block(
-                    spans.jobs[job], spans.jobs[job + 1], head, (head + 1) * messages.channels - left, is_mean
-                )
-                if left >= 8 * lanes:
-                    left -= _sum_block(splat(out, 0, 8), spans, messages, table, out, block, 0)
-                elif left >= 4 * lanes:
-                    left -= _sum_block(splat(out, 0, 4), spans, messages, table, out, block, 0)
-                elif left >= 2 * lanes:
-                    left -= _sum_block(splat(out, 0, 2), spans, messages, table, out, block, 0)
-                elif left == lanes:
-                    left -= _sum_block(splat(out, 0), spans, messages, table, out, block, 0)
-                else:
-                    left -= _sum_block(splat(out, 0, 2), spans, messages, table, out, block, left)
+        first_span = spans.jobs[job]
+        last_span = spans.jobs[job + 1]
+        if width == 1:
+            _sum_column(spans, messages, table, out, _Block(first_span, last_span, 0, 0))
+        else:
+            _sum_job(spans, messages, table, out, first_span, last_span)
+        if is_mean:
+            for span in range(first_span, last_span):
+                rescale(out + span * width, width, 1 / maximum(spans.stops[span] - spans.starts[span], 1))
 
 
 @range_kernel
@@ -131,11 +133,21 @@ def scatter_edges(
             sums[targets[edge]] += weights[edge] * x[sources[edge]]
 
 
-def _reduction(name: str, gathered: int, initial: tuple[float, ...], step: Step, finish: Finish | None) -> RangeKernel:
-    """Make the kernel `(spans, messages, tables, results, is_whole)` that folds `step` over each span's edges.
+class _Fold(NamedTuple):
+    """How to reduce one register of channels over a span's edges."""
 
-    The first `gathered` tables are read at each edge's other end, and the rest at the span's own node.
+    gathered: int  # so many tables are read at each edge's other end, and the rest at the span's own node
+    initial: tuple[float, ...]
+    step: Step
+    finish: Finish | None = None
+
+
+def _block_reducer(how: _Fold, registers: int, *, is_ragged: bool = False) -> Callable[..., Any]:
+    """Make the function that reduces some registers of a span's channels, and returns how many lanes they have.
+
+    Each register is a vector of its own: without AVX-512, LLVM packs and unpacks the masks of a wider one.
     """
+    state_size = len(how.initial)
 
     @primitive
     def reduce_block(
@@ -148,27 +160,52 @@ def _reduction(name: str, gathered: int, initial: tuple[float, ...], step: Step,
         span: Any,
         at: Any,
         channels: Any,
-    ) -> None:
+    ) -> int:
+        lanes = lanes_of(results[0])
         width = messages.heads * messages.channels
         picks = spans.neighbors + spans.starts[span]
         count = spans.stops[span] - spans.starts[span]
-        own_row = width * spans.nodes[span]
-        own = [load_first(table + (own_row + at), channels, 0, _REGISTERS) for table in tables[gathered:]]
+        columns = [at + register * lanes for register in range(registers)]
+
+        def read(some_tables: Sequence[Pointer], row: Any, column: Any) -> list[Vector]:
+            sources = [table + (width * row + column) for table in some_tables]
+            return [load_first(source, channels) if is_ragged else load(source) for source in sources]
+
+        def by_register(state: Vectors) -> list[Vectors]:
+            return [state[first : first + state_size] for first in range(0, len(state), state_size)]
+
+        owns = [read(tables[how.gathered :], spans.nodes[span], column) for column in columns]
 
         def add_edge(index: Any, state: Vectors) -> Vectors:
-            features = []
-            for table in tables[:gathered]:
+            for table in tables[: how.gathered]:
                 later_row = table + (width * picks[index + LIST_PADDING] + at)
-                prefetch_like(state[0], later_row)
-                prefetch(later_row + (lane_count(state[0]) - 1))
-                features.append(load_first(table + (width * picks[index] + at), channels, 0, _REGISTERS))
-            return step(messages, weights[index], [*features, *own], state)
+                prefetch_like(splat(table, 0, registers), later_row)
+                prefetch(later_row + (registers * lanes - 1))
+            new_state: list[Vector] = []
+            for column, own, old in zip(columns, owns, by_register(state), strict=True):
+                features = read(tables[: how.gathered], picks[index], column)
+                new_state += how.step(messages, weights[index], [*features, *own], old)
+            return new_state
 
-        state = fold(count, [splat(results[0], value, _REGISTERS) for value in initial], add_edge)
-        finished = state if finish is None else finish(own, state)
-        for result, partial, whole in zip(results, state, finished, strict=True):
-            value = select(count > 0, select(is_whole, whole, partial), 0)
-            store_first(result + (span * width + at), value, channels)
+        final = fold(count, [splat(results[0], value) for value in how.initial * registers], add_edge)
+        for column, own, state in zip(columns, owns, by_register(final), strict=True):
+            finished = state if how.finish is None else how.finish(own, state)
+            for result, partial, whole in zip(results, state, finished, strict=True):
+                value = select(count > 0, select(is_whole, whole, partial), 0)
+                if is_ragged:
+                    store_first(result + (span * width + column), value, channels)
+                else:
+                    store(result + (span * width + column), value)
+        return registers * lanes
+
+    return reduce_block
+
+
+def _reduction(name: str, how: _Fold) -> RangeKernel:
+    """Make the kernel `(spans, messages, tables, results, is_whole)` that folds over each span's edges."""
+    reduce_four = _block_reducer(how, 4)
+    reduce_two = _block_reducer(how, 2)
+    reduce_rest = _block_reducer(how, 1, is_ragged=True)
 
     def reduce_spans(
         spans: Spans,
@@ -179,13 +216,19 @@ def _reduction(name: str, gathered: int, initial: tuple[float, ...], step: Step,
         first: int,
         last: int,
     ) -> None:
-        channels = messages.channels
+        lanes = lanes_of(results[0])
         for span in range(spans.jobs[first], spans.jobs[last]):
             for head in range(messages.heads):
                 weights = weights_of(messages, head, spans.starts[span])
-                for channel in range(0, channels, lanes_of(results[0], _REGISTERS)):
-                    at = head * channels + channel
-                    reduce_block(spans, messages, weights, tables, results, is_whole, span, at, channels - channel)
+                left = messages.channels
+                while left > 0:
+                    at = (head + 1) * messages.channels - left
+                    if left >= 4 * lanes:
+                        left -= reduce_four(spans, messages, weights, tables, results, is_whole, span, at, left)
+                    elif left >= 2 * lanes:
+                        left -= reduce_two(spans, messages, weights, tables, results, is_whole, span, at, left)
+                    else:
+                        left -= reduce_rest(spans, messages, weights, tables, results, is_whole, span, at, left)
 
     return range_kernel(named(name, reduce_spans))
 
@@ -202,7 +245,7 @@ def _extremes(name: str, beats: Callable[[Any, Any], Any], worst: float) -> Rang
         message = features[0] * weight
         return [select(beats(message, state[0]) | (message != message), message, state[0])]
 
-    return _reduction(name, 1, (worst,), step, None)
+    return _reduction(name, _Fold(1, (worst,), step))
 
 
 def _shares(name: str, beats: Callable[[Any, Any], Any], worst: float) -> RangeKernel:
@@ -219,7 +262,7 @@ def _shares(name: str, beats: Callable[[Any, Any], Any], worst: float) -> RangeK
     def finish(own: Vectors, state: Vectors) -> Vectors:
         return [state[0], own[0] / state[1]]
 
-    return _reduction(name, 1, (worst, 0.0), step, finish)
+    return _reduction(name, _Fold(1, (worst, 0.0), step, finish))
 
 
 def _add_won_share(messages: Messages, weight: Vector, features: Vectors, state: Vectors) -> Vectors:
@@ -235,9 +278,9 @@ def _add_leaky_slope(messages: Messages, weight: Vector, features: Vectors, stat
 EXTREMES = {"max": _extremes("max_edges", operator.gt, -math.inf), "min": _extremes("min_edges", operator.lt, math.inf)}
 SHARES = {"max": _shares("max_shares", operator.gt, -math.inf), "min": _shares("min_shares", operator.lt, math.inf)}
 # By source. Tables: the targets' extremes and shares, and the node's x. Result: dx.
-sum_won_shares = _reduction("sum_won_shares", 2, (0.0,), _add_won_share, None)
+sum_won_shares = _reduction("sum_won_shares", _Fold(2, (0.0,), _add_won_share))
 # Tables: the other end's features, and the node's. Result: the weighted sum of the leaky ReLU's slopes at their sum.
-sum_leaky_slopes = _reduction("sum_leaky_slopes", 1, (0.0,), _add_leaky_slope, None)
+sum_leaky_slopes = _reduction("sum_leaky_slopes", _Fold(1, (0.0,), _add_leaky_slope))
 
 
 @range_kernel

@@ -25,21 +25,31 @@ def _elements_per_line(like: Pointer) -> int:
     return CACHE_LINE // like.dtype.itemsize
 
 
+@inlined
+def _prefetch_batch(
+    spans: Spans, messages: Messages, table: Pointer, out: Pointer, head: int, start: int, count: int
+) -> None:
+    """Prefetch one head of a later batch. All its heads at once would stall the core until most had arrived."""
+    channels = minimum(messages.channels, _MOST_PREFETCHED)
+    for edge in range(start, start + count):
+        prefetch(out + (messages.heads * spans.numbers[edge] + head))
+        row = table + (messages.heads * spans.neighbors[edge] + head) * messages.channels
+        for at in range(0, channels, _elements_per_line(out)):
+            prefetch(row + at)
+        prefetch(row + (channels - 1))
+
+
 def _scoring(name: str, score_batch: Callable[..., None]) -> RangeKernel:
     """Make the kernel `(spans, messages, tables, out)`, from a function that scores one head of a batch of edges."""
 
     def score_spans(spans: Spans, messages: Messages, tables: Tables, out: Pointer, first: int, last: int) -> None:
         heads = messages.heads
-        width = heads * messages.channels
         scores = scratch(out, _BATCH)
         for span in range(spans.jobs[first], spans.jobs[last]):
             for start in range(spans.starts[span], spans.stops[span], _BATCH):
                 count = minimum(spans.stops[span] - start, _BATCH)
-                for later in range(start + LIST_PADDING, start + LIST_PADDING + count):
-                    prefetch(out + heads * spans.numbers[later])
-                    for at in range(0, minimum(width, _MOST_PREFETCHED), _elements_per_line(out)):
-                        prefetch(tables[0] + (width * spans.neighbors[later] + at))
                 for head in range(heads):
+                    _prefetch_batch(spans, messages, tables[0], out, head, start + LIST_PADDING, count)
                     score_batch(scores, spans, messages, tables, spans.nodes[span], head, start, count)
                     for index in range(count):
                         out[heads * spans.numbers[start + index] + head] = scores[index]
