@@ -114,6 +114,7 @@ def layer_step(name, *, best_form=False, nodes=NODES, edges=EDGES, width=CHANNEL
             "PyTorch Geometric, CSR": _stepper(stock, x, matrix, dy),
             "torch.compile": _stepper(torch.compile(stock), x, edge_index, dy),
         }
+        peers["torch.compile"]()  # the check compiles only for evaluation, and a slow first round would drop this peer
     has_note = name == _GAT and not best_form and nodes == NODES and sys.platform == "linux"
     check = _checking_without_dropout([stock, accelerated], ours, peers)
     return Sides(ours, peers, check=check, note=_memory_note() if has_note else "")
