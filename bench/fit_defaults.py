@@ -1,4 +1,7 @@
-"""Regenerates the shipped costs for this CPU's vector width: the fit of `sparsenn calibrate`, on more trials."""
+"""Regenerates the shipped costs for this CPU's vector width: the fit of `sparsenn calibrate`, on more trials.
+
+To fit for AVX2 on a CPU that has AVX-512, also set OPENBLAS_CORETYPE=Haswell, or BLAS seems far faster than it will be.
+"""
 
 import sys
 
