@@ -44,6 +44,8 @@ def _scratch_queue(queues: Pointer) -> PrefetchQueue:
 def _enqueue_weights(queue: PrefetchQueue, operands: Operands, job: Job, block: int) -> PrefetchQueue:
     """Append one block of the depth of a job's weights."""
     packing = operands.packing
+    if windows_in(job.tile) == 1 and operands.blocking.nr == packing.chunk and not operands.blocking.packed_block:
+        return queue  # a single row reads each panel once and in order, which the hardware follows best alone
     lanes = lanes_of(operands.weights)
     first_row = panel_start(operands.blocks, block)
     depth = panel_depth(operands.blocks, block)
