@@ -106,8 +106,9 @@ def _products(sample: _Sample) -> Iterator[Node]:
 
 
 def _attention(sample: _Sample) -> Iterator[Node]:
-    heads = sample.input(1, 2, 8, 16)
-    yield sample.add(ops.Attention(0.25), heads, heads, heads)
+    for tokens in (4, 16):  # a few queries have a kernel of their own
+        heads = sample.input(1, 2, tokens, 16)
+        yield sample.add(ops.Attention(0.25), heads, heads, heads, bias=sample.input(1, 1, 1, tokens))
 
 
 def _run(steps: Callable[[_Sample], Iterator[Node]]) -> None:

@@ -188,7 +188,9 @@ def test_convolutions(rng, groups, kept, output_padding):
         check(build, x)
 
 
-@pytest.mark.parametrize(("queries", "keys", "width"), [(1, 1, 1), (13, 70, 20), (7, 7, 64)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "width"), [(1, 1, 1), (13, 70, 20), (7, 7, 64), (1, 131, 37), (131, 140, 8)]
+)
 def test_attention(rng, queries, keys, width):
     allowed = rng.random((2, 1, queries, keys)) < 0.7
     allowed[0, 0, 0] = False

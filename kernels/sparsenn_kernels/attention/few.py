@@ -122,10 +122,9 @@ def _score(problem: Problem, block: Block, keys: Keys, space: Space) -> None:
             store(scores + (query * BLOCK + at), select(_set_lanes(values, allowed >> at), values, lowest(scores)))
 
 
-@range_kernel
-def attention_few_forward(posed: Posed, results: Softmaxed, work: Pointer, first: int, last: int) -> None:
-    """The range is of heads. `work` is as large as `attention_dense_forward`'s."""
-    problem = assembled(posed)
+@inlined
+def attend_few_queries(problem: Problem, results: Softmaxed, work: Pointer, first: int, last: int) -> None:
+    """Attend for the heads [first, last). `work` is as large as `attend_blocks`'s."""
     steps, queries, width, value_width = problem.steps, problem.queries, problem.width, problem.value_width
     space, stride = Space(*space_fields(problem, work)), padded(work, value_width)
     sums = space.rest  # the unnormalised output, (queries, stride)
@@ -164,3 +163,8 @@ def attention_few_forward(posed: Posed, results: Softmaxed, work: Pointer, first
                 add_product(problem, product, LEFT_QUERIES_BY_KEYS, keys, space.words, next_keys)
             is_first = span == start and problem.first_key == 0
             call(steps.merge, results, head * queries, queries, value_width, is_first, sums, stride, peaks, totals)
+
+
+@range_kernel
+def attention_few_forward(posed: Posed, results: Softmaxed, work: Pointer, first: int, last: int) -> None:
+    attend_few_queries(assembled(posed), results, work, first, last)

@@ -11,7 +11,7 @@ from ..runtime.launch import range_kernel
 from ..softmax.formulas import shift_for
 from .masks import Keys, keys_fields
 from .moves import fetch
-from .problem import BLOCK, SPAN, Block, Posed, Softmaxed, assembled, block_fields, keys_in_reach, padded
+from .problem import BLOCK, SPAN, Block, Posed, Problem, Softmaxed, assembled, block_fields, keys_in_reach, padded
 from .products import RIGHT_KEYS_BY_QUERIES, Product
 from .tile import Space, add_product, drop, fill_registers, load_block, next_tile_ahead, space_fields
 
@@ -60,10 +60,9 @@ def _exponentiate(scores: Pointer, keys: int, peaks: Pointer, totals: Pointer, s
             store(sums + at, load(sums + at) * correction)
 
 
-@range_kernel
-def attention_dense_forward(posed: Posed, results: Softmaxed, work: Pointer, first: int, last: int) -> None:
-    """Blocks are numbered across heads."""
-    problem = assembled(posed)
+@inlined
+def attend_blocks(problem: Problem, results: Softmaxed, work: Pointer, first: int, last: int) -> None:
+    """Attend for the blocks of queries [first, last), which are numbered across heads."""
     steps, value_width, stride = problem.steps, problem.value_width, padded(work, problem.value_width)
     space = Space(*space_fields(problem, work))
     sums = space.rest  # the unnormalised output, (value_width, BLOCK)
@@ -97,3 +96,8 @@ def attention_dense_forward(posed: Posed, results: Softmaxed, work: Pointer, fir
             call(steps.turn, value_rows, stride, sums, BLOCK, value_width, block.size)
             row, is_first = head * problem.queries + block.first, span == start and problem.first_key == 0
             call(steps.merge, results, row, block.size, value_width, is_first, value_rows, stride, peaks, totals)
+
+
+@range_kernel
+def attention_dense_forward(posed: Posed, results: Softmaxed, work: Pointer, first: int, last: int) -> None:
+    attend_blocks(assembled(posed), results, work, first, last)

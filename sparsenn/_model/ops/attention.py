@@ -6,14 +6,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from sparsenn_kernels.attention import frozen as kernels
-from sparsenn_kernels.products.lists import MAX_LIST_LENGTH, microkernel_table
-from sparsenn_kernels.targets import tuning
+from sparsenn_kernels.attention import in_model as kernels
 
-from ..._ops.products.panels import block_cells, ceil_divide, evenly, lanes_for
-from ..._ops.products.workers import Workers
+from ..._ops.attention.in_model import launch_attention
 from ..assumptions import Assumptions
-from ..builder import Builder, NeedsReference
+from ..builder import Builder
 from ..graph import Node, Op
 from ..sizes import Size
 from ..types import BOOL, FLOAT32, INT64, Array, DType, TensorType
@@ -22,7 +19,6 @@ from .common import common_dtype
 from .reductions import softmax
 
 MASKS = ("allowed", "bias", "addend")
-_SECONDS_PER_PRODUCT = 2e-11
 _BY_TOKENS = (0, 2, 1, 3)  # the order in memory of (samples, heads, tokens, width) in a linear layer's rows
 
 
@@ -92,16 +88,13 @@ class Attention(Op):
     def launch(self, builder: Builder, shape: Sizes, query: View, key: View, value: View, **named: View) -> View:
         samples, heads, queries, value_width = shape
         keys, width = key.shape[2:]
-        if width > MAX_LIST_LENGTH:
-            raise NeedsReference
         tokens = kernels.Tokens(are_packed=False, starts=_nothing(INT64), positions=_nothing(INT64))
         if "starts" in named:
             assert isinstance(self.padded_length, int)
             tokens = kernels.Tokens(are_packed=True, starts=named["starts"], positions=named["positions"])
             samples = named["starts"].size - 1
             queries = keys = self.padded_length
-        if query.strides[3] != 1:
-            query = builder.laid_out(query)
+        operands = [x if x.strides[3] == 1 else builder.laid_out(x) for x in (query, key, value)]
         y = builder.new_in_order(shape, _BY_TOKENS)
 
         scores = (samples, heads, queries, keys)
@@ -114,34 +107,18 @@ class Attention(Op):
             has_addend="addend" in named,
             fill=self.fill,
         )
-        sizes = self._tiling(scores, heads // key.shape[1], width, value_width)
-        lanes = lanes_for(FLOAT32)
-        products = samples * heads * (queries + sizes.height) * (keys + lanes) * (width + value_width)
-        bands = samples * heads * ceil_divide(queries, sizes.band)
-        loops = microkernel_table(FLOAT32, set(range(lanes, sizes.strip + 1, lanes)))
-        workspaces = kernels.workspace(sizes, FLOAT32)
-        workers = Workers(kernels.attend_frozen, bands, products * _SECONDS_PER_PRODUCT, *workspaces)
-        workers(tuple([_stack(x) for x in (query, key, value, y)]), masks, tokens, sizes, loops)
-        return y
-
-    def _tiling(self, scores: Sizes, group: int, width: int, value_width: int) -> kernels.Sizes:
-        """Choose the bands of queries: wide if the keys overflow the cache, and else narrow, to keep scores close."""
-        _, heads, queries, keys = scores
-        height = tuning().tile_rows
-        tiles_in_band = 8 if keys * (width + value_width) > block_cells(FLOAT32) else 2
-        return kernels.Sizes(
+        sizes = kernels.Sizes(
             heads=heads,
-            group=group,
+            group=heads // key.shape[1],
             queries=queries,
             keys=keys,
             width=width,
             value_width=value_width,
-            band=evenly(queries, height * tiles_in_band, height),
-            height=height,
-            strip=tuning().tile_registers * lanes_for(FLOAT32),
             scale=self.scale,
             is_causal=self.is_causal,
         )
+        launch_attention(tuple([_stack(x) for x in (*operands, y)]), masks, tokens, sizes, samples)
+        return y
 
     def may_give_zeros(self, node: Node, operands_may: list[bool]) -> bool:
         return False

@@ -28,10 +28,14 @@ class Way(NamedTuple):
     is_last_resort: bool
 
 
+def has_few_queries(queries: int, widths: int) -> bool:
+    """Return whether the "few" kernel suits. So few queries would leave most of a tile's lanes idle."""
+    return queries <= _USUALLY_FEW and widths >= _NARROWEST_FOR_FEW
+
+
 def _dense_strategy(call: Call, is_backward: bool) -> Strategy:
-    """A few queries would leave most of a tile's lanes idle."""
     queries, lanes = call.layout.queries, vector_bytes() // call.compute.itemsize
-    if _allows_few(call, is_backward) and queries <= _USUALLY_FEW and call.widths >= _NARROWEST_FOR_FEW:
+    if _allows_few(call, is_backward) and has_few_queries(queries, call.widths):
         return "few"
     is_native = all(x.dtype == call.compute for x in call.forms[:3])
     return "sparse" if 4 * queries <= lanes and is_native else "dense"
