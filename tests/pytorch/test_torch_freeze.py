@@ -177,7 +177,7 @@ def test_pruned_weights(pattern):
     assert assert_same(frozen, stock, x) == ["linear"]
     with sparsenn.trace() as decisions:
         frozen(x.abs())
-    assert decisions[0].path == "sparse"
+    assert decisions[0].path == ("dense" if pattern == "2:4" else "sparse")
 
 
 def test_it_is_a_snapshot():

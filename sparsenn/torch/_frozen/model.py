@@ -112,12 +112,10 @@ def stock_copy(model: Model) -> Model:
         return snapshot(model, clones, _stock_attributes)
 
 
-stock_view = stock_copy  # the name that `profile` uses
-
-
 def _is_packable(weight: Tensor) -> bool:
     is_plain = type(weight) in (nn.Parameter, FrozenWeight) and weight.layout == torch.strided
-    return is_plain and weight.dtype is torch.float32 and weight.dim() > 1 and weight.numel() > 0
+    is_float = weight.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    return is_plain and is_float and weight.dim() > 1 and weight.numel() > 0
 
 
 def _packable_weights(model: nn.Module) -> list[Tensor]:

@@ -1,59 +1,21 @@
 """A frozen model's weight: a tensor that has values, but holds them only packed once a product has used it."""
 
-import itertools
 import sys
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..._ops.frozen.phases import PhasedWeight
-from ..._ops.frozen.weights import PackedWeight
-from ..._storage.operands import FLOAT32
-from ..._storage.sparse import Shape
 from .._context import is_being_lowered, never_compiled
+from .held import Held
 from .session import current
 
 ADVICE = "freeze the changed model again, or use sparsenn.torch.accelerate"
 _NO_MEMORY = "a frozen model's weight has no memory to share; use weight.clone()"
 _NO_WRITES = f"a frozen model's weight can't be written to; {ADVICE}"
 _SAME_VALUES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
-_numbers = itertools.count()
-
-
-class _Held:
-    """The values, plain or packed."""
-
-    def __init__(self, plain: Tensor) -> None:
-        self.plain: Tensor | None = plain
-        self.number, self.is_read_plain = next(_numbers), False
-        self._shape, self._strides = plain.shape, plain.stride()
-        self.packings: dict[Any, tuple[PackedWeight | PhasedWeight, int, bool]] = {}  # its first row; is it flipped
-
-    def values(self) -> Tensor:
-        """If PyTorch's calls within the model read it, it stays plain as well, or each call would unpack it."""
-        if (plain := self.plain) is None:
-            packed, first, is_flipped = next(iter(self.packings.values()))
-            rows = torch.from_numpy(packed.rows(first + np.arange(self._shape[1 if is_flipped else 0])))
-            plain = torch.empty_strided(self._shape, self._strides, dtype=rows.dtype, device="cpu")
-            plain.copy_(rows.flatten(1).t() if is_flipped else rows.view(self._shape))
-            if current.session is not None:
-                self.plain, self.is_read_plain = plain, True
-        return plain
-
-    def embedded(self, indices: Tensor) -> Tensor | None:
-        """For a table that is tied to a linear layer. None if the plain way must do."""
-        packed, first, is_flipped = next(iter(self.packings.values()), (None, 0, False))
-        if self.plain is not None or packed is None or is_flipped or indices.dtype not in (torch.int32, torch.int64):
-            return None
-        numbers = indices.numpy().reshape(-1)
-        if len(self._shape) != 2 or not numbers.size or numbers.min() < 0 or numbers.max() >= self._shape[0]:
-            return None
-        return torch.from_numpy(packed.rows(first + numbers)).view(*indices.shape, -1).clone()
 
 
 class FrozenWeight(Tensor):
@@ -63,11 +25,11 @@ class FrozenWeight(Tensor):
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _held: _Held | None
+    _held: Held | None
     _inner: Tensor
 
     @classmethod
-    def _wrapping(cls, inner: Tensor, held: _Held | None, shape: Any, strides: Any) -> "FrozenWeight":
+    def _wrapping(cls, inner: Tensor, held: Held | None, shape: Any, strides: Any) -> "FrozenWeight":
         weight = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=inner.dtype, device=inner.device)
         weight._inner, weight._held = inner, held
         # Otherwise code in C++ would be given a null pointer.
@@ -76,7 +38,7 @@ class FrozenWeight(Tensor):
 
     @classmethod
     def of(cls, plain: Tensor) -> "FrozenWeight":
-        return cls._wrapping(plain.new_empty(0), _Held(plain), plain.shape, plain.stride())
+        return cls._wrapping(plain.new_empty(0), Held(plain), plain.shape, plain.stride())
 
     @property
     def wrapped(self) -> Tensor:
@@ -185,25 +147,3 @@ def _on_plain_weights(control_flow: Any, *args: Any) -> Any:
 for _flow in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop):  # they don't ask `__torch_dispatch__`
     for _kind in (FrozenWeight, _View):
         _flow.py_impl(_kind)(partial(_on_plain_weights, _flow))
-
-
-def packed_together(
-    weights: Sequence[FrozenWeight], is_flipped: bool, groups: int, spreading: Shape = ()
-) -> PackedWeight | PhasedWeight:
-    """Packs them as one, stacked along their outputs, unless that has been done. Then it lets the plain values go.
-
-    `spreading` is the stride of a transposed convolution.
-    """
-    members = [weight._held for weight in weights if weight._held is not None]
-    key = (*[held.number for held in members], is_flipped, groups, spreading)
-    if key not in members[0].packings:
-        were_read = [held.is_read_plain for held in members]
-        arrays = [held.values().numpy().T if is_flipped else held.values().numpy() for held in members]
-        whole = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-        packing = (whole, whole.shape if whole.ndim > 2 else (*whole.shape, 1), groups, FLOAT32, True)
-        packed = PhasedWeight.of(*packing, spreading) if spreading else PackedWeight.of(*packing)
-        firsts = itertools.accumulate(map(len, arrays), initial=0)
-        for held, first, was_read in reversed(list(zip(members, firsts, were_read, strict=False))):
-            held.packings[key], held.is_read_plain = (packed, first, is_flipped), was_read
-            held.plain = held.plain if was_read else None
-    return members[0].packings[key][0]

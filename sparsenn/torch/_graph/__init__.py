@@ -1,60 +1,75 @@
-"""Turns a graph that Dynamo captured into programs of our launches, with PyTorch's own calls between them.
+"""Translates a graph that Dynamo captured into models of the runtime, with PyTorch's own calls between them.
 
-    opening -> sizes -> effects -> formulas -> matching -> fusing -> padding -> stretches    once for each graph
-    binding -> steps, products, attention, tokens                                            once for each set of sizes
-
-The passes rewrite the graph in place. A call that is taken becomes a call of one of the steps.
+aten       finds the ATen calls that each node makes, which have one spelling and a schema
+effects    reads aliases and writes from those schemas, and finds the writes that nobody can see
+layouts    finds the values whose real strides are known
+choice     decides which nodes the runtime takes, by trying `rules` on each
+cutting    gathers those into as few segments as it can, and leaves every other node as Dynamo wrote it
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
-from ..._planning.trace import is_tracing
+from ..._planning.trace import Decision, is_tracing, record
 from .._context import graph_break, is_outermost
 from .._frozen.session import ENTRY_NAME, current
-from . import effects, formulas, fusing, matching, opening, padding, sizes, stretches
-from .running import Stretch, run_traced
+from .aten import ChangesShapes, find_calls
+from .choice import Choice
+from .cutting import Cutter
+from .effects import Effects
+from .sizes import Sizes
+from .tracing import Left, run_traced
 
 
-def _rewrite(module: fx.GraphModule) -> str | None:
-    """Returns why no padding is skipped, if that was asked for."""
-    graph, unskipped = module.graph, None
-    opening.spell_out(graph)
-    symbols = sizes.Sizes(graph)
-    effects.drop_identities(graph)
-    effects.mark(graph)
-    formulas.replace(graph, symbols)
-    for node in list(graph.nodes):
-        matching.replace(node, symbols)
-        fusing.fuse(node, symbols)
-    fusing.join_siblings(graph, symbols)
-    if current.skips_padding:
-        is_whole = is_outermost(ENTRY_NAME) and not graph_break(module)
-        unskipped = padding.skip(graph) if is_whole else "its graph breaks, so not every use of a token can be seen"
-    stretches.gather(graph, symbols)
-    symbols.drop_unused()
-    return unskipped
+class Compiled:
+    """A captured graph, ready to run. It holds no weight and no program, since Dynamo may keep it for ever."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._interruption = graph_break(module)
+        self._why_padding_is_computed: str | None = None
+        skips_padding = current.skips_padding
+        if skips_padding and (self._interruption or not is_outermost(ENTRY_NAME)):
+            self._why_padding_is_computed = "its graph breaks, so not every use of a token can be seen"
+            skips_padding = False
+
+        self.writes_to_weights = True  # whether PyTorch's calls may, through a view
+        self.obstacle: str | None = None  # why it has no step of ours, if so
+        try:
+            calls = find_calls(module.graph)
+        except ChangesShapes:
+            self.obstacle = "the graph changes a tensor's shape in place"
+            self._left = {
+                node: Left.of(node, self.obstacle) for node in module.graph.nodes if node.op.startswith("call")
+            }
+            graph = module.graph
+            has_attention = False
+        else:
+            effects = Effects(module.graph, calls)
+            choice = Choice(module.graph, calls, effects, Sizes(module.graph), skips_padding=skips_padding)
+            cutter = Cutter(module.graph, choice)
+            self.writes_to_weights = effects.writes_to_weights
+            self.obstacle = None if choice.taken else choice.main_reason
+            self._left = cutter.left
+            graph = cutter.graph
+            has_attention = cutter.has_attention
+        if skips_padding and not has_attention:
+            self._why_padding_is_computed = "it has no attention that sparsenn runs"
+        self._module = fx.GraphModule(module, graph)
+        self._forward = self._module.forward
+
+    def __call__(self, *values: Any) -> Any:
+        if not is_tracing():
+            return self._forward(*values)
+        if self._interruption:
+            record(Decision("forward", "torch", None, f"the graph breaks off: {self._interruption}"))
+        if self._why_padding_is_computed:
+            record(Decision("skip_padding", "dense", None, f"nothing is skipped: {self._why_padding_is_computed}"))
+        return run_traced(self._module, self._left, values)
 
 
-def backend(module: fx.GraphModule, inputs: list[Any], **unused: Any) -> Callable[..., Any]:
-    graph = module.graph
-    reason = None if effects.keeps_its_shapes(graph) else "the graph changes a tensor's shape in place"
-    unskipped = reason if current.skips_padding else None
+def backend(module: fx.GraphModule, inputs: list[Any]) -> Compiled:
     try:
-        unskipped = unskipped if reason else _rewrite(module)
+        return Compiled(module)
     except LookupError as error:  # which Dynamo would pass on as the model's own
         raise RuntimeError(repr(error)) from error
-    compiled = fx.GraphModule(module, graph)
-    compiled.meta |= {"reason": reason, "interruption": graph_break(module), "unskipped": unskipped}
-    forward = compiled.forward
-
-    def run(*values: Any) -> Any:
-        return run_traced(compiled, values) if is_tracing() else forward(*values)
-
-    has_steps = any(isinstance(getattr(node.target, "__self__", None), Stretch) for node in graph.nodes)
-    reasons = [node.meta["reason"] for node in graph.nodes if node.meta.get("reason")]
-    run.obstacle = None if has_steps else reason or next(iter(reasons), "sparsenn has no step for its calls")  # type: ignore[attr-defined]
-    run.writes_to_weights = False  # type: ignore[attr-defined]
-    return run

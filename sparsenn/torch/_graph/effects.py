@@ -1,116 +1,96 @@
-"""Finds the calls that nothing may be moved across: those that write where another can see it, and unknown ones.
+"""Finds which values share memory, and which writes could be seen.
 
-The calls between two such barriers are one epoch. Within it, every value stays as it was made.
+The runtime's graph has no writes. A call that works in place, such as `relu_`, can join it only if nothing reads the
+old values again, through any view. Every other write is PyTorch's, and nothing is moved across it.
 """
 
-import operator
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
 from .._frozen.weights import FrozenWeight
-from .nodes import VIEWS, example, name_of
-
-_AUGMENTED = {"iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor", "imatmul"}
-_RESHAPING = {"t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "resize_as_", "as_strided_", "set_"}
-_RESHAPING |= {"swapaxes_", "swapdims_"}
-_CONVERSIONS = {"to", "float", "type", "type_as", "long", "int", "bool", "cpu"}
-_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
-_ALWAYS_CONTIGUOUS = {"linear", "addmm", "matmul", "conv1d", "conv_transpose1d", "layer_norm"}
-# These may return a new tensor and still change one that they were given.
-_SECRET_WRITERS = ("batch_norm", "instance_norm", "embedding", "fake_quant", "rrelu", "update")
+from .aten import NodeCalls, example, is_size_arithmetic, tensors_in
 
 
-def keeps_its_shapes(graph: fx.Graph) -> bool:
-    """Otherwise an example may show a shape that its value only gets later."""
-    return not any(name_of(node) in _RESHAPING or node.kwargs.get("out") is not None for node in graph.nodes)
+def _storage(tensor: Tensor) -> Any:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
-def _drops_nothing(input: Any, p: Any = 0.5, training: Any = None, inplace: Any = False, train: Any = None) -> bool:
-    return training is False or train is False or (isinstance(p, float | int) and p == 0)
+class Effects:
+    def __init__(self, graph: fx.Graph, calls: dict[fx.Node, NodeCalls]) -> None:
+        self.views: set[fx.Node] = set()  # whose value may share an operand's memory
+        self.writes: set[fx.Node] = set()
+        self.unseen_writes: set[fx.Node] = set()  # which might as well make a new tensor
+        self.writes_to_weights = False
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        self._owners: dict[fx.Node, set[fx.Node]] = {}  # the nodes that made the memory that a value may lie in
+        self._sharers: dict[fx.Node, list[fx.Node]] = defaultdict(list)  # the inverse
+        self._private: set[fx.Node] = set()  # owners whose memory only this graph's nodes can reach
+        self._changed: set[fx.Node] = set()  # owners whose memory is written to
+        for node in graph.nodes:
+            if node in calls:
+                self._owners[node] = self._follow(node, calls[node])
+            elif is_size_arithmetic(node):
+                self._owners[node] = set()
+            else:
+                self._owners[node] = self._follow_unknown(node)
+            for owner in self._owners[node]:
+                self._sharers[owner].append(node)
 
+    def is_ever_written(self, node: fx.Node) -> bool:
+        return not self._changed.isdisjoint(self._owners[node])
 
-def _is_identity(node: fx.Node) -> bool:
-    if name_of(node) in _DROPOUTS and node.args:
-        return _drops_nothing(*node.args, **node.kwargs)
-    return name_of(node) in _CONVERSIONS and node.op == "call_method" and example(node) is example(node.args[0])
+    def _follow_unknown(self, node: fx.Node) -> set[fx.Node]:
+        """It may write to its operands, return them or keep them."""
+        reached = set().union(*[self._owners[operand] for operand in node.all_input_nodes])
+        if node.op != "output":
+            self._private -= reached
+            self._changed |= reached
+        return reached | {node}
 
+    def _follow(self, node: fx.Node, found: NodeCalls) -> set[fx.Node]:
+        owners: dict[int, set[fx.Node]] = defaultdict(set)  # by the identity of a fake tensor
+        for operand in node.all_input_nodes:
+            for tensor in tensors_in(example(operand)):
+                owners[id(tensor)] |= self._owners[operand]
+        written: set[fx.Node] = set()
+        for call in found.calls:
+            for tensor in call.written:
+                written |= owners[id(tensor)]
+            for result in tensors_in(call.result):
+                shared = [x for x in call.operands if _storage(x) == _storage(result)]
+                if call.may_return_a_view:
+                    shared += tensors_in(call.first)
+                owners[id(result)] |= set().union(*[owners[id(x)] for x in shared])
+        results = tensors_in(found.result)
+        if any(id(result) not in owners for result in results):
+            return self._follow_unknown(node)
 
-def drop_identities(graph: fx.Graph) -> None:
-    """The calls that return their first argument itself."""
-    for node in list(filter(_is_identity, graph.nodes)):
-        node.replace_all_uses_with(node.args[0])
-        graph.erase_node(node)
+        if written:
+            self.writes.add(node)
+            if self._is_unseen(node, found, written):
+                self.unseen_writes.add(node)
+                self._private.add(node)
+                return {node}
+            self._changed |= written
+            self.writes_to_weights |= any(isinstance(example(owner), FrozenWeight) for owner in written)
+        shared_owners = set().union(*[owners[id(result)] for result in results])
+        if shared_owners:
+            self.views.add(node)
+        elif all(call.op.namespace == "aten" for call in found.calls):
+            self._private.add(node)
+        return shared_owners or {node}
 
-
-def _storages(value: Any) -> set[Any]:
-    tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
-    return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}  # type: ignore[no-untyped-call]
-
-
-def _may_write_secretly(node: fx.Node, name: str) -> bool:
-    if node.target is torch.nn.functional.batch_norm:
-        return (node.args[5] if len(node.args) > 5 else node.kwargs.get("training", False)) is not False
-    if node.target is torch.nn.functional.embedding:
-        return (node.args[3] if len(node.args) > 3 else node.kwargs.get("max_norm")) is not None
-    return name.startswith("_") or any(word in name for word in _SECRET_WRITERS)
-
-
-def _always_copies(node: fx.Node, name: str) -> bool:
-    source, *others = map(example, node.all_input_nodes)
-    if name == "getitem":
-        return isinstance(source, Tensor) and any(isinstance(index, Tensor) and index.dim() for index in others)
-    is_static = name == "contiguous" and all(type(size) is int for size in (*source.shape, *source.stride()))
-    return is_static and len(node.args) == 1 and not node.kwargs and not source.is_contiguous()
-
-
-def _is_barrier(node: fx.Node) -> bool:
-    name, value = name_of(node), example(node)
-    if node.op in ("placeholder", "get_attr") or node.meta.get("is_size"):
-        return False
-    if name is None or value is None or _may_write_secretly(node, name):
-        return True
-    is_aliased = bool(_storages(value) & _storages(list(map(example, node.all_input_nodes))))
-    is_in_place = name in _AUGMENTED or (name.endswith("_") and not hasattr(operator, name))
-    if not is_in_place and (not is_aliased or name in VIEWS or name in _CONVERSIONS or name == "getattr"):
-        may_be_a_view = name in _CONVERSIONS or (name in VIEWS and not _always_copies(node, name))
-        node.meta["is_fresh"] = not is_aliased and not may_be_a_view
-        return False
-    # It writes to its first argument. If nothing else ever sees that, it might as well make a new tensor.
-    target = node.args[0] if node.args else None
-    is_unseen = isinstance(target, fx.Node) and target.meta.get("is_fresh") and len(target.users) == 1
-    node.meta["is_fresh"] = is_unseen = is_unseen and example(target) is value
-    return not is_unseen
-
-
-def _is_view_of_a_weight(node: Any) -> bool:
-    if name_of(node) is None or node.meta.get("is_fresh") or not node.args:
-        return False
-    return isinstance(example(node.args[0]), FrozenWeight) or _is_view_of_a_weight(node.args[0])
-
-
-def _has_other_strides(node: fx.Node) -> bool:
-    """Than its example. Dynamo expects some calls to keep a transposed input's order, and they don't."""
-    name, value = name_of(node), example(node)
-    if name in _ALWAYS_CONTIGUOUS:
-        return False
-    if name in ("batch_norm", "instance_norm", "max_pool1d", "avg_pool1d") and isinstance(value, Tensor):
-        formats = {4: [torch.channels_last], 5: [torch.channels_last_3d]}.get(value.dim(), [])
-        if not any(value.is_contiguous(memory_format=each) for each in [torch.contiguous_format, *formats]):
-            return True
-    return any(used.meta.get("has_other_strides") for used in node.all_input_nodes)
-
-
-def mark(graph: fx.Graph) -> None:
-    epoch = 0
-    for node in graph.nodes:
-        node.meta["is_barrier"] = _is_barrier(node)
-        if node.meta["is_barrier"]:
-            epoch += 1
-            if name_of(node) and node.args and _is_view_of_a_weight(node.args[0]):
-                raise RuntimeError("it may write to a weight through a view")  # outside a graph, the view refuses that
-        node.meta["epoch"] = epoch
-        node.meta["has_other_strides"] = _has_other_strides(node)
+    def _is_unseen(self, node: fx.Node, found: NodeCalls, written: set[fx.Node]) -> bool:
+        target = node.args[0] if node.args else None
+        if len(found.calls) != 1 or not isinstance(target, fx.Node) or found.result is not example(target):
+            return False
+        if not written <= self._private:
+            return False
+        # The call returns its target, so whoever reads that later may as well read the call's result.
+        position = self._positions[node]
+        target.replace_all_uses_with(node, lambda user: self._positions[user] > position)
+        readers = [user for owner in written for sharer in self._sharers[owner] for user in sharer.users]
+        return all(self._positions[reader] <= position or is_size_arithmetic(reader) for reader in readers)

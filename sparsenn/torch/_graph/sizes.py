@@ -1,71 +1,98 @@
-"""Computes every symbolic size from the graph's inputs, so that asking for a value's size is no use of that value."""
+"""Translates PyTorch's symbolic sizes into the runtime's.
 
-from collections.abc import Callable, Iterable
-from functools import lru_cache
-from typing import Any
+Only integer arithmetic is translated. SymPy regroups floats, so `int(n - n * 0.8)` would not stay what the model
+computes. A size of that kind is an opaque symbol, which is read off a real tensor that has it.
+"""
+
+from functools import reduce
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from .nodes import erase_unused, example, name_of
+from ..._model import sizes
+from ..._model.sizes import Shape, Size
+from .aten import example, tensors_in
+
+_FUNCTIONS: dict[str, Any] = {
+    "Add": lambda left, right: left + right,
+    "Mul": lambda left, right: left * right,
+    "FloorDiv": lambda left, right: left // right,
+    "CleanDiv": lambda left, right: left // right,
+    "Mod": lambda left, right: left % right,
+    "PythonMod": lambda left, right: left % right,
+    "Min": sizes.minimum,
+    "Max": sizes.maximum,
+}
 
 
-def _formula(expression: Any, symbols: list[Any]) -> Callable[..., int]:
-    @lru_cache(maxsize=256)
-    def size(*values: int) -> int:
-        return int(expression.subs(dict(zip(symbols, values, strict=True))))
+def hint(value: Any) -> Any:
+    """Return a symbolic number's value in the call that is being captured, and anything else as it is."""
+    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value
+    if value.node.hint is None:
+        raise ValueError("it depends on the data")
+    return value.node.hint
 
-    return lambda *values: size(*values)
+
+class Origin(NamedTuple):
+    """Where a symbol's value can be read: an input of the graph, or an axis of one."""
+
+    node: fx.Node
+    axis: int | None
+
+
+class _NotIntegral(Exception):
+    pass
 
 
 class Sizes:
     def __init__(self, graph: fx.Graph) -> None:
-        nodes = list(graph.nodes)
-        inputs, self._graph = [node for node in nodes if node.op == "placeholder"], graph
-        self._start = next(node for node in nodes if node.op != "placeholder").prev
-        self._nodes: dict[Any, fx.Node] = {}  # by expression
-        self._axes: dict[Any, tuple[fx.Node, int]] = {}  # where a symbol can be read
-        for node in inputs:
-            if isinstance(value := example(node), torch.SymInt):
-                self._nodes[value.node.expr] = node
-            elif isinstance(value, Tensor) and not value.is_nested:
-                shape: Iterable[Any] = value.shape
-                self._axes |= {size.node.expr: (node, axis) for axis, size in enumerate(shape) if type(size) is not int}
-        for node in nodes:
-            is_size = isinstance(example(node), torch.SymInt) and name_of(node) and self.are_known([example(node)])
-            if is_size and node.users:
-                for user in list(node.users):
-                    size = self.node(example(node))
-                    user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda x: size if x is node else x)  # noqa: B023
-            if is_size or (name_of(node) == "size" and not node.users):
-                erase_unused(node)
+        self.origins: dict[str, Origin] = {}
+        self.hints: dict[str, int] = {}  # of those symbols, and of the opaque ones
+        self._translated: dict[Any, Size] = {}
+        for node in graph.find_nodes(op="placeholder"):
+            for tensor in tensors_in(example(node))[:1]:
+                for axis, size in enumerate([] if tensor.is_nested else tensor.shape):
+                    self._add_origin(size, Origin(node, axis))
+        for node in graph.find_nodes(op="placeholder"):
+            self._add_origin(example(node), Origin(node, None))
 
-    def drop_unused(self) -> None:
-        for node in reversed(self._nodes.values()):
-            if node.op != "placeholder" and not node.users:
-                self._graph.erase_node(node)
+    def _add_origin(self, size: Any, origin: Origin) -> None:
+        if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.hint is not None:
+            self.origins[str(size.node.expr)] = origin
+            self.hints[str(size.node.expr)] = size.node.hint
 
-    def are_known(self, sizes: Iterable[Any]) -> bool:
-        symbols = [symbol for size in sizes if type(size) is not int for symbol in size.node.expr.free_symbols]
-        return all(symbol in self._nodes or symbol in self._axes for symbol in symbols)
-
-    def node(self, size: Any) -> Any:
-        """An integer, or the node that computes it."""
-        return size if type(size) is int else self._of_expression(size.node.expr)
-
-    def nodes(self, sizes: Iterable[Any]) -> tuple[Any, ...]:
-        return tuple(map(self.node, sizes))
-
-    def _of_expression(self, expression: Any) -> Any:
-        if not expression.free_symbols:
+    def _of_expression(self, expression: Any) -> Size:
+        kind = type(expression).__name__
+        if expression.is_Integer:
             return int(expression)
-        if expression not in self._nodes:
-            symbols = sorted(expression.free_symbols, key=str)
-            if expression in self._axes:
-                function, arguments = Tensor.size, self._axes[expression]
-            else:
-                function, arguments = _formula(expression, symbols), tuple(map(self._of_expression, symbols))  # type: ignore[assignment]
-            with self._graph.inserting_after(self._start):
-                self._nodes[expression] = self._start = self._graph.call_function(function, arguments)
-            self._start.meta["is_size"] = True
-        return self._nodes[expression]
+        if expression.is_Symbol and str(expression) in self.origins:
+            return sizes.symbol(str(expression))
+        if kind in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] > 0:
+            return sizes.product([self._of_expression(expression.args[0])] * int(expression.args[1]))
+        if kind in _FUNCTIONS:
+            return reduce(_FUNCTIONS[kind], map(self._of_expression, expression.args))
+        if not expression.is_integer:
+            raise _NotIntegral
+        return sizes.symbol(f"({expression})")
+
+    def of(self, size: Any) -> Size:
+        if not isinstance(size, torch.SymInt):
+            return int(size)
+        expression = size.node.expr
+        if expression not in self._translated:
+            try:
+                self._translated[expression] = self._of_expression(expression)
+            except _NotIntegral:
+                self._translated[expression] = sizes.symbol(f"({expression})")
+        translated = self._translated[expression]
+        if isinstance(translated, sizes.Expression) and translated.name and size.node.hint is not None:
+            self.hints[translated.name] = size.node.hint
+        return translated
+
+    def shape(self, sizes: Any) -> Shape:
+        return tuple(map(self.of, sizes))
+
+    def opaque_symbols(self, value: Any) -> frozenset[str]:
+        return sizes.symbols_of(value).difference(self.origins)

@@ -11,7 +11,7 @@ from torch import nn
 
 from ..._planning.trace import untraced
 from .._accelerate import accelerate
-from .._frozen.model import is_frozen, stock_view
+from .._frozen.model import is_frozen, stock_copy
 from .frozen import frozen_rows, timed_steps
 from .report import Profile, Times
 from .rows import make_rows
@@ -44,7 +44,7 @@ def _turns() -> Iterator[str]:
 
 
 def _profile_frozen(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Profile:
-    models = {"torch": copy.deepcopy(stock_view(model)), "sparsenn": model}
+    models = {"torch": copy.deepcopy(stock_copy(model)), "sparsenn": model}
     steps = {side: Step(each, args, kwargs, has_graph=False, has_backward=False) for side, each in models.items()}
     totals, ours, theirs = {side: list[float]() for side in _SIDES}, [], []
     buffers = [(tensor, tensor.clone()) for tensor in model.buffers() if type(tensor) is torch.Tensor]

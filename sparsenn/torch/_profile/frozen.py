@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from ..._model.report import Timed
 from ..._planning.trace import Decision, listening
-from .._graph.running import Timed
 from .report import Densities, Row, Times, no_remedy
 from .rows import MORE_ZEROS
 from .steps import Step
