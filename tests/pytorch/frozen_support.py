@@ -34,6 +34,13 @@ def steps_of(frozen, *args, **kwargs):
     return [each.reason.removeprefix("frozen: ") for each in decisions if each.reason.startswith("frozen: ")]
 
 
+def left_to_pytorch(frozen, *args, **kwargs):
+    """Return the name and the reason of each call that stays PyTorch's."""
+    with sparsenn.trace() as decisions:
+        frozen(*args, **kwargs)
+    return [(each.op, each.reason) for each in decisions if each.path == "torch"]
+
+
 def _widened(x):
     return x.double() if x.is_floating_point() else x.clone()
 
@@ -87,12 +94,14 @@ def scaling(factor):
     return layer
 
 
-def text_model(name):
+def text_model(name, **settings):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
     own = {"T5Encoder": {"d_kv": 16, "d_ff": 64}, "DistilBert": {"hidden_dim": 64}, "GPT2": {}}
+    own["ModernBert"] = {"intermediate_size": 64, "pad_token_id": 0, "local_attention": 8}
     kind = getattr(transformers, f"{name}Model")
-    return kind(kind.config_class(**sizes, **own.get(name, {"intermediate_size": 64}))).eval()
+    config = kind.config_class(**sizes | own.get(name, {"intermediate_size": 64}) | settings)
+    return kind(config).eval()
 
 
 def encoder():
