@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 from .lang.math import sqrt
 from .lang.values import Pointer
 from .lang.vector import minimum, quotient
-from .products.strided import Strided, copy_matrix, copy_run, from_cell
-from .runs import fill
+from .products.strided import Strided, copy_matrix, from_cell
 from .runtime.launch import range_kernel
 from .sampling import estimated_nonzeros
 
@@ -56,13 +55,3 @@ def copy_strided(
             minimum(rows - row, ROWS_AT_ONCE),
             columns,
         )
-
-
-@range_kernel
-def pick_rows(target: Pointer, source: Pointer, width: int, picks: Pointer, first: int, last: int) -> None:
-    """A pick of -1 gives zeros."""
-    for row in range(first, last):
-        if picks[row] < 0:
-            fill(target + row * width, width, 0)
-        else:
-            copy_run(target + row * width, source + picks[row] * width, width)

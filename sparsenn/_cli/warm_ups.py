@@ -3,9 +3,7 @@
 To cover something that isn't an op, add a function of the dtype to `WARM_UPS`. Each is a job for one process.
 """
 
-import sys
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -141,17 +139,6 @@ def _graph_layers(dtype: DType) -> None:
     gatv2_scores_backward(weight, x, x, x[0], edges=edges, negative_slope=0.2)
 
 
-def _frozen_models(dtype: DType) -> None:
-    if dtype != np.float32 or not find_spec("torch"):
-        return
-    try:
-        from ..torch._frozen.warm_up import run_every_step
-    except ImportError as error:  # PyTorch is too old, which the other kernels don't mind
-        print(f"skipped the kernels of frozen models: {error}", file=sys.stderr)
-        return
-    run_every_step()
-
-
 def _model_steps(dtype: DType) -> None:
     if dtype == np.float32:
         model_warm_up.run_every_step()
@@ -164,6 +151,5 @@ WARM_UPS: list[Callable[[DType], None]] = [
     _point_layers,
     _graph_layers,
     _frozen_layers,
-    _frozen_models,
     _model_steps,
 ]

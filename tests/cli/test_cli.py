@@ -74,16 +74,14 @@ def test_an_old_pytorch_is_named_and_does_not_stop_compiling(tmp_path):
     code = """
         import sys
         from sparsenn._cli import warm_ups
-        sys.stderr = sys.stdout
-        warm_ups._frozen_models(np.dtype(np.float32))
+        assert "torch" not in sys.modules
         try:
             import sparsenn.torch
         except ImportError as error:
             print(error)
     """
-    skipped, refusal = python(code, cwd=tmp_path).splitlines()
+    refusal = python(code, cwd=tmp_path)
     assert refusal.startswith("sparsenn.torch needs PyTorch 2.13 or later, but 2.12.1+cpu is installed")
-    assert skipped == f"skipped the kernels of frozen models: {refusal}"
 
 
 def test_the_main_ops_come_first():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..._ops.frozen.weights import Precision
 from ..._planning.trace import Decision, is_tracing, record
 from ..._runtime.threads import borrow
 from .. import _context
@@ -168,12 +169,12 @@ def _structure(module: nn.Module) -> Hashable:
     return type(module), tuple(parameter.shape for parameter in module.parameters() if not is_lazy(parameter))
 
 
-def install(model: nn.Module, *, skips_padding: bool) -> None:
+def install(model: nn.Module, *, skips_padding: bool, precision: Precision) -> None:
     """Give the model and each part with parameters an entry.
 
     A part's entry is where `Module.compile` would put one.
     """
-    session = Session()
+    session = Session(precision)
     capturer = Capturer()
     first_of_structure: dict[Hashable, FunctionType] = {}
     for module in model.modules():

@@ -11,7 +11,8 @@ from .session import current
 class Held:
     """Once the runtime has them, the tensor is let go, unless PyTorch's own calls within the model read it too."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, *, stays_exact: bool) -> None:
+        self._stays_exact = stays_exact  # beside a rounded layer, as its tied table does
         self._tensor: Tensor | None = tensor
         self._weight: Weight | None = None
         self._dtype = tensor.dtype
@@ -23,8 +24,12 @@ class Held:
         """The values in float32, which holds 16-bit floats exactly."""
         with planning.lock:
             if self._weight is None:
-                self._weight = Weight(self.values().float().numpy())
-                self._tensor = None
+                assert self._tensor is not None
+                self._weight = Weight(self._tensor.float().numpy())
+                if self._stays_exact:
+                    self._weight.values(keep=True)
+                else:
+                    self._tensor = None
             return self._weight
 
     def values(self) -> Tensor:
@@ -35,8 +40,9 @@ class Held:
             with torch.inference_mode(False):
                 tensor = torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device="cpu")
                 tensor.copy_(torch.from_numpy(self._weight.values()))
-            if current.session is not None:
-                self._tensor = tensor
+        if current.session is not None:
+            self._tensor = tensor
+            self._stays_exact |= current.session.precision == "int16"
         return tensor
 
     def embedded(self, indices: Tensor) -> Tensor | None:

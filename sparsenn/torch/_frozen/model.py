@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._arguments import flag
+from ..._ops.frozen.weights import Precision, check_precision
 from .. import _context
 from .._accelerate import accelerate
 from ..spconv.conv import SparseConvolution
@@ -70,11 +71,11 @@ def _reduce(model: nn.Module, protocol: int) -> tuple[Any, ...]:
     """Return a stored format: `freeze`, and a model with plain weights."""
     plain = stock_copy(model)
     vars(plain)[_IS_EVALUATED] = True
-    return partial(freeze, skip_padding=vars(model)["forward"].skips_padding), (plain,)
+    return partial(freeze, **options_of(model)), (plain,)
 
 
 def _deepcopy(model: nn.Module, memo: Memo) -> nn.Module:
-    return freeze(model, skip_padding=vars(model)["forward"].skips_padding)
+    return freeze(model, **options_of(model))
 
 
 _OVERRIDES: dict[str, Callable[..., Any]] = {
@@ -90,6 +91,12 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
 
 def is_frozen(model: nn.Module) -> bool:
     return isinstance(vars(model).get("forward"), entries.Entry)
+
+
+def options_of(frozen: nn.Module) -> dict[str, Any]:
+    """Return the keyword arguments that a model was frozen with."""
+    entry = vars(frozen)["forward"]
+    return {"skip_padding": entry.skips_padding, "precision": entry.session.precision}
 
 
 def _stock_attributes(module: nn.Module) -> dict[str, Any] | None:
@@ -130,11 +137,13 @@ def _packable_weights(model: nn.Module) -> list[Tensor]:
     return list(weights.values())
 
 
-def _with_frozen_weights(model: Model) -> Model:
+def _with_frozen_weights(model: Model, precision: Precision) -> Model:
     """Return a model that takes over the tensors of `model`, with a `FrozenWeight` wherever it had a packable one."""
     replacements: Memo = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    tables = {id(table) for module in model.modules() if isinstance(module, _TABLES) for table in module.parameters()}
     for weight in _packable_weights(model):
-        replacements[id(weight)] = nn.Parameter(FrozenWeight.of(weight.detach()), requires_grad=False)
+        frozen = FrozenWeight.of(weight.detach(), stays_exact=precision == "int16" and id(weight) in tables)
+        replacements[id(weight)] = nn.Parameter(frozen, requires_grad=False)
     return snapshot(model, replacements)
 
 
@@ -148,15 +157,17 @@ def _check_arguments(model: nn.Module) -> None:
             )
 
 
-def freeze(model: Model, *, skip_padding: bool = False) -> Model:
-    """A copy of `model` for inference on the CPU, with its weights packed once, its layers fused, and zeros skipped.
+def freeze(model: Model, *, skip_padding: bool = False, precision: Precision = "float32") -> Model:
+    """Return a copy of `model` for inference on the CPU, with its weights packed, its layers fused and zeros skipped.
 
     It is of the model's class, takes the same arguments, and gives what `model.eval()` gives under `torch.no_grad()`.
     Its first call captures the model's graph. With `skip_padding`, tokens that an attention mask marks as padding
-    aren't computed, and the outputs at their own positions are unspecified.
+    aren't computed, and the outputs at their own positions are unspecified. With `precision="int16"`, linear layers
+    multiply 16-bit integers.
     """
     _check_arguments(model)
     skip_padding = flag("freeze: skip_padding", skip_padding)
+    check_precision(precision)
     with torch.inference_mode(False), torch.no_grad():
         plain = accelerate(stock_copy(model), enabled=False)
         if not (vars(plain).pop(_IS_EVALUATED, False) or is_frozen(model)):
@@ -167,11 +178,11 @@ def freeze(model: Model, *, skip_padding: bool = False) -> Model:
         if _context.is_scripted(plain):
             entries.warn_of_no_kernels("TorchScript can't be captured; freeze the model that it was made from")
             return plain
-        frozen = _with_frozen_weights(plain)
+        frozen = _with_frozen_weights(plain, precision)
         for module in frozen.modules():
             pruning.apply_once(module)
 
-    entries.install(frozen, skips_padding=skip_padding)
+    entries.install(frozen, skips_padding=skip_padding, precision=precision)
     overrides = {name: partial(method, frozen) for name, method in _OVERRIDES.items()}
     overrides["train"] = partial(_train, frozen, modes=[(module, module.training) for module in frozen.modules()])
     vars(frozen).update(overrides)

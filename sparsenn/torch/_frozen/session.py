@@ -5,12 +5,14 @@ from collections.abc import Hashable
 from typing import Any
 
 from ..._model.workspace import Workspace
+from ..._ops.frozen.weights import Precision
 
 ENTRY_NAME = "frozen_entry_"
 
 
 class Session:
-    def __init__(self) -> None:
+    def __init__(self, precision: Precision) -> None:
+        self.precision = precision
         self.models: dict[Hashable, Any] = {}  # what each segment of a captured graph is, with this model's weights
         self.workspace = Workspace()
 

@@ -37,8 +37,9 @@ class FrozenWeight(Tensor):
         return weight
 
     @classmethod
-    def of(cls, plain: Tensor) -> "FrozenWeight":
-        return cls._wrapping(plain.new_empty(0), Held(plain), plain.shape, plain.stride())
+    def of(cls, plain: Tensor, *, stays_exact: bool) -> "FrozenWeight":
+        held = Held(plain, stays_exact=stays_exact)
+        return cls._wrapping(plain.new_empty(0), held, plain.shape, plain.stride())
 
     @property
     def wrapped(self) -> Tensor:

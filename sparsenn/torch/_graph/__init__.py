@@ -3,6 +3,7 @@
 aten       finds the ATen calls that each node makes, which have one spelling and a schema
 effects    reads aliases and writes from those schemas, and finds the writes that nobody can see
 layouts    finds the values whose real strides are known
+rescaling  finds the values that a product or a norm has made of the input
 choice     decides which nodes the runtime takes, by trying `rules` on each
 cutting    gathers those into as few segments as it can, and leaves every other node as Dynamo wrote it
 """

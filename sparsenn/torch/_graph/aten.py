@@ -109,6 +109,14 @@ def name_of(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target))
 
 
+def is_parameter(node: fx.Node) -> bool:
+    """Return whether a node is one of the model's own tensors, which seldom move between calls."""
+    value = example(node)
+    if node.op != "placeholder" or not isinstance(value, Tensor) or any(type(size) is not int for size in value.shape):
+        return False
+    return isinstance(value, torch.nn.Parameter) or "_buffers_" in node.name
+
+
 def _is_known(node: fx.Node) -> bool:
     """Return whether it calls PyTorch's or Python's own code, as against the user's."""
     if node.op == "call_method":

@@ -10,6 +10,7 @@ from ..._model.sizes import Expression, symbols_of
 from .aten import NodeCalls, example, is_size_arithmetic, name_of, tensors_in
 from .effects import Effects
 from .layouts import Layout, foreseen_nodes
+from .rescaling import rescaled_nodes
 from .rules import NO_STEP, Declined, require
 from .segment import HALVES
 from .sizes import Sizes
@@ -30,7 +31,8 @@ class Choice:
         self, graph: fx.Graph, calls: dict[fx.Node, NodeCalls], effects: Effects, sizes: Sizes, *, skips_padding: bool
     ) -> None:
         inputs = [x for node in graph.find_nodes(op="placeholder") for x in tensors_in(example(node))]
-        self.context = Context(calls, sizes, frozenset(x.dtype for x in inputs if x.dtype in HALVES), skips_padding)
+        halves = frozenset(x.dtype for x in inputs if x.dtype in HALVES)
+        self.context = Context(calls, sizes, halves, skips_padding, rescaled_nodes(graph, calls))
         self.effects = effects
         self.taken: set[fx.Node] = set()
         self.lazy = {node for node in graph.nodes if is_size_arithmetic(node)}

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from ..._model.ops import Attention, Softmax
 from ..._model.sizes import Expression, Shape, evaluate, symbols_of
-from .aten import example, is_size_arithmetic, reads_sizes, tensors_in
+from .aten import example, is_parameter, is_size_arithmetic, reads_sizes, tensors_in
 from .choice import Choice
 from .segment import Segment
 from .tracing import Left
@@ -132,7 +132,7 @@ class Cutter:
 
     def _call_segment(self, translation: Translation, returned: list[fx.Node], *, skips_padding: bool) -> None:
         graph = translation.graph
-        parameters = [each for each in zip(graph.inputs, translation.inputs, strict=True) if _is_parameter(each[1][0])]
+        parameters = [each for each in zip(graph.inputs, translation.inputs, strict=True) if is_parameter(each[1][0])]
         varying = [each for each in zip(graph.inputs, translation.inputs, strict=True) if each not in parameters]
         graph.inputs = [value for value, _ in (*varying, *parameters)]
         tensors = [self._tensor_of(*origin) for _, origin in (*varying, *parameters)]
@@ -164,11 +164,3 @@ class Cutter:
         if isinstance(example(node), Tensor):
             return value
         return self.graph.call_function(operator.getitem, (self.graph.call_function(tensors_in, (value,)), number))
-
-
-def _is_parameter(node: fx.Node) -> bool:
-    """Return whether it is one of the model's own small tensors, which seldom move between calls."""
-    value = example(node)
-    if node.op != "placeholder" or not isinstance(value, Tensor) or any(type(size) is not int for size in value.shape):
-        return False
-    return isinstance(value, torch.nn.Parameter) or "_buffers_" in node.name

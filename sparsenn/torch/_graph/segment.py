@@ -99,7 +99,9 @@ class Segment:
         session = current.session
         weights = {name: held.weight for name, held in zip(self._weights, key[1:], strict=True)}
         graph = self._graph.with_weights(weights)
-        model = Model(graph, workspace=session.workspace, padding_threshold=self._padding_threshold)
+        model = Model(
+            graph, workspace=session.workspace, padding_threshold=self._padding_threshold, precision=session.precision
+        )
         bound: _Bound = session.models.setdefault(key, _Bound(model))
         return bound
 

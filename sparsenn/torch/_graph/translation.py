@@ -29,6 +29,7 @@ class Context(NamedTuple):
     sizes: Sizes
     halves: frozenset[torch.dtype]  # the 16-bit types of its inputs, whose values are computed in float32
     skips_padding: bool
+    rescaled: set[fx.Node]  # which don't hold the model's own features, since a product or a norm lies between
 
 
 def is_weight(node: fx.Node) -> bool:
@@ -77,7 +78,8 @@ class Translation:
     def _input(self, node: fx.Node, number: int, tensor: Tensor) -> Node:
         shape = self._shape(tensor)
         self.inputs.append((node, number))
-        return self.graph.add_input(f"{node.name}.{number}", DTYPES[tensor.dtype], shape)
+        is_raw = node not in self._context.rescaled
+        return self.graph.add_input(f"{node.name}.{number}", DTYPES[tensor.dtype], shape, is_raw=is_raw)
 
     def _translate(self, node: fx.Node) -> list[Node]:
         found = self._context.calls[node]

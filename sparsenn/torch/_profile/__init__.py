@@ -1,6 +1,5 @@
 """Shows, layer by layer, what `accelerate` or `freeze` gains on a model."""
 
-import copy
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,8 +10,8 @@ from torch import nn
 
 from ..._planning.trace import untraced
 from .._accelerate import accelerate
-from .._frozen.model import is_frozen, stock_copy
-from .frozen import frozen_rows, timed_steps
+from .._frozen.model import is_frozen, options_of, stock_copy
+from .frozen import frozen_rows, rounding_note, timed_steps
 from .report import Profile, Times
 from .rows import make_rows
 from .state import Attributes, lazy_twin, left_as_it_was
@@ -44,13 +43,12 @@ def _turns() -> Iterator[str]:
 
 
 def _profile_frozen(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Profile:
-    models = {"torch": copy.deepcopy(stock_copy(model)), "sparsenn": model}
+    models = {"torch": stock_copy(model), "sparsenn": model}
     steps = {side: Step(each, args, kwargs, has_graph=False, has_backward=False) for side, each in models.items()}
     totals, ours, theirs = {side: list[float]() for side in _SIDES}, [], []
     buffers = [(tensor, tensor.clone()) for tensor in model.buffers() if type(tensor) is torch.Tensor]
     with torch.random.fork_rng(devices=[]), untraced():
-        for step in steps.values():
-            step.run()
+        outputs = {side: step.outputs() for side, step in steps.items()}
         for side in _turns():
             totals[side].append(steps[side].run())
             if side == "torch":
@@ -60,7 +58,11 @@ def _profile_frozen(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
                 ours.append(timed_steps(steps[side]))
     for tensor, values in buffers:
         tensor.data.copy_(values)
-    return Profile(totals, frozen_rows(model, ours, theirs, totals), "Forward")
+    options = options_of(model)
+    notes = []
+    if options["precision"] == "int16":
+        notes = [rounding_note(outputs["sparsenn"], outputs["torch"], skips_padding=options["skip_padding"])]
+    return Profile(totals, frozen_rows(model, ours, theirs, totals), "Forward", notes)
 
 
 def profile(model: nn.Module, /, *args: Any, **kwargs: Any) -> Profile:

@@ -4,9 +4,10 @@ import statistics
 from collections import Counter, defaultdict
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..._model.report import Timed
+from ..._ops.frozen.int16 import multiplies_faster
 from ..._planning.trace import Decision, listening
 from .report import Densities, Row, Times, no_remedy
 from .rows import MORE_ZEROS
@@ -28,6 +29,23 @@ def timed_steps(step: Step) -> Steps:
     with listening(listen):
         step.run()
     return found
+
+
+def rounding_note(found: list[Tensor], expected: list[Tensor], *, skips_padding: bool) -> str:
+    """Say what 16-bit products cost in accuracy: the largest relative error of any output."""
+    errors = [0.0]
+    for ours, theirs in zip(found, expected, strict=False):
+        if ours.shape == theirs.shape and ours.numel():
+            is_compared = theirs.isfinite()
+            if skips_padding and ours.dim():  # a skipped token's outputs are zeros
+                is_compared &= ours.any(-1, keepdim=True)
+            length = theirs[is_compared].double().norm()
+            if length > 0:
+                errors.append(float((ours.double() - theirs)[is_compared].norm() / length))
+    note = f"With int16, the relative error on this input is {max(errors):.3%}."
+    if not multiplies_faster():
+        note += " This CPU multiplies 16-bit integers no faster than floats, so only products of a few rows gain."
+    return note
 
 
 def _module_name(model: nn.Module, names: dict[nn.Module, str], path: str) -> str:
@@ -59,7 +77,7 @@ def _left_row(layer: str, calls: Steps, times: Times) -> Row:
 def _taken_row(layer: str, decision: Decision, timed: Timed, times: Times) -> Row:
     remedy = MORE_ZEROS if decision.op in _PRODUCTS and decision.path == "dense" else ""
     densities = Densities(decision.density, timed.weight_density, None)
-    reason = "" if decision.reason.startswith("frozen") else decision.reason
+    reason = timed.precision if decision.reason.startswith("frozen") else decision.reason
     return Row(layer, " + ".join(timed.fused), None, densities, decision.path, times, reason, remedy)
 
 

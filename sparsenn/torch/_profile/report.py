@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -107,6 +108,7 @@ class Profile:
     _times: Times
     _rows: list[Row]
     _passes: str  # which were timed
+    _notes: Sequence[str] = ()  # which follow the verdict
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -144,4 +146,4 @@ class Profile:
         return ["  ".join(map(format, line, formats)).rstrip() for line in lines]
 
     def __repr__(self) -> str:
-        return "\n".join([*self._verdict(), "", *self._table()])
+        return "\n".join([*self._verdict(), *self._notes, "", *self._table()])

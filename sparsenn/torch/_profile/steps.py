@@ -171,7 +171,15 @@ class Step:
     has_backward: bool
 
     def run(self, watchers: Watchers | None = None) -> float:
-        """Returns the seconds of the two passes. The model gets copies of the inputs, which it may overwrite."""
+        """Return the seconds of the two passes."""
+        return self._run(watchers)[1]
+
+    def outputs(self) -> list[Tensor]:
+        """Run the step, and return the tensors of floats that the model gave."""
+        return _floats(self._run(None)[0])
+
+    def _run(self, watchers: Watchers | None) -> tuple[Any, float]:
+        """Return the output and the seconds. The model gets copies of the inputs, which it may overwrite."""
         leaves: list[Tensor] = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         tensor_copies: dict[int, Tensor] = {}  # attention tells self-attention by its arguments being one object
 
@@ -194,7 +202,7 @@ class Step:
             start = time.perf_counter()
             output = self.model(*args, **kwargs)
             seconds = time.perf_counter() - start
-            return seconds + (_backward(output, leaves, watchers) if self.has_backward else 0)
+            return output, seconds + (_backward(output, leaves, watchers) if self.has_backward else 0)
 
 
 def _backward(output: Any, leaves: list[Tensor], watchers: Watchers | None) -> float:
