@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Hashable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ _MAX_DEPTH = 4  # of containers within containers, which may also hold themselve
 
 def leaves(value: Any, name: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
     """Yield what `value` holds in its sequences, mappings and attributes, each with the expression that reaches it."""
-    if isinstance(value, Tensor | nn.Module) or callable(value) or depth == 0:
+    if isinstance(value, Tensor | nn.Module | ModuleType) or callable(value) or depth == 0:
         yield name, value
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
@@ -65,7 +66,9 @@ def _details(value: Any, *, exact: bool) -> Hashable:
 
 
 def is_trusted(filename: str) -> bool:
-    """Return whether a source file is PyTorch's, ours or that of `transformers`."""
+    """Return whether a source file is PyTorch's, ours, or that of `transformers` or the `kernels` that it uses."""
     packages = [sys.modules[name] for name in _TRUSTED_PACKAGES if name in sys.modules]
+    if hasattr(sys.modules.get("kernels"), "use_kernel_forward_from_hub"):  # a user's own package may have the name
+        packages.append(sys.modules["kernels"])
     folders = [os.path.join(folder, "") for package in packages for folder in package.__path__]
     return filename.startswith(tuple(folders))
