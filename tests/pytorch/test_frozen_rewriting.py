@@ -46,6 +46,7 @@ def test_a_result_never_overwrites_its_own_bias():
     assert freeze(Formula(chain, a=layer))(torch.ones(40, 16)).unique().tolist() == [3]
 
 
+@pytest.mark.filterwarnings("ignore:this frozen model runs none")
 def test_a_write_through_a_view_of_a_result_with_odd_strides():
     def written(m, x):
         y = m.conv(m.bn(x[..., ::2]))

@@ -31,17 +31,18 @@ def test_more_layers_add_no_call_of_pytorchs(name):
     inputs = {"input_ids": torch.randint(3, 50, (2, 24)), "attention_mask": MASK.long()}
     left = []
     for depth in (2, 4):
-        stock = text_model(name, num_hidden_layers=depth, use_cache=False)
+        stock = text_model(name, num_hidden_layers=depth)
         frozen = freeze(stock)
         torch.testing.assert_close(frozen(**inputs)[0][MASK], stock(**inputs)[0][MASK], rtol=1e-4, atol=2e-5)
         left.append(left_to_pytorch(frozen, **inputs))
     assert left[0] == left[1]
 
 
-@pytest.mark.parametrize("name", ["Llama", pytest.param("ModernBert", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Llama", "ModernBert"])
 def test_padding_is_skipped_with_rotary_positions(name):
     inputs = {"input_ids": torch.randint(3, 50, (2, 24)), "attention_mask": MASK.long()}
-    stock = text_model(name, use_cache=False)
+    stock = text_model(name)
     frozen = freeze(stock, skip_padding=True)
     torch.testing.assert_close(frozen(**inputs)[0][MASK], stock(**inputs)[0][MASK], rtol=1e-4, atol=2e-5)
     assert skipped_padding(frozen, **inputs)

@@ -166,6 +166,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         schema = op._schema.arguments
+        if op is torch.ops.aten.detach_.default:  # which `torch.tensor` calls, and which changes no value
+            return args[0]
         if torch.Tag.inplace_view in op.tags or any(each.is_out for each in schema):
             raise ChangesShapes
         if _written_names(op) == [each.name for each in schema[:1]] and isinstance(args[0], Tensor):

@@ -14,7 +14,7 @@ from .rescaling import rescaled_nodes
 from .rules import NO_STEP, Declined, require
 from .segment import HALVES
 from .sizes import Sizes
-from .translation import Context, Translation, is_weight
+from .translation import Context, Translation, is_empty_literal, is_weight
 
 _GAIN_ALONE = (Product, Attention, Softmax, LayerNorm, BatchNorm)
 _CHECKS = ("_check", "_assert", "_assert_async", "_assert_scalar", "_check_is_size", "_log_api_usage_once")
@@ -42,6 +42,9 @@ class Choice:
         self._foreseen = foreseen_nodes(graph, calls)
         self._growing = self._growing_symbols()
         for node in calls:
+            if is_empty_literal(node):
+                self.lazy.add(node)
+                continue
             try:
                 self._try(node)
             except Declined as reason:

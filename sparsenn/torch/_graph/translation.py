@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
@@ -36,6 +37,11 @@ def is_weight(node: fx.Node) -> bool:
     return node.op == "placeholder" and type(example(node)) is FrozenWeight
 
 
+def is_empty_literal(node: fx.Node) -> bool:
+    """Return whether a node is `torch.tensor([])`, with which each layer of `transformers` starts its cache."""
+    return node.target is torch.tensor and not node.all_input_nodes and example(node).shape == (0,)
+
+
 class Translation:
     """The nodes for which `is_inside` holds are translated when they are needed. Any other is an input."""
 
@@ -53,6 +59,8 @@ class Translation:
             if is_weight(node):
                 self.weights.append(node)
                 self._values[node] = [self.graph.add_weight(node.name, FLOAT32, self._shape(example(node)))]
+            elif is_empty_literal(node):
+                self._values[node] = [self.graph.add_constant(np.empty(0, FLOAT32))]
             elif self._is_inside(node):
                 self._values[node] = self._translate(node)
             else:
