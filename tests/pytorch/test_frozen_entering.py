@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 import warnings
 from types import SimpleNamespace
 
@@ -171,6 +172,21 @@ def test_the_layers_around_a_recurrent_one_are_taken(make):
     assert assert_same(frozen, stock, x) == ["linear", "linear"]
     assert assert_same(copy.deepcopy(frozen), stock, x) == ["linear", "linear"]
     assert "linear" in str(sparsenn.torch.profile(frozen, x))
+
+
+def test_a_model_that_sets_itself_up_under_a_lock_is_captured_afterwards():
+    lock = threading.Lock()
+
+    def lazily(m, x):
+        for layer in (m.first, m.second):
+            if not m.is_ready:
+                with lock:
+                    m.is_ready = True
+            x = layer(x).relu()
+        return x
+
+    stock = Formula(lazily, first=nn.Linear(16, 16), second=nn.Linear(16, 16), is_ready=False)
+    assert assert_same(freeze(stock), stock, torch.randn(3, 16)) == ["linear + relu"] * 2
 
 
 being_compiled = torch.compiler.is_compiling

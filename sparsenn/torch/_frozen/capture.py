@@ -42,6 +42,8 @@ _SETTINGS = {  # Dynamo keeps its settings per thread
     "use_numpy_random_stream": True,  # or `np.random` would draw from PyTorch's generator
 }
 _COMPILER_CHECK = re.compile(r"^is_\w*compiling$")
+# Code that takes a lock often sets something up once, as `transformers` does its hooks for hidden states.
+_LOCK = re.compile(r"enter a `(lock|RLock)` context")
 _select_conv_backend = torch._C._select_conv_backend
 _conv_memory_format = torch._C._conv_determine_backend_memory_format
 _numbers = itertools.count()
@@ -254,6 +256,9 @@ class Capturer:
             self.last_failure = f"it can't be captured: {_describe(cause)}"
             if getattr(error, "frame_exec_strategy", None) is not None:  # its cache is full
                 return _stop_capturing()
+            if _LOCK.search(str(cause)) and kind not in self._kinds_with_errors:
+                self._kinds_with_errors.add(kind)
+                return ConvertFrameReturn(apply_to_code=False)  # so that the next call tries again
             if not isinstance(cause, Unsupported | _CompilerBranch) and kind not in self._kinds_with_errors:
                 self._kinds_with_errors.add(kind)
                 may_depend_on_sizes = True
