@@ -10,10 +10,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
+from .._ops.frozen.weights import Precision
 from .._runtime.thread_count import get_num_threads
 from .._tools.timing import format_seconds
 from .console import UsageError, counted, percent, progress, ratio
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.onnx")
     parser.add_argument("inputs", type=Path, nargs="?", metavar="INPUTS.npz", help="by name; default: made-up ones")
     parser.add_argument("--skip-padding", action="store_true", help="don't compute the tokens that masks exclude")
-    parser.add_argument("--precision", choices=["float32"], default="float32", help="default: float32")
+    parser.add_argument("--precision", choices=get_args(Precision), default="float32", help="default: float32")
     parser.add_argument("--json", action="store_true", help="print JSON, with times in seconds")
 
 
@@ -64,6 +65,17 @@ def _comparison(ours: float, theirs: float) -> str:
     return f"{theirs / ours:.2f}× the speed of"
 
 
+def _precision_verdict(profile: "ModelProfile") -> str:
+    if "float32" not in profile.seconds:
+        return ""
+    exact = profile.seconds["float32"]
+    errors = [f"{100 * error:.2g}% in {name}" for name, error in profile.errors.items()]
+    return (
+        f" With int16 it is {_comparison(profile.seconds['sparsenn'], exact)} float32 ({format_seconds(exact)}), "
+        f"and its relative error is {', '.join(errors) or 'unknown, as no output is an array of floats'}."
+    )
+
+
 def _verdict(profile: "ModelProfile") -> list[str]:
     ours = profile.seconds["sparsenn"]
     plain = profile.seconds["without_skipping"]
@@ -82,7 +94,7 @@ def _verdict(profile: "ModelProfile") -> list[str]:
     largest = sorted(by_kind, key=by_kind.__getitem__, reverse=True)[:_MOST_NAMED]
     shares = [f"{kind} {percent(by_kind[kind] / sum(by_kind.values()))}" for kind in largest]
     return [
-        f"Verdict: {call}. {zeros}: without it, {format_seconds(plain)}.",
+        f"Verdict: {call}. {zeros}: without it, {format_seconds(plain)}.{_precision_verdict(profile)}",
         f"Where the time goes: {', '.join(shares) or 'to no step'}.",
         f"Inputs: {', '.join(f'{name} {shape}' for name, shape in profile.shapes.items()) or 'none'}.",
         *[f"{note}." for note in profile.notes],
@@ -93,7 +105,8 @@ def _cells(step: "StepProfile") -> list[str]:
     name = step.node if len(step.node) <= _LONGEST_NAME else "..." + step.node[3 - _LONGEST_NAME :]
     densities = ["" if share is None else percent(share) for share in (step.input_density, step.weight_density)]
     times = ["" if each is None else format_seconds(each) for each in (step.seconds, step.seconds_without_skipping)]
-    return [name, " + ".join(step.operators), *densities, step.path, *times]
+    path = f"{step.path}, in {step.precision}" if step.precision else step.path
+    return [name, " + ".join(step.operators), *densities, path, *times]
 
 
 def _table(profile: "ModelProfile") -> list[str]:

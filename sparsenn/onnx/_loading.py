@@ -11,6 +11,7 @@ import numpy as np
 from ._folding import fold_constants
 from ._guards import Findings
 from ._nodes import Body
+from ._rounding import keep_tied_weights
 from ._running import Runner
 from ._signature import Declared
 from ._stage import Settings
@@ -72,7 +73,10 @@ def load(body: Body, inputs: Sequence[Declared], settings: Settings) -> Runner:
             require_model_memory(f"the input {each.name!r} of shape {each.shape}", least_cells * each.dtype.itemsize)
     names = tuple([each.name for each in inputs])
     constants = {name: weight for name, weight in body.constants.items() if name not in names}
-    runner = Runner(fold_constants(replace(body, inputs=names, constants=constants), {}), settings, body.outputs)
+    body = fold_constants(replace(body, inputs=names, constants=constants), {})
+    if settings.precision == "int16":
+        keep_tied_weights(body)
+    runner = Runner(body, settings, body.outputs)
     _translate_ahead(runner, inputs)
     return runner
 

@@ -15,6 +15,8 @@ from .._model.report import Timed
 from .._model.types import FLOAT32, Array
 from .._model.weights import Weight
 from .._model.workspace import Workspace
+from .._ops.frozen.int16 import multiplies_faster
+from .._ops.frozen.weights import Precision
 from .._planning.trace import Decision, listening
 from .._tools.timing import time_in_turns
 from ._folding import fold_constants
@@ -41,15 +43,19 @@ class StepProfile(NamedTuple):
     input_density: float | None
     weight_density: float | None
     path: str
+    precision: str  # of a linear layer, with any reason, if int16 was asked for
     seconds: float
     seconds_without_skipping: float | None
 
 
 class ModelProfile(NamedTuple):
-    seconds: dict[str, float]  # of a whole call: "sparsenn", "without_skipping", and perhaps "onnxruntime"
+    seconds: dict[
+        str, float
+    ]  # of a whole call: "sparsenn", "without_skipping", and perhaps "float32" and "onnxruntime"
     steps: list[StepProfile]
     notes: list[str]
     shapes: dict[str, tuple[int, ...]]  # of the inputs
+    errors: dict[str, float]  # with int16, each float output's relative error against float32
 
 
 def _made_up(declared: Declared, length: int) -> Array:
@@ -135,13 +141,26 @@ def _step_profiles(skipping: _StepTimes, plain: _StepTimes) -> Iterator[StepProf
             input_density=decision.density,
             weight_density=timed.weight_density,
             path=decision.path,
+            precision=timed.precision,
             seconds=skipping.seconds(key),
             seconds_without_skipping=plain.seconds(key) if key in plain.steps else None,
         )
 
 
+def _relative_errors(session: InferenceSession, found: list[Any], exact: list[Any]) -> dict[str, float]:
+    """Return the length of each float output's error over its own, of the values that are finite in float32."""
+    errors = {}
+    for output, ours, expected in zip(session.get_outputs(), found, exact, strict=True):
+        if isinstance(expected, np.ndarray) and expected.dtype.kind == "f" and ours.shape == expected.shape:
+            is_finite = np.isfinite(expected)
+            expected = expected[is_finite].astype(np.float64)
+            error = float(np.linalg.norm(ours[is_finite] - expected))
+            errors[output.name] = error / (float(np.linalg.norm(expected)) or 1.0)
+    return errors
+
+
 def profile_model(
-    path: Path, feed: Feed | None, *, skip_padding: bool, precision: str, start_peer: StartPeer | None
+    path: Path, feed: Feed | None, *, skip_padding: bool, precision: Precision, start_peer: StartPeer | None
 ) -> ModelProfile:
     """Time a model on a feed, or without one, on inputs that are made up."""
     session = InferenceSession(path, skip_padding=skip_padding, precision=precision)
@@ -153,6 +172,12 @@ def profile_model(
     calls["sparsenn"]()
     calls["without_skipping"] = _without_skipping(path, session, feed)
     calls["without_skipping"]()
+    errors = {}
+    if precision == "int16":
+        calls["float32"] = partial(InferenceSession(path, skip_padding=skip_padding).run, None, feed)
+        errors = _relative_errors(session, calls["sparsenn"](), calls["float32"]())
+        if not multiplies_faster():
+            notes.append("This CPU multiplies int16s no faster than floats, so only products of a few rows can gain")
     if start_peer is not None:
         try:
             calls["onnxruntime"] = start_peer(path, feed)
@@ -168,4 +193,4 @@ def profile_model(
             side.take_round()
         rounds += 1
     shapes = {name: np.shape(value) for name, value in feed.items()}
-    return ModelProfile(seconds, list(_step_profiles(*sides)), [*notes, *sides[0].notes], shapes)
+    return ModelProfile(seconds, list(_step_profiles(*sides)), [*notes, *sides[0].notes], shapes, errors)

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import RuntimeImplementationError
 
 from .._runtime.memory import require_memory
 from ._nodes import FileNode
@@ -38,6 +36,9 @@ class Reference:
     """One node, as a function from the values that it reads to its outputs, both by name."""
 
     def __init__(self, node: FileNode) -> None:
+        from onnx.reference import ReferenceEvaluator  # slow to import, and most models don't need it
+        from onnx.reference.op_run import RuntimeImplementationError
+
         self._node = node
         self._outputs = [name for name in node.outputs if name]
         try:

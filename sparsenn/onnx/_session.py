@@ -7,6 +7,7 @@ from typing import Any
 
 from .._arguments import flag
 from .._model.workspace import Workspace
+from .._ops.frozen.weights import Precision, check_precision
 from ._loading import load, warn_of_slow_operators
 from ._options import CPU_PROVIDER, EXTERNAL_FOLDER_ENTRY, RunOptions, SessionOptions, check_providers, checked_options
 from ._reading import read_model
@@ -14,7 +15,6 @@ from ._running import Runner
 from ._signature import ModelMetadata, NodeArg
 from ._stage import Settings
 
-PRECISIONS = ("float32",)
 PADDING_THRESHOLD = -10_000.0  # what BERT's first exports add to the scores of padding
 
 
@@ -22,7 +22,8 @@ class InferenceSession:
     """An ONNX model, checked and optimised, with its weights packed. Threads may share it.
 
     It takes ONNX Runtime's arguments. With `skip_padding`, the tokens that attention masks exclude aren't computed,
-    and the outputs at their positions are finite but unspecified.
+    and the outputs at their positions are finite but unspecified. With `precision="int16"`, linear layers multiply
+    16-bit integers.
     """
 
     def __init__(
@@ -33,16 +34,16 @@ class InferenceSession:
         provider_options: Sequence[dict[Any, Any]] | None = None,
         *,
         skip_padding: bool = False,
-        precision: str = "float32",
+        precision: Precision = "float32",
     ) -> None:
         options = checked_options(sess_options)
         check_providers(providers, provider_options)
-        if precision not in PRECISIONS:
-            raise ValueError(f"InferenceSession: precision must be one of {PRECISIONS}, got {precision!r}")
+        check_precision(precision)
         self._settings = Settings(
             workspace=Workspace(),
             padding_threshold=PADDING_THRESHOLD if flag("InferenceSession: skip_padding", skip_padding) else None,
             max_threads=int(options.intra_op_num_threads) or None,
+            precision=precision,
         )
         file = read_model(path_or_bytes, options._entries.get(EXTERNAL_FOLDER_ENTRY))
         self._inputs = {each.name: each for each in file.inputs}

@@ -7,6 +7,7 @@ from .._model.assumptions import SizeError
 from .._model.model import Model
 from .._model.ops.gathers import OUT_OF_RANGE
 from .._model.workspace import Workspace
+from .._ops.frozen.weights import Precision
 
 
 class Settings(NamedTuple):
@@ -16,6 +17,7 @@ class Settings(NamedTuple):
     padding_threshold: float | None = None
     max_threads: int | None = None
     skips_zeros: bool = True
+    precision: Precision = "float32"
 
 
 class Stage(NamedTuple):

@@ -21,6 +21,7 @@ from ._known import MOST_KNOWN_ITEMS, KnownValues
 from ._nodes import Body, FileNode
 from ._operators import TRANSLATORS, has_translation, is_number_type
 from ._operators.call import Call, NeedsValue, Untranslatable
+from ._rounding import rescaled_values
 from ._stage import Settings, Stage
 
 _MOST_AXES = 24  # NumPy has 64, and some translations double them
@@ -33,7 +34,8 @@ def axis_symbol(name: str, axis: int) -> str:
 class _Pass:
     """One try at a translation, with what the earlier ones found."""
 
-    def __init__(self, example: Mapping[str, Any], findings: Findings) -> None:
+    def __init__(self, example: Mapping[str, Any], findings: Findings, rescaled: Collection[str]) -> None:
+        self._rescaled = rescaled
         self._example = example
         self._findings = findings
         self._guards = Guards(findings)
@@ -52,7 +54,7 @@ class _Pass:
         self._inputs.append(name)
         if name not in self._findings.read_inputs:
             shape = [self._findings.size(axis_symbol(name, axis), size) for axis, size in enumerate(array.shape)]
-            return self._graph.add_input(name, array.dtype, tuple(shape))
+            return self._graph.add_input(name, array.dtype, tuple(shape), is_raw=name not in self._rescaled)
 
         self._graph.add_input(name, array.dtype, array.shape)
         if array.dtype.kind != "i":
@@ -134,6 +136,7 @@ class _Pass:
             padding_threshold=settings.padding_threshold,
             skips_zeros=settings.skips_zeros,
             max_threads=settings.max_threads,
+            precision=settings.precision,
         )
         return Stage(nodes.stop, model, self._inputs, outputs, self._read_sizes, self._read_bytes)
 
@@ -149,9 +152,10 @@ def translate_stage(
 
     `final` are the outputs that only the user reads.
     """
+    rescaled = rescaled_values(body) if settings.precision == "int16" else ()
     while True:
         found_before = len(findings)
-        attempt = _Pass(example, findings)
+        attempt = _Pass(example, findings, rescaled)
         stop = attempt.add_nodes(body, start)
         if len(findings) == found_before:
             return attempt.finish(body, range(start, stop), final, settings)

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from onnx_support import encoder, model_of, normal, onnx, tokens
+from onnx_support import encoder, model_of, normal, onnx, session_of, tokens
 
 from sparsenn._cli.main import main
 
@@ -33,6 +33,23 @@ def test_real_inputs_show_their_padding(capsys):
     output = capsys.readouterr().out
     assert "42 of 120" in output
     assert "mean little" not in output
+
+
+@pytest.mark.parametrize("can_gain", [False, True])
+def test_int16_shows_its_error_beside_its_gain(can_gain, capsys, monkeypatch):
+    monkeypatch.setattr("sparsenn.onnx._profile.multiplies_faster", lambda: can_gain)
+    np.savez("inputs.npz", **tokens(30, 2))
+    assert main(["profile", "encoder.onnx", "inputs.npz", "--precision", "int16", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    rounded, exact = (
+        session_of(encoder(), precision=each).run(None, tokens(30, 2))[0] for each in ("int16", "float32")
+    )
+    error = np.linalg.norm(rounded - exact) / np.linalg.norm(exact)
+    assert report["errors"] == {"y": pytest.approx(error, rel=1e-3)}
+    assert "float32 (" in report["verdict"]
+    assert f"{100 * error:.2g}% in y" in report["verdict"]
+    assert any("no faster than floats" in note for note in report["notes"]) != can_gain
+    assert [step["precision"] for step in report["steps"] if step["precision"]] == ["int16", "int16"]
 
 
 def test_json_has_each_steps_densities_path_and_times(capsys):

@@ -165,8 +165,6 @@ def test_options_that_would_change_the_model_or_write_a_file_raise(tmp_path, mon
         ort.SessionOptions().add_session_config_entry("ep.context_enable", "1")
     with pytest.raises(AttributeError):
         ort.SessionOptions().intra_op_threads = 1
-    with pytest.raises(ValueError, match="precision"):
-        session_of(model_of(TWO_OUTPUTS), precision="int8")
     assert not list(tmp_path.iterdir())
 
 

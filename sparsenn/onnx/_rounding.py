@@ -1,0 +1,41 @@
+"""What int16 needs to know across a file's stages, each of which sees only its own nodes."""
+
+from collections.abc import Iterator
+
+from .._model.weights import Weight
+from ._nodes import Body
+
+_LINEAR = ("MatMul", "Gemm")
+_RESCALING = (*_LINEAR, "Conv", "ConvTranspose", "Attention")
+_READS_ONLY_FIRST = ("Gather", "GatherElements", "GatherND", "Reshape", "Expand", "Slice")  # the others are indices
+
+
+def rescaled_values(body: Body) -> set[str]:
+    """Return the values that don't follow from the body's inputs, or do only through a product or a norm."""
+    rescaled = set(body.constants)
+    for node in body.nodes:
+        sources = node.inputs[:1] if node.operator in _READS_ONLY_FIRST else node.reads
+        rescales = node.operator in _RESCALING or node.operator.endswith("Normalization")
+        if rescales or (rescaled.issuperset(sources) and not node.bodies):
+            rescaled.update(node.outputs)
+    return rescaled
+
+
+def _readings(body: Body) -> Iterator[tuple[Weight, bool]]:
+    """Yield each use of a constant, and whether it is as a linear layer's weight."""
+    for node in body.nodes:
+        for position, name in enumerate(node.inputs):
+            if name in body.constants:
+                yield body.constants[name], node.operator in _LINEAR and position == 1
+        for inner in node.bodies.values():
+            yield from _readings(inner)
+    for name in body.constants.keys() & body.outputs:
+        yield body.constants[name], False
+
+
+def keep_tied_weights(body: Body) -> None:
+    """Keep the float32 values of a layer's weight that is also read in another way, such as a table."""
+    readings = set(_readings(body))
+    for weight, is_multiplied in readings:
+        if is_multiplied and (weight, False) in readings:
+            weight.values(keep=True)
