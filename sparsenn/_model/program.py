@@ -12,6 +12,7 @@ from sparsenn_kernels.runtime.replay import ALWAYS, Frame, replay, with_empty_ar
 
 from .._runtime import threads
 from .arena import plan_arena
+from .tensors import address_of
 from .types import Array
 from .views import Buffer, View
 
@@ -87,7 +88,7 @@ class Recorder:
 
     def _keep(self, constant: Array) -> int:
         self._constants[id(constant)] = constant
-        return int(constant.ctypes.data)
+        return address_of(constant)
 
     def add(self, kernel: RangeKernel, arguments: tuple[Any, ...], work: tuple[int, ...], seconds: float) -> None:
         frame = Frame(arguments, self._locate)

@@ -57,6 +57,13 @@ def _annotations(kind: type) -> tuple[Any, ...]:
     return tuple(getattr(kind, "__annotations__", {}).values())
 
 
+@cache
+def _is_all_integers(kind: type) -> bool:
+    """Return whether it is a named tuple whose every field is annotated as an integer or a flag."""
+    annotations = _annotations(kind)
+    return bool(annotations) and all(annotation in (int, bool) for annotation in annotations)
+
+
 class Frame:
     """The words that the launcher would give a kernel for these arguments."""
 
@@ -70,6 +77,9 @@ class Frame:
     def _add(self, values: tuple[Any, ...]) -> None:
         kind = type(values)
         self.types.append(kind)
+        if _is_all_integers(kind):
+            self.words += map(int, values)
+            return
         for value, annotation in zip_longest(values, _annotations(kind)):
             if annotation is int or annotation is bool:
                 self.words.append(int(value))
