@@ -6,12 +6,28 @@ import warnings
 
 import numpy as np
 import pytest
-from onnx_support import convolutional, encoder, normal, onnx, session_of, sparsenn, tokens
+from onnx_support import convolutional, encoder, model_of, normal, onnx, session_of, sparsenn, tokens
 
 pytestmark = pytest.mark.kernels
 ROUNDS = 3 * int(os.environ.get("SPARSENN_TEST_EXAMPLES", "40"))
 INTEGERS = (-(2**63), -(2**31), -5, -2, -1, 0, 0, 1, 1, 2, 3, 4, 16, 33, 2**31, 2**63 - 1)
 SWAPS = ("Add", "Mul", "MatMul", "Gather", "Concat", "Reshape", "Expand", "Conv", "ConvTranspose", "Relu", "Softmax")
+
+
+def separable():
+    """A block of MobileNet, and a few operators whose sizes come from constants."""
+    graph = """(float[N, 3, H, W] x) => (float[] y) {
+        pads = Constant<value = int64[8] {0, 0, 1, 0, 0, 0, 2, 1}>()
+        picks = Constant<value = int64[3] {0, -1, 1}>()
+        sizes = Constant<value = int64[2] {5, 9}>()
+        padded = Pad(x, pads)
+        wide = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(padded, w1, shift)
+        active = Relu(wide)
+        filtered = Conv<pads = [1, 1, 1, 1], group = 24>(active, w2, shift)
+        resized = Resize<mode = "linear", axes = [2, 3]>(filtered, , , sizes)
+        y = Gather<axis = 2>(resized, picks)
+    }"""
+    return model_of(graph, w1=normal(24, 3, 3, 3), w2=normal(24, 1, 3, 3), shift=normal(24))
 
 
 def change_attribute(graph, dice):
@@ -90,7 +106,9 @@ def answers(source, feeds, skip_padding):
     return count
 
 
-@pytest.mark.parametrize(("build", "draw_feed"), [(encoder, random_tokens), (convolutional, random_images)])
+@pytest.mark.parametrize(
+    ("build", "draw_feed"), [(encoder, random_tokens), (convolutional, random_images), (separable, random_images)]
+)
 def test_mutations(build, draw_feed):
     sparsenn.set_memory_limit(2**26)
     original = build()
