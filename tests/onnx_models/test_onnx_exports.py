@@ -37,8 +37,30 @@ def resnet(transformers):
     return transformers.ResNetForImageClassification(config), images((2, 32, 40), (1, 19, 51)), (0, 2, 3), "Conv"
 
 
+def mobile_unet(transformers):
+    """A U-Net of one level around a block of MobileNetV2. It pads to any size, as the usual one does."""
+    import torch
+    from torch import nn
+
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())
+            expansion = [nn.Conv2d(8, 48, 1), nn.ReLU6(), nn.Conv2d(48, 48, 3, padding=1, groups=48), nn.ReLU6()]
+            self.inner = nn.Sequential(nn.MaxPool2d(2), *expansion, nn.ConvTranspose2d(48, 8, 2, 2))
+            self.head = nn.Sequential(nn.Conv2d(16, 2, 1), nn.Upsample(scale_factor=2, mode="bilinear"))
+
+        def forward(self, pixel_values):
+            skipped = self.stem(pixel_values)
+            x = self.inner(skipped)
+            x = nn.functional.pad(x, [0, skipped.shape[3] - x.shape[3], 0, skipped.shape[2] - x.shape[2]])
+            return (self.head(torch.cat([skipped, x], 1)),)
+
+    return Network(), images((2, 32, 40), (1, 19, 51)), (0, 2, 3), "ConvTranspose"
+
+
 @pytest.mark.parametrize("dynamo", [False, True], ids=["script", "dynamo"])
-@pytest.mark.parametrize("build", [distilbert, vit, resnet])
+@pytest.mark.parametrize("build", [distilbert, vit, resnet, mobile_unet])
 def test_an_export_runs_with_no_reference_operator(build, dynamo, tmp_path):
     pytest.importorskip("onnxscript")
     torch = pytest.importorskip("torch")
