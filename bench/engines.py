@@ -9,10 +9,14 @@ import os
 import sys
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 
+import onnx
 import platformdirs
 import torch
 from torch.utils._pytree import tree_leaves
+
+from sparsenn_kernels.lang import target
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino.tools.ovc"] = None  # the converter sends an event when imported; `openvino` does without it
@@ -106,10 +110,31 @@ def _in_openvino(path, names, threads, shapes=None):
 ENGINES = {"ONNX Runtime": _in_onnx_runtime, "OpenVINO": _in_openvino}
 
 
-def export(module, x):
-    """The name of a file that holds `module`, for one input like `x`, which is named "input0"."""
+def export(module, *inputs):
+    """The name of a file that holds `module`, for inputs like these, which are named "input0" and so on."""
     with torch.no_grad():
-        return _exported(_Flat(module.eval(), ()), (x,), ["input0"])
+        return _exported(_Flat(module.eval(), ()), inputs, [f"input{number}" for number in range(len(inputs))])
+
+
+def in_dynamic_int8(path, names, threads):
+    """ONNX Runtime on a copy of the file whose matrix products are quantised, with a scale for each output.
+
+    On x86 without VNNI the weights get 7 bits, as its manual advises, or the sums would saturate.
+    """
+    from onnxruntime.quantization import quantize_dynamic
+
+    features = target.cpu()[2]
+    has_seven_bits = "+sse2" in features and "+avx512vnni" not in features and "+avxvnni" not in features
+    digest = hashlib.sha256(Path(path).read_bytes() + version("onnxruntime").encode()).hexdigest()[:24]
+    quantised = EXPORTS / f"int{8 - has_seven_bits}-{digest}.onnx"
+    if not quantised.exists():
+        EXPORTS.mkdir(parents=True, exist_ok=True)
+        model = onnx.load(path)
+        del model.graph.value_info[:]  # the quantiser transposes weights, and then trips over their declared shapes
+        unfinished = quantised.with_suffix(f".{os.getpid()}.partial")
+        quantize_dynamic(model, unfinished, ["MatMul"], per_channel=True, reduce_range=has_seven_bits)
+        unfinished.replace(quantised)
+    return _in_onnx_runtime(str(quantised), names, threads)
 
 
 def as_functions(module, *args, **kwargs):

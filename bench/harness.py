@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -17,6 +18,7 @@ import threadpoolctl
 import torch
 
 import sparsenn
+import tables
 from engines import ENGINES
 
 TURN_SECONDS, BATCH_SECONDS = 0.012, 2e-4
@@ -46,6 +48,22 @@ def assert_agree(ours, theirs):
         assert error <= (1e-4 if mine.dtype == np.float32 else 1e-10) * scale, (error, scale)  # NaN fails too
 
 
+class Inexact(NamedTuple):
+    """A peer that gives up accuracy for speed. It is timed with the others and shown in a note, but sets no floor."""
+
+    name: str
+    call: Callable
+    error: float  # relative, against float32
+    our_error: float
+
+    def note(self, seconds, our_seconds):
+        speed = tables.times(seconds / our_seconds)
+        return (
+            f"{self.name} takes {tables.duration(seconds)}, so sparsenn has {speed} its speed. "
+            f"Its relative error is {100 * self.error:.3g}%, and ours {100 * self.our_error:.5f}%."
+        )
+
+
 @dataclass
 class Sides:
     """Whole calls that do the same job. `check` replaces the comparison where masks are random.
@@ -58,6 +76,7 @@ class Sides:
     limit: Callable | None = None
     check: Callable | None = None
     note: str = ""
+    inexact: Inexact | None = None
 
     def verify(self):
         if self.check:
@@ -68,7 +87,8 @@ class Sides:
             assert_agree(ours, peer())
 
     def calls(self):
-        return {"ours": self.ours, **self.peers, **({"limit": self.limit} if self.limit else {})}
+        calls = {"ours": self.ours, **self.peers, "inexact": self.inexact and self.inexact.call, "limit": self.limit}
+        return {name: call for name, call in calls.items() if call}
 
 
 @dataclass(frozen=True)
@@ -144,12 +164,13 @@ def paired_ratio(numerators, denominators):
 
 def _still_racing(turns, rounds):
     """In running order, with our side next to the two fastest peers."""
-    best = {name: min(times) for name, times in turns.items() if name not in ("ours", "limit")}
+    best = {name: min(times) for name, times in turns.items() if name not in ("ours", "inexact", "limit")}
     margin = min(times for least, times in HOPELESS if rounds >= least)
     peers = [name for name in sorted(best, key=best.get) if len(turns[name]) == rounds]
     peers = [name for name in peers if best[name] <= margin * best[peers[0]]]
     limit = ["limit"] if "limit" in turns and rounds < LIMIT_ROUNDS else []
-    return [peers[0], "ours", *peers[1:], *limit]
+    inexact = ["inexact"] if "inexact" in turns else []
+    return [peers[0], "ours", *peers[1:], *inexact, *limit]
 
 
 def take_rounds(runners, choose=lambda turns, rounds: list(turns)):
@@ -195,6 +216,9 @@ def measure(row, rotates=True):
         turns = take_rounds(runners, _still_racing)
         foreign_cores = (_foreign_seconds() - foreign) / (time.perf_counter() - start)
     seconds = {name: statistics.median(times) for name, times in turns.items()}
+    note = sides.note
+    if sides.inexact:
+        note = f"{row.name}: {sides.inexact.note(seconds.pop('inexact'), seconds['ours'])} {note}".strip()
     record = {"seconds": seconds, "rounds": len(turns["ours"]), "inputs": len(copies)}
-    remarks = {"note": sides.note, "busy": foreign_cores > max(MOST_FOREIGN_CORES, os.cpu_count() - 2 * row.threads)}
+    remarks = {"note": note, "busy": foreign_cores > max(MOST_FOREIGN_CORES, os.cpu_count() - 2 * row.threads)}
     return record | {key: remark for key, remark in remarks.items() if remark}

@@ -5,6 +5,7 @@ MiniLM is `onnx/model.onnx` of `Xenova/all-MiniLM-L6-v2`, and the others are PyT
 """
 
 import io
+import os
 import subprocess
 import sys
 from functools import partial
@@ -18,11 +19,15 @@ from torch import nn
 import engines
 import mobilenet
 import sparsenn.onnx
-from harness import Sides, row
+from harness import Inexact, Sides, row
 from rows.frozen import _sentences
+from rows.frozen_layers import int16_floor
 from rows.pretrained import MINILM, _tokens, load, photographs
+from sparsenn._runtime import settings
 
 REQUESTS = 200
+DISTILBERT = "distilbert/distilbert-base-uncased"
+MOST_ERROR = {"float32": 1e-3, "int16": 2e-3}  # relative, of the first output
 
 
 def _minilm_file():
@@ -49,40 +54,61 @@ def _arrays(tensors):
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
-def _race(path, feeds, *, skip_padding=False):
+def _relative_error(found, expected):
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def _race(path, feeds, *, skip_padding=False, precision="float32", shows_int8=False):
     """Each side answers every feed in turn."""
     names = list(feeds[0])
+    threads = torch.get_num_threads()
     shapes = [array.shape for array in feeds[0].values()] if len(feeds) == 1 else None
-    session = sparsenn.onnx.InferenceSession(path, skip_padding=skip_padding)
-    functions = {name: start(path, names, torch.get_num_threads(), shapes) for name, start in engines.ENGINES.items()}
+    session = sparsenn.onnx.InferenceSession(path, skip_padding=skip_padding, precision=precision)
+    functions = {name: start(path, names, threads, shapes) for name, start in engines.ENGINES.items()}
+    checked_feeds = feeds[:: len(feeds) // 10 or 1]
 
     def theirs(function):
         for feed in feeds:
             function(*feed.values())
 
     def ours():
-        if len(feeds) > 1:
-            sparsenn.set_num_threads(sparsenn.get_num_threads())  # drops our plans, so that each shape is new again
+        if len(feeds) > 1:  # each shape must be new again
+            session._settings.workspace.plans.clear()
+            settings.changed()
         for feed in feeds:
             session.run(None, feed)
 
+    def first_outputs(function):
+        """For each of the checked feeds, without its padding."""
+        outputs = [function(*feed.values())[0].copy() for feed in checked_feeds]
+        if skip_padding:
+            return [output[feed["attention_mask"] == 1] for output, feed in zip(outputs, checked_feeds, strict=True)]
+        return outputs
+
+    found = first_outputs(lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True))))
+
     def check():
-        for feed in feeds[:: len(feeds) // 10 or 1]:
-            compared = feed["attention_mask"] == 1 if skip_padding else ...
-            found = session.run(None, feed)[0][compared]
-            for function in functions.values():
-                engines.assert_close_overall([found], [function(*feed.values())[0][compared]])
+        for function in functions.values():
+            errors = list(map(_relative_error, found, first_outputs(function)))
+            assert all(error <= MOST_ERROR[precision] for error in errors), errors
 
-    return Sides(ours, {name: partial(theirs, function) for name, function in functions.items()}, check=check)
+    sides = Sides(ours, {name: partial(theirs, function) for name, function in functions.items()}, check=check)
+    if shows_int8 or precision == "int16":
+        int8 = engines.in_dynamic_int8(path, names, threads)
+        exact = np.concatenate(first_outputs(functions["ONNX Runtime"]))
+        errors = [_relative_error(np.concatenate(outputs), exact) for outputs in (first_outputs(int8), found)]
+        sides.inexact = Inexact("ONNX Runtime's dynamic int8", partial(theirs, int8), *errors)
+    return sides
 
 
-def minilm(batch, length, pruned=0.0):
-    return _race(_pruned_file(pruned) if pruned else _minilm_file(), [_arrays(_tokens(MINILM, length, batch))])
+def minilm(batch, length, pruned=0.0, precision="float32"):
+    path = _pruned_file(pruned) if pruned else _minilm_file()
+    return _race(path, [_arrays(_tokens(MINILM, length, batch))], precision=precision, shows_int8=pruned > 0)
 
 
-def padded_sentences():
+def padded_sentences(precision="float32"):
     tokens = load("AutoTokenizer", MINILM)(_sentences(), padding=True, return_tensors="pt")
-    return _race(_minilm_file(), [_arrays(tokens)], skip_padding=True)
+    return _race(_minilm_file(), [_arrays(tokens)], skip_padding=True, precision=precision, shows_int8=True)
 
 
 def random_requests():
@@ -97,11 +123,22 @@ def random_requests():
         mask = (np.arange(length) < lengths[:, None]).astype(np.int64)
         ids = text[rng.integers(len(text) - length, size=(batch, 1)) + np.arange(length)] * mask
         feeds.append({"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})
-    return _race(_minilm_file(), feeds, skip_padding=True)
+    return _race(_minilm_file(), feeds, skip_padding=True, shows_int8=True)
 
 
-def _exported(model, x):
-    return _race(engines.export(model, x), [{"input0": x.numpy()}])
+def _exported(model, *inputs, precision="float32"):
+    feed = {f"input{number}": x.numpy() for number, x in enumerate(inputs)}
+    return _race(engines.export(model, *inputs), [feed], precision=precision)
+
+
+def vit_in_int16():
+    classifier = load("AutoModelForImageClassification", "google/vit-base-patch16-224")
+    return _exported(classifier.vit, photographs(1), precision="int16")
+
+
+def distilbert_in_int16():
+    tokens = _tokens(DISTILBERT, 100, 1)
+    return _exported(load("AutoModel", DISTILBERT), tokens["input_ids"], tokens["attention_mask"], precision="int16")
 
 
 def resnet():
@@ -121,7 +158,7 @@ def relu_layers():
 
 
 _FIRST_ANSWER = """
-import sys
+import os, sys
 import numpy as np
 import {module} as ort
 
@@ -132,21 +169,25 @@ feed = dict(input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=np.z
 np.save(sys.stdout.buffer, ort.InferenceSession(sys.argv[1], options).run(None, feed)[0])
 if sys.platform == "linux":
     print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], file=sys.stderr)
+sys.stdout.flush()
+os._exit(0)  # shutting down comes after the answer
 """
 
 
 def first_answer():
-    """OpenVINO takes longer to start than ONNX Runtime."""
+    """OpenVINO takes longer to start than ONNX Runtime. Both sides have their bytecode cached, as after pip."""
     path = _minilm_file()
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(engines.EXPORTS / "bytecode")}
 
     def start(module):
         command = [sys.executable, "-c", _FIRST_ANSWER.format(module=module), path]
-        return subprocess.run(command, check=True, capture_output=True)
+        return subprocess.run(command, check=True, capture_output=True, env=environment)
 
     def answer(module):
         return np.load(io.BytesIO(start(module).stdout))
 
-    answer("sparsenn.onnx")  # fills the kernel cache
+    for module in ("sparsenn.onnx", "onnxruntime"):  # fills the caches
+        answer(module)
     note = ""
     if sys.platform == "linux":
         ours, theirs = (int(start(module).stderr.split()[-1]) / 1024 for module in ("sparsenn.onnx", "onnxruntime"))
@@ -166,6 +207,14 @@ TABLES = {
         model_row("MobileNetV2, ONNX, batch 8", 0.9, mobilenet_v2, 8),
         model_row("ten ReLU layers of width 420, ONNX, one sample", 1.2, relu_layers),
         model_row("MiniLM pruned by 95%, ONNX, 8 × 24 tokens", 3.0, minilm, 8, 24, pruned=0.95),
+        model_row(
+            "MiniLM, ONNX, int16, 8 × 128 tokens", int16_floor(avx2=1.25, vnni=1.5), minilm, 8, 128, precision="int16"
+        ),
+        model_row("ViT-base, ONNX, int16, one image", int16_floor(avx2=1.25, vnni=1.5), vit_in_int16),
+        model_row("DistilBERT, ONNX, int16, 1 × 100 tokens", int16_floor(avx2=1.3, vnni=1.5), distilbert_in_int16),
+        model_row(
+            "MiniLM, ONNX, int16, 32 padded sentences", int16_floor(avx2=2.3, vnni=2.8), padded_sentences, "int16"
+        ),
         row("MiniLM, ONNX, from a process's start to its first answer", 0.2, first_answer),
     ]
 }
