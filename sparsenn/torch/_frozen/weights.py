@@ -37,7 +37,7 @@ class FrozenWeight(Tensor):
         return weight
 
     @classmethod
-    def of(cls, plain: Tensor, *, stays_exact: bool) -> "FrozenWeight":
+    def of(cls, plain: Tensor, *, stays_exact: bool = False) -> "FrozenWeight":
         held = Held(plain, stays_exact=stays_exact)
         return cls._wrapping(plain.new_empty(0), held, plain.shape, plain.stride())
 
