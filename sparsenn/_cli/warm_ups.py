@@ -110,6 +110,7 @@ def _frozen_layers(dtype: DType) -> None:
     for size in (1, 2, 4, 8, 16):
         run(32, 32, 3, groups=32 // size)
     run(16, 16, 3, kept=0.1)
+    freeze(SPECS["linear"].forward, normal((8 * lanes, 16), dtype))(x[0])  # a single row has its own microkernel
 
     if dtype == np.float32:
         for width in _strip_widths(dtype)[: tuning().tile_registers]:
