@@ -187,12 +187,12 @@ def _microkernel(mr: int, registers: int, unroll: int) -> Routine:
 
         end = address_of(entries + (count & -unroll))
         while address_of(entries) != end:
-            tile = _plus_unrolled_inputs(tile, rows, panel, entries, unroll)
-            entries += unroll
             countdown -= 1
-            if countdown == 0:
+            if countdown == 0:  # first, or on Arm LLVM would move the products past this branch, away from their loads
                 issued, countdown = prefetch_burst(prefetches, issued)
                 countdown *= UNROLL // unroll
+            tile = _plus_unrolled_inputs(tile, rows, panel, entries, unroll)
+            entries += unroll
         for step in range(count & (unroll - 1)):
             tile = _plus_input(tile, rows, panel, entries + step)
 
@@ -208,7 +208,7 @@ def _microkernel(mr: int, registers: int, unroll: int) -> Routine:
 def microkernel_address(dtype: np.dtype[Any], mr: int, registers: int) -> int:
     """Compile the microkernel for a register tile of this size. int32 cells are pairs of int16s."""
     # LLVM would reassociate unrolled integer sums, which spills registers and splits `vpdpwssd` in two.
-    unroll = UNROLL if dtype.kind == "f" else 1
+    unroll = UNROLL if dtype.kind == "f" and tuning().is_depth_unrolled else 1
     return _microkernel(mr, registers, unroll).address(element=dtype)
 
 
