@@ -77,11 +77,12 @@ def _add_last_products(sums: Tile, vector: Pointer, rows: tuple[Pointer, ...], a
 
 @helper
 def dot_rows(out: Pointer, vector: Pointer, table: Table, picks: Pointer, count: int, width: int) -> None:
-    """out[i] = vector @ table[picks[i]]"""
+    """Set `out[i] = vector @ table[picks[i]]`."""
     panel = lanes_of(vector, 2)
     whole = width - width % panel
     for index in range(0, count, 4):
-        rows, sums = _four_rows(table, picks, index, count), zero_tile(vector, 4, 2)
+        rows = _four_rows(table, picks, index, count)
+        sums = zero_tile(vector, 4, 2)
         later = _four_rows(table, picks, index + _AHEAD, count)
         for start in range(0, whole, RUN * panel):
             run = zero_tile(vector, 4, 2)
@@ -117,7 +118,7 @@ def weighted_sum(
 def ragged_weighted_sum(
     start: Vector, weights: Pointer, table: Table, picks: Pointer, count: int, width: int, prefetched: int
 ) -> Any:
-    """`weighted_sum` for a `start` of two registers, which reads only the first `width` columns."""
+    """Return `weighted_sum` for a `start` of two registers, reading only the first `width` columns."""
     data, stride = table
     total = start
     for first in range(0, count, RUN):
@@ -140,7 +141,7 @@ def _add_block(zeros: Vector, out: Pointer, weights: Pointer, table: Table, pick
 
 @helper
 def add_weighted_rows(out: Pointer, weights: Pointer, table: Table, picks: Pointer, count: int, width: int) -> None:
-    """out += weights @ table[picks]"""
+    """Add `weights @ table[picks]` to `out`."""
     data, stride = table
     lanes = lanes_of(out)
     at = 0

@@ -8,7 +8,7 @@ _limit: int | None = None
 
 
 def get_memory_limit() -> int:
-    """The limit, in bytes, on the estimated result and workspace of one call.
+    """Return the limit, in bytes, on the estimated result and workspace of one call.
 
     >>> import sparsenn
     >>> sparsenn.get_memory_limit() > 0

@@ -56,7 +56,7 @@ def _default() -> int:
 
 
 def get_num_threads() -> int:
-    """The most threads that one call uses.
+    """Return the most threads that one call uses.
 
     The default is `SPARSENN_NUM_THREADS`, else `OMP_NUM_THREADS`, else the CPUs this process may use.
 

@@ -68,7 +68,8 @@ def _dbias_ahead(gradients: Gradients, start: int) -> tuple[Pointer, int, int]:
 
 @inlined
 def _load_statistics(problem: Problem, results: Softmaxed, block: Block, held: _Held) -> None:
-    row, value_width = block.head * problem.queries + block.first, problem.value_width
+    row = block.head * problem.queries + block.first
+    value_width = problem.value_width
     for query in range(block.size):
         held.shifts[query] = results.statistics[2 * (row + query)]
         held.inverses[query] = reciprocal_or_zero(results.statistics[2 * (row + query) + 1])
@@ -80,10 +81,11 @@ def _load_statistics(problem: Problem, results: Softmaxed, block: Block, held: _
 
 @inlined
 def _differentiate(problem: Problem, block: Block, keys: Keys, space: Space, held: _Held) -> Any:
-    """The weights' gradients become the modified scores'. Returns the weights as they were applied."""
+    """Turn the weights' gradients into the modified scores'. Return the weights as they were applied."""
     weights = applied = space.scores
     for lane in range(0, block.lanes, lanes_of(weights)):
-        shift, inverse = load(held.shifts + lane), load(held.inverses + lane)
+        shift = load(held.shifts + lane)
+        inverse = load(held.inverses + lane)
         for at in range(lane, keys.size * BLOCK, BLOCK):
             store(weights + at, exp(load(weights + at) - shift) * inverse)
     if problem.steps.drop:
@@ -103,10 +105,15 @@ def _differentiate(problem: Problem, block: Block, keys: Keys, space: Space, hel
 def _add_tile(
     problem: Problem, gradients: Gradients, unit: Unit, block: Block, keys: Keys, space: Space, held: _Held
 ) -> None:
-    """Adds a scored tile's terms to each gradient."""
-    steps, sums, dbias, slopes = problem.steps, gradients.sums, gradients.dbias, held.slopes
-    width, value_width = problem.width, problem.value_width
-    stride, value_stride = padded(slopes, width), padded(slopes, value_width)
+    """Add a scored tile's terms to each gradient."""
+    steps = problem.steps
+    sums = gradients.sums
+    dbias = gradients.dbias
+    slopes = held.slopes
+    width = problem.width
+    value_width = problem.value_width
+    stride = padded(slopes, width)
+    value_stride = padded(slopes, value_width)
     dbias_start = unit.dbias_start + block.first * dbias.row_stride + keys.first
 
     values, step = fetch(problem.value, block.head, keys.first, keys.size, value_width, held.value_rows)
@@ -121,8 +128,10 @@ def _add_tile(
     if gradients.through_cap:
         call(gradients.through_cap, slopes, keys.size, block.lanes, space.cap_slopes)
 
-    row, idle = unit.first_row + keys.first, nothing_ahead(slopes)
-    dv, dk = sums.dv + row * value_width, sums.dk + row * width
+    row = unit.first_row + keys.first
+    idle = nothing_ahead(slopes)
+    dv = sums.dv + row * value_width
+    dk = sums.dk + row * width
     product = Product(
         dv, value_width, weights, BLOCK, 1, held.dy_rows, value_stride, keys.size, block.size, value_width
     )
@@ -139,9 +148,11 @@ def _add_tile(
 def attention_dense_backward(
     posed: Posed, results: Softmaxed, gradients: Gradients, schedule: Schedule, work: Pointer, first: int, last: int
 ) -> None:
-    """The range is of tasks."""
+    """Compute the gradients of tasks [first, last), in tiles."""
     problem = assembled(posed)
-    steps, width, stride = problem.steps, problem.width, padded(work, problem.width)
+    steps = problem.steps
+    width = problem.width
+    stride = padded(work, problem.width)
     space = Space(*space_fields(problem, work))
     held = _Held(*_held_fields(problem, space.rest))
     every_key = int_scratch(BLOCK)

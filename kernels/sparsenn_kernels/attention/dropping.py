@@ -23,14 +23,15 @@ def _factor(dropout: Dropout, counter: Any, like: Pointer) -> Any:
 def drop_tile(
     dropout: Dropout, counter: int, row_length: int, keys: int, queries: int, source: Floats, target: Floats
 ) -> None:
-    """Of keys × queries."""
+    """Apply dropout to a tile of keys × queries."""
     if draws_left(counter) < (queries - 1) * row_length + keys:
         for key in range(keys):
             for query in range(queries):
                 factor = _factor(dropout, counter_at(counter, query, row_length, key), source)
                 target[key * BLOCK + query] = source[key * BLOCK + query] * factor
         return
-    hash_key, scale = key_of(counter), splat(source, dropout.scale, 2)
+    hash_key = key_of(counter)
+    scale = splat(source, dropout.scale, 2)
     for column in range(0, queries, lanes_of(source, 2)):
         counters = counter_lanes(scale, counter_at(counter, column, row_length, 0), row_length)
         for at in range(column, keys * BLOCK, BLOCK):
@@ -40,13 +41,14 @@ def drop_tile(
 
 @routine
 def drop_list(dropout: Dropout, counter: int, keys: Words, count: int, source: Floats, target: Floats) -> None:
-    """Of one query's listed keys. Here `counter` is that of key 0."""
+    """Apply dropout to one query's listed keys. Here `counter` is that of key 0."""
     first = counter_at(counter, 0, 0, keys[0])
     if draws_left(first) <= keys[count - 1] - keys[0]:
         for at in range(count):
             target[at] = source[at] * _factor(dropout, counter_at(counter, 0, 0, keys[at]), source)
         return
-    hash_key, scale = key_of(first), splat(source, dropout.scale)
+    hash_key = key_of(first)
+    scale = splat(source, dropout.scale)
     for at in range(0, count, lanes_of(source)):
         is_drawn = is_kept(load_like(scale, keys + at) + counter, hash_key, dropout.threshold)
         store(target + at, load(source + at) * select(is_drawn, scale, 0))

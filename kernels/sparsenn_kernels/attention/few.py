@@ -51,11 +51,12 @@ _KEYS_AT_ONCE = 4
 
 
 def _dot_products(queries: list[Pointer], keys: list[Pointer], registers: Any, ahead: Pointer, step: Any) -> State:
-    """For each query and key in turn, a vector whose lanes add up to their product.
+    """Return, for each query and key in turn, a vector whose lanes add up to their product.
 
     Prefetches in a burst would stall, so each turn of the loop asks for the next `step` bytes `ahead`.
     """
-    lanes, requests = lanes_of(keys[0]), _KEYS_AT_ONCE // len(queries)
+    lanes = lanes_of(keys[0])
+    requests = _KEYS_AT_ONCE // len(queries)
 
     def add_products(index: Vector, sums: State) -> State:
         for request in range(requests):
@@ -76,8 +77,9 @@ def _score_some(
     ahead: Pointer,
     step: int,
 ) -> Any:
-    """`height` queries against four keys; past `count`, the last repeats. Returns how far `ahead` has come."""
-    (query, stride), (key, key_stride) = queries, keys
+    """Score `height` queries against four keys, repeating the last past `count`. Return `ahead`, advanced."""
+    query, stride = queries
+    key, key_stride = keys
     query_rows = [query + index * stride for index in range(height)]
     key_rows = [key + minimum(index, count - 1) * key_stride for index in range(_KEYS_AT_ONCE)]
     registers = quotient(stride, lanes_of(scores))
@@ -89,15 +91,19 @@ def _score_some(
 
 @primitive
 def _set_lanes(like: Vector, word: Any) -> Any:
-    """True in lane i if bit i of `word` is set."""
-    dtype, lanes = np.dtype(f"i{like.dtype.itemsize}"), lane_count(like)
+    """Return a mask that is true in lane i if bit i of `word` is set."""
+    dtype = np.dtype(f"i{like.dtype.itemsize}")
+    lanes = lane_count(like)
     return (as_vector(1, dtype, lanes) << count_up(dtype, lanes)) & word != 0
 
 
 @inlined
 def _score(problem: Problem, block: Block, keys: Keys, space: Space) -> None:
-    """Memory sets the pace, so meanwhile the tile's values are fetched, unless their rows lie apart."""
-    width, scores, head, stride = problem.width, space.scores, block.head, padded(space.scores, problem.width)
+    """Score a tile of keys. Memory sets the pace, so meanwhile prefetch its values, unless their rows lie apart."""
+    width = problem.width
+    scores = space.scores
+    head = block.head
+    stride = padded(space.scores, problem.width)
     key_rows, key_stride = fetch(problem.key, head, keys.first, keys.size, width, space.key_rows, True)
     ahead, value_stride, value_bytes = rows_ahead(problem.value, block, keys.first, problem.value_width)
     turns = maximum(((block.size + 1) >> 1) * quotient(stride, lanes_of(scores)), 1)  # for each four keys
@@ -105,7 +111,8 @@ def _score(problem: Problem, block: Block, keys: Keys, space: Space) -> None:
     for key in range(0, keys.size, _KEYS_AT_ONCE):
         four = (key_rows + key * key_stride, key_stride)
         for query in range(0, block.size, 2):
-            out, queries = scores + (query * BLOCK + key), (space.query_columns + query * stride, stride)
+            out = scores + (query * BLOCK + key)
+            queries = (space.query_columns + query * stride, stride)
             if query + 1 < block.size:
                 ahead = _score_some(out, queries, 2, four, keys.size - key, ahead, step)
             else:
@@ -125,13 +132,19 @@ def _score(problem: Problem, block: Block, keys: Keys, space: Space) -> None:
 @inlined
 def attend_few_queries(problem: Problem, results: Softmaxed, work: Pointer, first: int, last: int) -> None:
     """Attend for the heads [first, last). `work` is as large as `attend_blocks`'s."""
-    steps, queries, width, value_width = problem.steps, problem.queries, problem.width, problem.value_width
-    space, stride = Space(*space_fields(problem, work)), padded(work, value_width)
+    steps = problem.steps
+    queries = problem.queries
+    width = problem.width
+    value_width = problem.value_width
+    space = Space(*space_fields(problem, work))
+    stride = padded(work, value_width)
     sums = space.rest  # the unnormalised output, (queries, stride)
     value_rows = sums + BLOCK * stride
-    peaks, totals = scratch(work, BLOCK), scratch(work, BLOCK)
+    peaks = scratch(work, BLOCK)
+    totals = scratch(work, BLOCK)
     for head in range(first, last):
-        block, q = Block(*block_fields(problem, work, head, 0)), row_of(problem.query, head, 0, work)
+        block = Block(*block_fields(problem, work, head, 0))
+        q = row_of(problem.query, head, 0, work)
         call(
             problem.query.pack,
             space.query_columns,

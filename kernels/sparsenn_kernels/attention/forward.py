@@ -21,7 +21,7 @@ _KEYS_AT_ONCE = 4  # to fill the gaps in exp's long chain of steps
 
 @primitive
 def _raised(peak: Vector, scores: Pointer) -> Vector:
-    """The greatest of `peak` and of four keys' scores. NaN is passed over, and reaches the total instead."""
+    """Return the greatest of `peak` and four keys' scores. NaN is passed over, and reaches the total instead."""
     first, second, third, fourth = (load(scores + key * BLOCK) for key in range(_KEYS_AT_ONCE))
     floor = splat(scores, lowest(scores))
     pairs = maximum(first, maximum(second, floor)), maximum(third, maximum(fourth, floor))
@@ -30,7 +30,7 @@ def _raised(peak: Vector, scores: Pointer) -> Vector:
 
 @primitive
 def _to_weights(scores: Pointer, shift: Vector) -> Vector:
-    """Exponentiates four keys' scores in place, and returns their sum."""
+    """Exponentiate four keys' scores in place, and return their sum."""
     rows = [scores + key * BLOCK for key in range(_KEYS_AT_ONCE)]
     shifted = [load(row) - shift for row in rows]
     low, high = halves(exp(joined(joined(*shifted[:2]), joined(*shifted[2:]))))
@@ -42,14 +42,15 @@ def _to_weights(scores: Pointer, shift: Vector) -> Vector:
 
 @inlined
 def _exponentiate(scores: Pointer, keys: int, peaks: Pointer, totals: Pointer, sums: Pointer, value_width: int) -> None:
-    """For one register of queries: scores become weights under the new running maximum, and the sums follow it."""
+    """Turn one register of queries' scores into weights under the new running maximum, and rescale the sums."""
     stop = ((keys + _KEYS_AT_ONCE - 1) & -_KEYS_AT_ONCE) * BLOCK
     for at in range(keys * BLOCK, stop, BLOCK):
         store(scores + at, splat(scores, lowest(scores)))
     peak = previous = load(peaks)
     for at in range(0, stop, _KEYS_AT_ONCE * BLOCK):
         peak = _raised(peak, scores + at)
-    shift, total = shift_for(peak), splat(scores, 0)
+    shift = shift_for(peak)
+    total = splat(scores, 0)
     for at in range(0, stop, _KEYS_AT_ONCE * BLOCK):
         total += _to_weights(scores + at, shift)
     correction = exp(previous - shift)
@@ -63,11 +64,14 @@ def _exponentiate(scores: Pointer, keys: int, peaks: Pointer, totals: Pointer, s
 @inlined
 def attend_blocks(problem: Problem, results: Softmaxed, work: Pointer, first: int, last: int) -> None:
     """Attend for the blocks of queries [first, last), which are numbered across heads."""
-    steps, value_width, stride = problem.steps, problem.value_width, padded(work, problem.value_width)
+    steps = problem.steps
+    value_width = problem.value_width
+    stride = padded(work, problem.value_width)
     space = Space(*space_fields(problem, work))
     sums = space.rest  # the unnormalised output, (value_width, BLOCK)
     value_rows = sums + stride * BLOCK  # (BLOCK, value_width); at the end of a span, the sums as rows
-    peaks, totals = scratch(work, BLOCK), scratch(work, BLOCK)
+    peaks = scratch(work, BLOCK)
+    totals = scratch(work, BLOCK)
     per_head = quotient(problem.queries + BLOCK - 1, BLOCK)
     for number in range(first, last):
         head = quotient(number, per_head)
@@ -94,7 +98,8 @@ def attend_blocks(problem: Problem, results: Softmaxed, work: Pointer, first: in
                 ahead = next_tile_ahead(problem, block, tile + BLOCK)
                 add_product(problem, product, RIGHT_KEYS_BY_QUERIES, keys, space.words, ahead)
             call(steps.turn, value_rows, stride, sums, BLOCK, value_width, block.size)
-            row, is_first = head * problem.queries + block.first, span == start and problem.first_key == 0
+            row = head * problem.queries + block.first
+            is_first = span == start and problem.first_key == 0
             call(steps.merge, results, row, block.size, value_width, is_first, value_rows, stride, peaks, totals)
 
 

@@ -105,8 +105,12 @@ def task_fields(problem: Problem, schedule: Schedule, number: int) -> tuple[Any,
 @primitive
 def unit_fields(problem: Problem, gradients: Gradients, schedule: Schedule, task: Task, number: int) -> tuple[Any, ...]:
     member = quotient(number, task.blocks)
-    block, at = number - member * task.blocks, task.first_member + member
-    is_first, is_last, head, slab = member == 0, member == task.members - 1, schedule.heads[at], schedule.slabs[at]
+    block = number - member * task.blocks
+    at = task.first_member + member
+    is_first = member == 0
+    is_last = member == task.members - 1
+    head = schedule.heads[at]
+    slab = schedule.slabs[at]
     opens = is_first | (schedule.slabs[select(is_first, at, at - 1)] != slab)
     closes = is_last | (schedule.slabs[select(is_last, at, at + 1)] != slab)
     return (
@@ -127,16 +131,17 @@ def close_slab(problem: Problem, gradients: Gradients, unit: Unit) -> None:
 
 @inlined
 def open_slab(problem: Problem, sums: KeySums, unit: Unit) -> None:
-    """Clears it just before its first use, which then finds it in cache."""
+    """Clear a slab just before its first use, which then finds it in cache."""
     if unit.opens_slab:
-        first, count = unit.first_row + problem.first_key, problem.stop_key - problem.first_key
+        first = unit.first_row + problem.first_key
+        count = problem.stop_key - problem.first_key
         fill(sums.dk + first * sums.width, count * sums.width, 0)
         fill(sums.dv + first * sums.value_width, count * sums.value_width, 0)
 
 
 @routine
 def add_bias_rows(dbias: BiasGradient, start: int, queries: int, keys: int, slopes: Floats) -> None:
-    """`slopes` is queries × keys."""
+    """Add `slopes`, which is queries × keys, to the bias's gradient."""
     like = splat(dbias.data, 0)
     for query in range(queries):
         out = dbias.data + (start + query * dbias.row_stride)
@@ -149,8 +154,12 @@ def add_bias_rows(dbias: BiasGradient, start: int, queries: int, keys: int, slop
 def add_edge_tile(
     dbias: BiasGradient, start: int, mask: Mask, block: Block, keys: Keys, cursors: Words, slopes: Floats
 ) -> None:
-    """`slopes` is keys × queries. Each cursor stands just past its query's entries in this tile."""
-    indptr, out = mask.indptr + block.first, dbias.data + start
+    """Add `slopes`, keys × queries, to the edge bias's gradient.
+
+    Each cursor stands just past its query's entries in this tile.
+    """
+    indptr = mask.indptr + block.first
+    out = dbias.data + start
     for query in range(block.size):
         entry = cursors[query] - 1
         while entry >= indptr[query] and mask.indices[entry] >= keys.first:

@@ -37,7 +37,8 @@ LIST_CAPACITY = 2 * LIST_KEYS + BLOCK
 NEXT_KEY, UPCOMING = range(2)
 _MOST_UPCOMING = 32
 # Among all the picked rows the CPU loses track of the arrays that are read in order, so those are prefetched too.
-ENTRIES_AHEAD, ROWS_AHEAD = 64, 4
+ENTRIES_AHEAD = 64
+ROWS_AHEAD = 4
 
 
 class Listed(NamedTuple):
@@ -58,10 +59,13 @@ def listed_fields(like: Pointer) -> tuple[Any, ...]:
 
 @routine
 def list_dense(mask: Mask, head: int, query: int, first: int, stop: int, listed: Listed) -> int:
-    """Lists about LIST_KEYS of the keys in [first, stop) that a dense mask, or none, allows. Returns how many."""
-    count, words = 0, int_scratch(_RUNS)
+    """List about LIST_KEYS of the keys in [first, stop) that a dense mask, or none, allows. Return how many."""
+    count = 0
+    words = int_scratch(_RUNS)
     while first < stop and count < LIST_KEYS:
-        runs, size, unread = maximum(minimum((stop - first) >> 6, _RUNS), 1), minimum(stop - first, BLOCK), count
+        runs = maximum(minimum((stop - first) >> 6, _RUNS), 1)
+        size = minimum(stop - first, BLOCK)
+        unread = count
         if mask.kind == DENSE:
             position = position_of(mask, head, query, first)
             call(mask.read, mask, position, BLOCK * mask.column_stride, runs, size, words, listed.bias + count)
@@ -72,16 +76,22 @@ def list_dense(mask: Mask, head: int, query: int, first: int, stop: int, listed:
                 listed.keys[count] = first + index
                 if mask.has_bias:
                     listed.bias[count] = listed.bias[unread + index]
-                count, word = count + 1, without_lowest_bit(word)
-            first, unread = first + size, unread + BLOCK
-    listed.state[NEXT_KEY], listed.state[UPCOMING] = first, 0
+                count = count + 1
+                word = without_lowest_bit(word)
+            first = first + size
+            unread = unread + BLOCK
+    listed.state[NEXT_KEY] = first
+    listed.state[UPCOMING] = 0
     return count
 
 
 @routine
 def list_pattern(mask: Mask, head: int, query: int, first: int, stop: int, listed: Listed) -> int:
-    indptr, indices, count = mask.indptr + (mask.first_rows[head] + query), mask.indices, 0
-    start, end = indptr[0], indptr[1]
+    indptr = mask.indptr + (mask.first_rows[head] + query)
+    indices = mask.indices
+    count = 0
+    start = indptr[0]
+    end = indptr[1]
     prefetch(indices + (end + ENTRIES_AHEAD))
     if first > 0:
         start = lower_bound(indices, start, end, first)
@@ -101,7 +111,8 @@ def list_pattern(mask: Mask, head: int, query: int, first: int, stop: int, liste
     edge_bias = mask.values + mask.offsets[head]
     prefetch(edge_bias + (end + ENTRIES_AHEAD))
     for entry in range(start, end):
-        listed.keys[count], listed.entries[count] = indices[entry], entry
+        listed.keys[count] = indices[entry]
+        listed.entries[count] = entry
         listed.bias[count] = as_bias(listed.bias, edge_bias[entry])
         count += edge_bias[entry] != -math.inf
     return count
@@ -109,7 +120,7 @@ def list_pattern(mask: Mask, head: int, query: int, first: int, stop: int, liste
 
 @primitive
 def prefetch_upcoming(table: Table, nbytes: Any, listed: Listed) -> None:
-    """Rows picked at random from a large table are far from the cache, and the next query's are known."""
+    """Prefetch the next query's rows, which are picked at random from a table too large for the cache."""
     lines = quotient(nbytes + (CACHE_LINE - 1), CACHE_LINE)
 
     def prefetch_picked(index: Vector) -> None:
@@ -123,8 +134,9 @@ def prefetch_upcoming(table: Table, nbytes: Any, listed: Listed) -> None:
 
 @inlined
 def score_list(problem: Problem, head: int, query: int, first: int, stop: int, listed: Listed) -> Any:
-    """Lists the next keys, and writes their modified scores, followed by a register of -inf. Returns how many."""
-    steps, scores = problem.steps, listed.scores
+    """List the next keys, and write their modified scores and then a register of -inf. Return how many."""
+    steps = problem.steps
+    scores = listed.scores
     list_keys = problem.mask.read if problem.mask.kind == PATTERN else steps.find
     count = call(list_keys, problem.mask, head, query, first, stop, listed)
     keys = table_of(problem.key, head)

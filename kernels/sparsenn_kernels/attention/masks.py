@@ -25,13 +25,13 @@ class Keys(NamedTuple):
 
 @primitive
 def _packed(*fields: Any) -> Any:
-    """The last four fields of `Keys` as the bytes of one word, which a routine can return."""
+    """Return the last four fields of `Keys` as the bytes of one word, which a routine can return."""
     return sum(as_vector(field, INT64, None) << 8 * place for place, field in enumerate(fields))
 
 
 @primitive
 def keys_fields(first: int, found: int) -> tuple[int, int, int, int, int]:
-    """Of the tile at `first`, from what `find_keys` returned. A whole tile's is its size."""
+    """Return the `Keys` of the tile at `first`, given `find_keys`'s result. A whole tile's is its size."""
     size, trimmed, is_partial, is_biased = ((found >> 8 * place) & 255 for place in range(4))
     return first + trimmed, size, trimmed, is_partial, is_biased
 
@@ -40,9 +40,13 @@ def keys_fields(first: int, found: int) -> tuple[int, int, int, int, int]:
 def find_keys(
     mask: Mask, block: Block, first: int, count: int, follows: int, cursors: Words, words: Words, bias: Floats
 ) -> Any:
-    """For a partial tile, bit j of `words[i]` allows its jth key to query i. `bias` is filled as queries × keys."""
+    """Find which keys of a tile each query may see, and return `Keys`, packed.
+
+    For a partial tile, bit j of `words[i]` allows its jth key to query i. `bias` is filled as queries × keys.
+    """
     low, high = band_of(mask, block.head, block.first)
-    low, high = low - first, high - first  # the first query's keys, within the tile
+    low = low - first  # these two bound the first query's keys, within the tile
+    high = high - first
     is_biased = 0
     if mask.kind == PATTERN:
         is_biased = call(mask.read, mask, block, first, count, follows, cursors, words, bias)
@@ -52,17 +56,20 @@ def find_keys(
     elif low + (block.size - 1) * mask.band_slope <= 0 and high >= count:
         return count
 
-    by_any, by_all = 0, -1
+    by_any = 0
+    by_all = -1
     for query in range(block.size):
         moved = query * mask.band_slope
         word = low_bits(count) & low_bits(high + moved) & ~low_bits(low + moved)
         if mask.kind != NO_MASK:
             word &= words[query]
         words[query] = word
-        by_any, by_all = by_any | word, by_all & word
+        by_any = by_any | word
+        by_all = by_all & word
     if by_any == 0:
         return 0
-    trimmed, stop = trailing_zeros(by_any), 64 - leading_zeros(by_any)
+    trimmed = trailing_zeros(by_any)
+    stop = 64 - leading_zeros(by_any)
     for query in range(block.lanes):
         words[query] = words[query] >> trimmed if query < block.size else 0
     return _packed(stop - trimmed, trimmed, by_all != low_bits(stop) & ~low_bits(trimmed), is_biased)
@@ -70,13 +77,13 @@ def find_keys(
 
 @primitive
 def _lane_words(like: Vector, words: Pointer, skipped: int) -> Vector:
-    """Each lane's word from bit `skipped` on, in lanes as wide as `like`'s."""
+    """Return each lane's word from bit `skipped` on, in lanes as wide as `like`'s."""
     return as_vector(load_like(like, words) >> skipped, np.dtype(f"i{like.dtype.itemsize}"), None)
 
 
 @routine
 def exclude(tile: Floats, keys: int, lanes: int, words: Words, value: float) -> None:
-    """Overwrites the pairs that `words` doesn't allow, in a tile of keys × queries."""
+    """Overwrite the pairs that `words` doesn't allow, in a tile of keys × queries."""
     filler = splat(tile, value)
     for column in range(0, lanes, lanes_of(tile)):
         for start in range(0, keys, 32):

@@ -16,7 +16,7 @@ from .problem import BLOCK, Floats
 def modify(
     scores: Floats, rows: int, columns: int, softcap: float, cap_slopes: Floats, is_biased: int, bias: Floats
 ) -> None:
-    """With a cap, its derivative goes in `cap_slopes`.
+    """Cap the scores and add the bias. With a cap, its derivative goes in `cap_slopes`.
 
     The bias comes last: under a huge one, the terms of a score's product would round away one by one.
     """
@@ -35,7 +35,7 @@ def modify(
 
 @routine
 def through_cap(slopes: Floats, rows: int, columns: int, cap_slopes: Floats) -> None:
-    """The modified scores' gradients, which are also the bias's, become the scores'. An excluded 0 stays 0."""
+    """Turn the modified scores' gradients into the scores'. An excluded 0 stays 0."""
     for start in range(0, rows * BLOCK, BLOCK):
         for at in range(start, start + columns, lanes_of(slopes)):
             values = load(slopes + at)

@@ -27,11 +27,13 @@ def _load_first_as(like: Vector, source: Pointer, count: int) -> Vector:
 def pack_rows(
     target: Floats, stride: int, source: Stored, source_bytes: int, rows: int, width: int, scale: float
 ) -> None:
-    """target = scale * source, with zeros from `width` to `stride`, which is whole registers."""
-    factor, lanes = splat(target, scale), lanes_of(target)
+    """Set `target = scale * source`, with zeros from `width` to `stride`, which is whole registers."""
+    factor = splat(target, scale)
+    lanes = lanes_of(target)
     whole = width & -lanes
     for row in range(rows):
-        data, out = retyped(bytes_of(source) + row * source_bytes, source), target + row * stride
+        data = retyped(bytes_of(source) + row * source_bytes, source)
+        out = target + row * stride
         for at in range(0, whole, lanes):
             store(out + at, _load_as(factor, data + at) * factor)
         for at in range(whole, stride, lanes):
@@ -46,19 +48,21 @@ def _turn_square(target: Pointer, target_stride: int, source: Pointer, stride: i
 
 @routine
 def turn(target: Floats, target_stride: int, source: Floats, stride: int, rows: int, columns: int) -> None:
-    """target = source.T, in squares of one register. Both have room for whole squares."""
+    """Set `target = source.T`, in squares of one register. Both have room for whole squares."""
     for top in range(0, rows, lanes_of(source)):
         for left in range(0, columns, lanes_of(source)):
             _turn_square(target + (left * target_stride + top), target_stride, source + (top * stride + left), stride)
 
 
 def _locate(heads: Heads, head: int, first: int, width: int, spare: Pointer, is_read_once: bool) -> tuple[Any, ...]:
-    """Whether the rows are read in place, where they start, and their stride.
+    """Return whether the rows are read in place, where they start, and their stride.
 
     A product needs them packed, since rows far apart would share a few cache sets. A kernel that reads them
     once, in vectors, needs only whole registers.
     """
-    itemsize, rows, stride = spare.dtype.itemsize, row_of(heads, head, first, spare), padded(spare, width)
+    itemsize = spare.dtype.itemsize
+    rows = row_of(heads, head, first, spare)
+    stride = padded(spare, width)
     is_in_place = (heads.itemsize == itemsize) & (stride == width if is_read_once else heads.stride == width * itemsize)
     own_stride = heads.stride >> (itemsize.bit_length() - 1)
     return is_in_place, either(is_in_place, rows, spare), select(is_in_place, own_stride, stride)
@@ -68,7 +72,7 @@ def _locate(heads: Heads, head: int, first: int, width: int, spare: Pointer, is_
 def fetch(
     heads: Heads, head: int, first: int, count: int, width: int, spare: Pointer, is_read_once: bool = False
 ) -> tuple[Pointer, int]:
-    """Some rows as (pointer, stride). If they must be copied, it is to `spare`, padded to whole registers."""
+    """Return some rows as (pointer, stride). If need be, they are copied to `spare`, padded to whole registers."""
     is_in_place, rows, stride = _locate(heads, head, first, width, spare, is_read_once)
     with when(~is_in_place):
         call(heads.pack, spare, stride, row_of(heads, head, first, spare), heads.stride, count, width, 1.0)
@@ -77,6 +81,6 @@ def fetch(
 
 @primitive
 def fetched(heads: Heads, head: int, first: int, width: int, spare: Pointer) -> tuple[Pointer, int]:
-    """What an earlier `fetch` returned."""
+    """Return what an earlier `fetch` did."""
     _, rows, stride = _locate(heads, head, first, width, spare, False)
     return rows, stride

@@ -39,8 +39,9 @@ def _picked(table: Table, key: Any, like: Pointer) -> Pointer:
 
 @primitive
 def _dot_four(vector: Pointer, width: int, table: Table, keys: Pointer, count: int) -> Vector:
-    """With the next four keys' rows; past `count`, the last repeats."""
-    rows, lanes = [_picked(table, keys[minimum(step, count - 1)], vector) for step in range(4)], lanes_of(vector)
+    """Return the products with the next four keys' rows. Past `count`, the last repeats."""
+    rows = [_picked(table, keys[minimum(step, count - 1)], vector) for step in range(4)]
+    lanes = lanes_of(vector)
 
     def add_products(at: Any, sums: State, read: Any) -> State:
         values = read(vector + at)
@@ -58,7 +59,7 @@ def _dot_four(vector: Pointer, width: int, table: Table, keys: Pointer, count: i
 def dot_listed(
     out: Pointer, vector: Pointer, width: int, scale: float, table: Table, keys: Pointer, count: int
 ) -> None:
-    """out[i] = scale * vector @ table[keys[i]]"""
+    """Set `out[i] = scale * vector @ table[keys[i]]`."""
     for index in range(0, count, 4):
         store(out + index, _dot_four(vector, width, table, keys + index, count - index) * scale)
 
@@ -85,7 +86,7 @@ def _add_weighted(
 
 @helper
 def add_weighted(sums: Pointer, width: int, weights: Pointer, table: Table, keys: Pointer, count: int) -> None:
-    """sums += weights @ table[keys]. `sums` is padded to whole registers."""
+    """Add `weights @ table[keys]` to `sums`, which is padded to whole registers."""
     at = 0
     while at < width:
         left = width - at
@@ -104,9 +105,10 @@ def add_weighted(sums: Pointer, width: int, weights: Pointer, table: Table, keys
 def add_to_listed(
     rows: Pointer, width: int, weights: Pointer, scale: float, vector: Pointer, keys: Pointer, count: int
 ) -> None:
-    """rows[keys[i]] += scale * weights[i] * vector, in a contiguous matrix."""
+    """Add `scale * weights[i] * vector` to row `keys[i]` of a contiguous matrix."""
     for index in range(count):
-        row, weight = rows + keys[index] * width, weights[index] * cast(rows, scale)
+        row = rows + keys[index] * width
+        weight = weights[index] * cast(rows, scale)
         for at in range(0, width, lanes_of(rows)):
             total = multiply_add(weight, load_upto(vector + at, width - at), load_upto(row + at, width - at))
             store_upto(row + at, total, width - at)

@@ -108,7 +108,7 @@ class Block(NamedTuple):
 
 @primitive
 def padded(like: Pointer, count: Any) -> Any:
-    """Rounded up to whole registers."""
+    """Round a count up to whole registers."""
     lanes = lanes_of(like)
     return (count + (lanes - 1)) & -lanes
 
@@ -140,7 +140,7 @@ def _holding(heads: Heads, data: Pointer) -> Heads:
 
 @inlined
 def assembled(posed: Posed) -> Problem:
-    """In Python, this would take a fifth of a small call's time."""
+    """Put a call's arrays in its plan's problem. In Python, this would take a fifth of a small call's time."""
     kept, query, key, value, dropout = posed
     return Problem(
         _holding(kept.query, query),
@@ -167,20 +167,21 @@ def itemsize_of(like: Pointer) -> int:
 
 @primitive
 def row_of(heads: Heads, head: int, row: int, like: Pointer) -> Pointer:
-    """Its elements are like `like`'s only if that is the stored type."""
+    """Return a pointer to one row. Its elements are like `like`'s only if that is the stored type."""
     return retyped(heads.data + (heads.offsets[head] + row * heads.stride), like)
 
 
 @primitive
 def band_of(mask: Mask, head: int, query: int) -> tuple[int, int]:
-    """Where a query's keys start and stop, which may be beyond those that there are."""
-    band, position = mask.bands + head * mask.band_stride, query * mask.band_slope
+    """Return where a query's keys start and stop, which may be beyond those that there are."""
+    band = mask.bands + head * mask.band_stride
+    position = query * mask.band_slope
     return band[0] + position, band[1] + position
 
 
 @primitive
 def keys_in_reach(problem: Problem, head: int, first_query: int, queries: int) -> tuple[int, int]:
-    """The range of this launch's keys that the band allows to any of some neighbouring queries."""
+    """Return the range of this launch's keys that the band allows to any of some neighbouring queries."""
     start, _ = band_of(problem.mask, head, first_query)
     _, stop = band_of(problem.mask, head, first_query + queries - 1)
     return maximum(start, problem.first_key), minimum(stop, problem.stop_key)

@@ -18,7 +18,8 @@ from .problem import Bytes, Floats, Words, bytes_of, either
 
 # Which operand is the tile of (query, key) pairs, and how it is held. The other operand's rows are data.
 RIGHT_KEYS_BY_QUERIES, LEFT_KEYS_BY_QUERIES, LEFT_QUERIES_BY_KEYS = range(3)
-_SHORT, _NARROW = 4, 8  # rows of a register tile: for those left over, and for panels that aren't the widest
+_SHORT = 4  # the rows of a register tile, for those that are left over
+_NARROW = 8  # and for panels that aren't the widest
 
 
 class Product(NamedTuple):
@@ -46,7 +47,7 @@ class Ahead(NamedTuple):
 
 @primitive
 def prefetch_far(source: Pointer) -> None:
-    """Asks for a line in the second-level cache, which can wait for more lines at once than the first."""
+    """Prefetch a line into the L2 cache, which can wait for more lines at once than L1."""
     call_intrinsic("llvm.prefetch.p0", ir.VoidType(), [source.address, I32(0), I32(2), I32(1)])
 
 
@@ -54,7 +55,8 @@ def _sum_tile(product: Product, rows: list[Any], column: Any, registers: int, ah
     """Meanwhile it fetches the first `lines` of each row ahead."""
     lefts = [product.left + row * product.left_stride for row in rows]
     is_fetching = ahead.nbytes > 0
-    start, stride = either(is_fetching, ahead.data, bytes_of(product.right)), select(is_fetching, ahead.stride, 0)
+    start = either(is_fetching, ahead.data, bytes_of(product.right))
+    stride = select(is_fetching, ahead.stride, 0)
 
     def add_outer_product(level: Vector, sums: State) -> State:
         for line in range(lines):
@@ -103,7 +105,7 @@ def _runs(rows: Any, registers: int) -> list[_Run]:
 def _multiply_panel(
     product: Product, accumulates: Any, ahead: Ahead, registers: int, first: Any, number: Vector, fetched: State
 ) -> State:
-    """A panel of the right operand stays in the first-level cache while the left one passes.
+    """Multiply by one panel of the right operand, which stays in L1 while the left one passes.
 
     `fetched` holds how many bytes of each row ahead have been asked for.
     """
@@ -134,7 +136,7 @@ def _multiply_panel(
 
 @primitive
 def _multiply(product: Product, accumulates: int, ahead: Ahead) -> None:
-    """Panels are as wide as the columns allow."""
+    """Multiply in panels that are as wide as the columns allow."""
     done = as_vector(0, INT64, None)
     fetched: State = [done]
     for registers in sorted({tuning().tile_registers, 2, 1}, reverse=True):
@@ -146,19 +148,23 @@ def _multiply(product: Product, accumulates: int, ahead: Ahead) -> None:
 
 @routine
 def multiply(product: Product, accumulates: int, ahead: Ahead) -> None:
-    """out = left @ right, or out += that. An element's rounding doesn't depend on where it stands."""
+    """Set `out = left @ right`, or add that. An element's rounding doesn't depend on where it stands."""
     _multiply(product, accumulates, ahead)
 
 
 @routine
 def add_if_not_finite(product: Product, words: Words, form: int) -> int:
-    """`multiply` can't skip an excluded pair, only weigh it by 0, which is wrong for inf and NaN.
+    """If the data isn't finite, add the product over the pairs that `words` allows. Return whether it was added.
 
-    If the data holds any, this adds the product over the pairs that `words` allows, and returns 1.
+    `multiply` can't skip an excluded pair, only weigh it by 0, which is wrong for inf and NaN.
     """
-    data, stride, width = product.right, product.right_stride, product.columns
+    data = product.right
+    stride = product.right_stride
+    width = product.columns
     if form == RIGHT_KEYS_BY_QUERIES:
-        data, stride, width = product.left, product.left_step, product.rows
+        data = product.left
+        stride = product.left_step
+        width = product.rows
     zeros = splat(data, 0)
     for level in range(product.depth):
         for at in range(0, width, lanes_of(data)):
@@ -170,7 +176,8 @@ def add_if_not_finite(product: Product, words: Words, form: int) -> int:
         out = product.out + row * product.out_stride
         for level in range(product.depth):
             factor = product.left[row * product.left_stride + level * product.left_step]
-            right, key = product.right + level * product.right_stride, row if form == LEFT_KEYS_BY_QUERIES else level
+            right = product.right + level * product.right_stride
+            key = row if form == LEFT_KEYS_BY_QUERIES else level
             for column in range(product.columns):
                 query = column if form == RIGHT_KEYS_BY_QUERIES else level if form == LEFT_KEYS_BY_QUERIES else row
                 if (words[query] >> key) & 1:

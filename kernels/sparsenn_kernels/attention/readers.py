@@ -18,13 +18,13 @@ from .problem import BLOCK, Block, Floats, Mask, Words
 
 @primitive
 def position_of(mask: Mask, head: int, query: int, key: int) -> Any:
-    """In a dense mask."""
+    """Return a pair's position in a dense mask."""
     return mask.offsets[head] + query * mask.row_stride + key * mask.column_stride
 
 
 @primitive
 def as_bias(like: Pointer, values: Any) -> Any:
-    """Mask values, with -inf as 0. A finite float64 must stay finite in float32."""
+    """Return mask values with -inf as 0. A finite float64 must stay finite in float32."""
     values = select(values == -math.inf, 0, values)
     if values.dtype.itemsize <= like.dtype.itemsize:
         return values
@@ -33,7 +33,7 @@ def as_bias(like: Pointer, values: Any) -> Any:
 
 @routine
 def read_flags(mask: Mask, position: int, step: int, runs: int, count: int, words: Words, bias: Floats) -> int:
-    """Runs of `count` keys, `step` elements apart."""
+    """Read a boolean mask, in runs of `count` keys that lie `step` elements apart."""
     for run in range(runs):
         flags = mask.values + (position + run * step)
         words[run] = unequal_bits(flags, count, 0) if mask.column_stride else select(flags[0] != 0, -1, 0)
@@ -44,7 +44,8 @@ def read_flags(mask: Mask, position: int, step: int, runs: int, count: int, word
 def read_bias(mask: Mask, position: int, step: int, runs: int, count: int, words: Words, bias: Floats) -> int:
     nonzero = 0
     for run in range(runs):
-        source, word = mask.values + (position + run * step), 0
+        source = mask.values + (position + run * step)
+        word = 0
         for at in range(0, count, lanes_of(source)):
             values = load_upto(source + at, count - at) if mask.column_stride else splat(source, source[0])
             word |= to_bits(values != -math.inf) << at
@@ -59,13 +60,12 @@ def read_bias(mask: Mask, position: int, step: int, runs: int, count: int, words
 def read_pattern(
     mask: Mask, block: Block, first: int, count: int, follows: int, cursors: Words, words: Words, bias: Floats
 ) -> int:
-    """Leaves each query's cursor at its next entry, for a tile that `follows` this one."""
-    indptr, edge_bias = (
-        mask.indptr + (mask.first_rows[block.head] + block.first),
-        mask.values + mask.offsets[block.head],
-    )
+    """Read a CSR mask. Leave each query's cursor at its next entry, for a tile that `follows` this one."""
+    indptr = mask.indptr + (mask.first_rows[block.head] + block.first)
+    edge_bias = mask.values + mask.offsets[block.head]
     for query in range(block.size):
-        word, stop = 0, indptr[query + 1]
+        word = 0
+        stop = indptr[query + 1]
         entry = cursors[query] if follows else lower_bound(mask.indices, indptr[query], stop, first)
         while entry < stop and mask.indices[entry] < first + count:
             key = mask.indices[entry] - first
@@ -74,5 +74,6 @@ def read_pattern(
             if not mask.has_bias or edge_bias[entry] != -math.inf:
                 word |= 1 << key
             entry += 1
-        words[query], cursors[query] = word, entry
+        words[query] = word
+        cursors[query] = entry
     return mask.has_bias

@@ -40,12 +40,14 @@ def row_workspace(width: int, value_width: int) -> int:
 
 @inlined
 def exponentiate_row(scores: Pointer, count: int, peak: Pointer, total: Pointer, sums: Pointer, stride: int) -> None:
-    """Scores become weights under the new running maximum, and the total and the sums follow it."""
+    """Turn scores into weights under the new running maximum, and rescale the total and the sums."""
     peaks = splat(scores, peak[0])
     for at in range(0, count, lanes_of(scores)):
         peaks = maximum(load(scores + at), peaks)
-    previous, peak[0] = peak[0], max_of(peaks)
-    shift, added = shift_for(peak[0]), splat(scores, 0)
+    previous = peak[0]
+    peak[0] = max_of(peaks)
+    shift = shift_for(peak[0])
+    added = splat(scores, 0)
     if total[0] != 0 and peak[0] != previous:
         correction = exp(previous - shift)
         total[0] *= correction
@@ -60,21 +62,29 @@ def exponentiate_row(scores: Pointer, count: int, peak: Pointer, total: Pointer,
 
 @range_kernel
 def attention_csr_forward(posed: Posed, results: Softmaxed, sums: Pointer, first_row: int, last_row: int) -> None:
-    """Rows are numbered across heads."""
+    """Attend for queries [first, last), which are numbered across heads."""
     problem = assembled(posed)
-    steps, value_width, stride = problem.steps, problem.value_width, padded(sums, problem.value_width)
-    listed, peak, total = Listed(*listed_fields(sums)), scratch(sums, 1), scratch(sums, 1)
+    steps = problem.steps
+    value_width = problem.value_width
+    stride = padded(sums, problem.value_width)
+    listed = Listed(*listed_fields(sums))
+    peak = scratch(sums, 1)
+    total = scratch(sums, 1)
     for row in range(first_row, last_row):
         head = quotient(row, problem.queries)
-        query, is_first = row - head * problem.queries, problem.first_key == 0
+        query = row - head * problem.queries
+        is_first = problem.first_key == 0
         first, stop = keys_in_reach(problem, head, query, 1)
         prefetch_row(results.output + (row + ROWS_AHEAD) * value_width, value_width)
         while is_first or first < stop:  # a span of allowed keys at a time
             fill_registers(sums, stride, 0)
-            peak[0], total[0], summed = lowest(sums), 0, 0
+            peak[0] = lowest(sums)
+            total[0] = 0
+            summed = 0
             while first < stop and summed < SPAN:
                 count = score_list(problem, head, query, first, stop, listed)
-                first, summed = listed.state[NEXT_KEY], summed + count
+                first = listed.state[NEXT_KEY]
+                summed = summed + count
                 if count == 0:
                     continue
                 exponentiate_row(listed.scores, count, peak, total, sums, stride)
@@ -97,19 +107,27 @@ def _add_list(
     count: int,
     dq: Pointer,
 ) -> None:
-    """Adds the terms of a scored list to each gradient. Those of `dq` still lack the scale."""
-    width, value_width, head, dbias = problem.width, problem.value_width, unit.head, gradients.dbias
-    row, keys, slopes = head * problem.queries + query, listed.keys, scratch(dq, LIST_CAPACITY)
-    dk, dv = gradients.sums.dk + unit.first_row * width, gradients.sums.dv + unit.first_row * value_width
+    """Add the terms of a scored list to each gradient. Those of `dq` still lack the scale."""
+    width = problem.width
+    value_width = problem.value_width
+    head = unit.head
+    dbias = gradients.dbias
+    row = head * problem.queries + query
+    keys = listed.keys
+    slopes = scratch(dq, LIST_CAPACITY)
+    dk = gradients.sums.dk + unit.first_row * width
+    dv = gradients.sums.dv + unit.first_row * value_width
     dy = row_of(gradients.dy, head, query, dq)
     prefetch_row(row_of(gradients.dy, head, query + ROWS_AHEAD, dq), value_width)
     prefetch_row(results.output + (row + ROWS_AHEAD) * value_width, value_width)
     prefetch_row(gradients.dq + (row + ROWS_AHEAD) * width, width)
-    dk_bytes, dv_bytes = width * itemsize_of(dk), value_width * itemsize_of(dv)
+    dk_bytes = width * itemsize_of(dk)
+    dv_bytes = value_width * itemsize_of(dv)
     dot_listed(slopes, dy, value_width, 1.0, table_of(problem.value, head), keys, count)
 
     prefetch_upcoming((bytes_of(dk), dk_bytes), dk_bytes, listed)
-    shift, inverse = results.statistics[2 * row], reciprocal_or_zero(results.statistics[2 * row + 1])
+    shift = results.statistics[2 * row]
+    inverse = reciprocal_or_zero(results.statistics[2 * row + 1])
     weights = applied = listed.scores
     for at in range(0, count, lanes_of(dq)):
         store(weights + at, exp(load(weights + at) - shift) * inverse)
@@ -138,9 +156,10 @@ def _add_list(
 def attention_csr_backward(
     posed: Posed, results: Softmaxed, gradients: Gradients, schedule: Schedule, sums: Pointer, first: int, last: int
 ) -> None:
-    """The range is of tasks."""
+    """Compute the gradients of tasks [first, last), a query at a time."""
     problem = assembled(posed)
-    width, stride = problem.width, padded(sums, problem.width)
+    width = problem.width
+    stride = padded(sums, problem.width)
     listed = Listed(*listed_fields(sums))
     for number in range(first, last):
         task = Task(*task_fields(problem, schedule, number))
@@ -149,14 +168,16 @@ def attention_csr_backward(
             block = Block(*block_fields(problem, sums, unit.head, unit.block))
             open_slab(problem, gradients.sums, unit)
             for query in range(block.first, block.first + block.size):
-                dq, is_first = gradients.dq + (unit.head * problem.queries + query) * width, problem.first_key == 0
+                dq = gradients.dq + (unit.head * problem.queries + query) * width
+                is_first = problem.first_key == 0
                 key, stop = keys_in_reach(problem, unit.head, query, 1)
                 while is_first or key < stop:  # a span of allowed keys at a time
                     fill_registers(sums, stride, 0)
                     summed = 0
                     while key < stop and summed < SPAN:
                         count = score_list(problem, unit.head, query, key, stop, listed)
-                        key, summed = listed.state[NEXT_KEY], summed + count
+                        key = listed.state[NEXT_KEY]
+                        summed = summed + count
                         if count:
                             _add_list(problem, results, gradients, unit, query, listed, count, sums)
                     call(gradients.store_rows, dq, 1, width, is_first, sums, stride, problem.scale)

@@ -32,19 +32,24 @@ def merge_rows(
     peaks: Floats,
     totals: Floats,
 ) -> None:
-    """Adds a span of keys to some rows' results. `sums` and `totals` are of weights exp(score - peak)."""
+    """Add a span of keys to some rows' results. `sums` and `totals` are of weights exp(score - peak)."""
     for index in range(count):
         row = first + index
         statistics = results.statistics + 2 * row
-        peak, total, old_share, new_share = peaks[index], totals[index], cast(sums, 0), cast(sums, 1)
+        peak = peaks[index]
+        total = totals[index]
+        old_share = cast(sums, 0)
+        new_share = cast(sums, 1)
         if not is_first:
             old_peak = select(statistics[1] == 0, lowest(sums), statistics[0])
             peak = maximum(old_peak, peak)
             old_share = statistics[1] * exp(old_peak - shift_for(peak))
             new_share = exp(peaks[index] - shift_for(peak))
             total = old_share + new_share * total
-        statistics[0], statistics[1] = shift_for(peak), total
-        out, inverse = results.output + row * width, reciprocal_or_zero(total)
+        statistics[0] = shift_for(peak)
+        statistics[1] = total
+        out = results.output + row * width
+        inverse = reciprocal_or_zero(total)
         for at in range(0, width, lanes_of(sums)):
             values = load(sums + (index * stride + at)) * (new_share * inverse)
             if not is_first:
@@ -54,7 +59,7 @@ def merge_rows(
 
 @routine
 def store_rows(target: Floats, count: int, width: int, is_first: int, sums: Floats, stride: int, scale: float) -> None:
-    """target = scale * sums for the first span of keys, and += for the others."""
+    """Set `target = scale * sums` for the first span of keys, and add that for the others."""
     for row in range(count):
         out = target + row * width
         for at in range(0, width, lanes_of(sums)):
@@ -82,9 +87,10 @@ class KeySums(NamedTuple):
 
 @helper
 def _move_aside(recent: Pointer, aside: Pointer, width: int, is_first: bool) -> None:
-    """What the addition rounds away stays behind, so it loses nothing."""
+    """Move a recent sum into `aside`. What the addition rounds away stays behind, so nothing is lost."""
     for at in range(0, width, lanes_of(recent)):
-        new, old = load_upto(recent + at, width - at), splat(recent, 0)
+        new = load_upto(recent + at, width - at)
+        old = splat(recent, 0)
         if not is_first:
             old = load_upto(aside + at, width - at)
         total = old + new
@@ -94,12 +100,14 @@ def _move_aside(recent: Pointer, aside: Pointer, width: int, is_first: bool) -> 
 
 @routine
 def count_additions(sums: KeySums, first_row: int, keys: Words, count: int) -> None:
-    """Notes one addition to each row `first_row + keys[i]`."""
+    """Note one addition to each row `first_row + keys[i]`."""
     for index in range(count):
         row = first_row + keys[index]
         additions = sums.counts[row] + 1
         if additions & (MOST_ADDITIONS - 1) == 0:
-            is_first, at, value_at = additions == MOST_ADDITIONS, row * sums.width, row * sums.value_width
+            is_first = additions == MOST_ADDITIONS
+            at = row * sums.width
+            value_at = row * sums.value_width
             _move_aside(sums.dk + at, sums.dk_aside + at, sums.width, is_first)
             _move_aside(sums.dv + value_at, sums.dv_aside + value_at, sums.value_width, is_first)
             additions = MOST_ADDITIONS
@@ -132,7 +140,8 @@ def _float64_scratch(count: int) -> Pointer:
 @range_kernel
 def sum_matrices(out: Pointer, matrices: Pointer, picks: Pointer, count: int, size: int, first: int, last: int) -> None:
     """Matrix i of `out` is the sum, in float64, of those that row i of `picks`, (..., count), lists."""
-    chunks, totals = quotient(size + CHUNK - 1, CHUNK), _float64_scratch(CHUNK)
+    chunks = quotient(size + CHUNK - 1, CHUNK)
+    totals = _float64_scratch(CHUNK)
     for item in range(first, last):
         matrix = quotient(item, chunks)
         start = (item - matrix * chunks) * CHUNK

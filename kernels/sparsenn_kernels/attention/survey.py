@@ -17,17 +17,26 @@ def survey_blocks(
 ) -> tuple[int, float, float, float, float]:
     """Over the listed blocks: queries, then pairs in the band, allowed, in tiles, and in partial tiles."""
     per_head = quotient(queries + BLOCK - 1, BLOCK)
-    words, cursors, bias = int_scratch(BLOCK), int_scratch(BLOCK), scratch(like, TILE)
-    rows, banded, allowed, tiled, partial = 0, 0.0, 0.0, 0.0, 0.0
+    words = int_scratch(BLOCK)
+    cursors = int_scratch(BLOCK)
+    bias = scratch(like, TILE)
+    rows = 0
+    banded = 0.0
+    allowed = 0.0
+    tiled = 0.0
+    partial = 0.0
     for sample in range(count):
         head = quotient(numbers[sample], per_head)
         query = (numbers[sample] - head * per_head) * BLOCK
         size = minimum(queries - query, BLOCK)
-        block, rows = Block(head, query, size, padded(like, size)), rows + size
-        start, stop = maximum(band_of(mask, head, query)[0], 0), minimum(band_of(mask, head, query + size - 1)[1], keys)
+        block = Block(head, query, size, padded(like, size))
+        rows = rows + size
+        start = maximum(band_of(mask, head, query)[0], 0)
+        stop = minimum(band_of(mask, head, query + size - 1)[1], keys)
         weight = quotient(maximum(stop - start, 0), _MOST_TILES * BLOCK) + 1
         for first in range(start, stop, weight * BLOCK):
-            length, follows = minimum(stop - first, BLOCK), weight == 1 and first > start
+            length = minimum(stop - first, BLOCK)
+            follows = weight == 1 and first > start
             found = Keys(
                 *keys_fields(first, call(find_keys, mask, block, first, length, follows, cursors, words, bias))
             )

@@ -38,7 +38,7 @@ class Space(NamedTuple):
 
 
 def tile_workspace(width: int, value_width: int, matrices: int) -> int:
-    """The elements of a `Space` whose rest is one tile and some matrices of BLOCK rows, each of either width."""
+    """Return the size of a `Space` whose rest is one tile and some matrices of BLOCK rows, of either width."""
     return 5 * TILE + BLOCK * (2 + matrices) * (max(width, value_width) + CACHE_LINE // 4)
 
 
@@ -51,8 +51,9 @@ def space_fields(problem: Problem, work: Pointer) -> tuple[Any, ...]:
 
 @primitive
 def fill_registers(target: Pointer, count: Any, value: Any) -> None:
-    """`count` is whole registers."""
-    lanes, values = lanes_of(target), splat(target, value)
+    """Fill `count` elements, which are whole registers."""
+    lanes = lanes_of(target)
+    values = splat(target, value)
     repeat(quotient(count, lanes), lambda index: store(target + index * lanes, values))
 
 
@@ -60,7 +61,7 @@ def fill_registers(target: Pointer, count: Any, value: Any) -> None:
 def load_block(
     problem: Problem, heads: Heads, block: Block, width: int, scale: float, rows: Pointer, columns: Pointer
 ) -> None:
-    """The block's part of a matrix, scaled, as padded rows and as (width, BLOCK) with zeros in the spare lanes."""
+    """Load the block's part of a matrix, scaled: as padded rows, and as (width, BLOCK) with zeros to spare."""
     stride = padded(rows, width)
     call(heads.pack, rows, stride, row_of(heads, block.head, block.first, rows), heads.stride, block.size, width, scale)
     fill_registers(rows + block.size * stride, (block.lanes - block.size) * stride, 0)
@@ -74,14 +75,14 @@ def nothing_ahead(like: Pointer) -> RowsAhead:
 
 @primitive
 def rows_ahead(heads: Heads, block: Block, first: int, width: int) -> RowsAhead:
-    """A head's keys or values from `first` on, for its first block. The others find them in cache."""
+    """Return a head's keys or values from `first` on, to prefetch. Only its first block needs that."""
     start = heads.data + (heads.offsets[block.head] + first * heads.stride)
     return start, heads.stride, select(block.first == 0, width * heads.itemsize, 0)
 
 
 @primitive
 def next_tile_ahead(problem: Problem, block: Block, key: int) -> RowsAhead:
-    """The block's rows of a dense mask from `key` on, which lie too far apart for the CPU to foresee; or the keys."""
+    """Return what to prefetch from `key` on: the block's far-apart rows of a dense mask, or else the keys."""
     mask = problem.mask
     is_spread = (mask.kind == DENSE) & (mask.row_stride != 0) & (block.size == BLOCK)
     start = mask.values + position_of(mask, select(is_spread, block.head, 0), block.first, key) * mask.itemsize
@@ -95,15 +96,16 @@ def next_tile_ahead(problem: Problem, block: Block, key: int) -> RowsAhead:
 
 @primitive
 def find(problem: Problem, block: Block, first: int, count: Any, follows: int, space: Space) -> Any:
-    """`find_keys`, if anything restricts them."""
+    """Run `find_keys`, if anything restricts them."""
     arguments = (problem.mask, block, first, count, follows, space.cursors, space.words, space.bias_rows)
     return fold(problem.steps.find != 0, [count], lambda *_: [call(problem.steps.find, *arguments)])[0]
 
 
 @routine
 def score_tile(problem: Problem, block: Block, first: int, count: int, follows: int, space: Space) -> Any:
-    """Writes the modified scores, with -inf for excluded pairs. Returns what `find_keys` does."""
-    steps, width = problem.steps, problem.width
+    """Write the modified scores, with -inf for excluded pairs. Return what `find_keys` does."""
+    steps = problem.steps
+    width = problem.width
     found = find(problem, block, first, count, follows, space)
     keys = Keys(*keys_fields(first, found))
     if keys.size == 0:
@@ -138,7 +140,7 @@ def drop(problem: Problem, block: Block, keys: Keys, source: Pointer, target: Po
 
 @primitive
 def add_product(problem: Problem, product: Product, form: int, keys: Keys, words: Pointer, ahead: RowsAhead) -> None:
-    """Adds a product of a tile and some data, to which excluded pairs add nothing, whatever the data holds."""
+    """Add a product of a tile and some data, to which excluded pairs add nothing, whatever the data holds."""
     steps = problem.steps
     (is_added,) = fold(
         keys.is_partial, [as_vector(0, INT64, None)], lambda *_: [call(steps.add_if_not_finite, product, words, form)]

@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
 @inlined
 def _matrices(arrays: tuple[Pointer, Pointer, Pointer], layout: Layout) -> tuple[Strided, Strided, Strided]:
-    """`b`, the bias and the result."""
+    """Return `b`, the bias and the result."""
     return (
         Strided(arrays[0], layout.b_rows, layout.b_columns),
         Strided(arrays[1], layout.bias_rows, layout.bias_columns),
@@ -53,7 +53,7 @@ class _Patch(NamedTuple):
 
 @inlined
 def _patch(rows: int, layout: Layout, strip: int, first: int, last: int) -> _Patch:
-    """The part of a strip that lies in cells [first, last)."""
+    """Return the part of a strip that lies in cells [first, last)."""
     column = strip * layout.step
     width = minimum(layout.columns - column, layout.step)
     return _Patch(maximum(first - strip * rows, 0), minimum(last - strip * rows, rows), column, width)
@@ -61,7 +61,9 @@ def _patch(rows: int, layout: Layout, strip: int, first: int, last: int) -> _Pat
 
 @inlined
 def sparse_dot(a: Csr, row: int, vector: Pointer, stride: int) -> float:
-    entry, end, total = a.indptr[row], a.indptr[row + 1], 0.0
+    entry = a.indptr[row]
+    end = a.indptr[row + 1]
+    total = 0.0
     while entry < end:  # a long row is summed in runs, which are added in float64
         stop = minimum(entry + RUN, end)
         first = second = third = fourth = cast(vector, 0)  # four sums hide the latency of one
@@ -73,29 +75,32 @@ def sparse_dot(a: Csr, row: int, vector: Pointer, stride: int) -> float:
             entry += 4
         for rest in range(entry, stop):
             first = multiply_add(a.data[rest], vector[stride * a.indices[rest]], first)
-        entry, total = stop, total + ((first + second) + (third + fourth))
+        entry = stop
+        total = total + ((first + second) + (third + fourth))
     return total
 
 
 @range_kernel
 def product_by_rows(a: Csr, arrays: Any, layout: Layout, first: int, last: int) -> None:
-    """Reads the rows of `b` where they lie. They, and those of `out`, are contiguous."""
+    """Multiply cells [first, last), reading the rows of `b` in place. They, and those of `out`, are contiguous."""
     b, bias, out = _matrices(arrays, layout)
     for strip in range(quotient(first, a.rows), quotient(last - 1, a.rows) + 1):
         first_row, last_row, column, width = _patch(a.rows, layout, strip, first, last)
         for row in range(first_row, last_row):
-            start, line = a.indptr[row], out.data + (row * out.row_stride + column)
+            start = a.indptr[row]
+            line = out.data + (row * out.row_stride + column)
             if bias.column_stride:
                 copy(line, bias.data + column, width)
             else:
                 fill(line, width, bias.data[row * bias.row_stride])
-            table, count = (b.data + column, b.row_stride), a.indptr[row + 1] - start
+            table = (b.data + column, b.row_stride)
+            count = a.indptr[row + 1] - start
             add_weighted_rows(line, a.data + start, table, a.indices + start, count, width)
 
 
 @range_kernel
 def product_by_columns(a: Csr, arrays: Any, layout: Layout, first: int, last: int) -> None:
-    """Gathers from one column of `b` at a time: for few entries, or very few columns. The step is 1."""
+    """Multiply by one column of `b` at a time, which suits few entries or very few columns. The step is 1."""
     b, bias, out = _matrices(arrays, layout)
     for column in range(quotient(first, a.rows), quotient(last - 1, a.rows) + 1):
         first_row, last_row, _, _ = _patch(a.rows, layout, column, first, last)
@@ -109,7 +114,8 @@ def product_by_columns(a: Csr, arrays: Any, layout: Layout, first: int, last: in
 @inlined
 def _multiply_panel(a: Csr, panel: Pointer, start: Vector, bias: Strided, tile: Pointer, row: int, rows: int) -> None:
     for index in range(rows):
-        entry, count = a.indptr[row + index], a.indptr[row + index + 1] - a.indptr[row + index]
+        entry = a.indptr[row + index]
+        count = a.indptr[row + index + 1] - a.indptr[row + index]
         total = start + bias.data[(row + index) * bias.row_stride] if bias.row_stride else start
         total = weighted_sum(total, a.data + entry, panel, lane_count(start), a.indices + entry, count, NO_ROWS)
         store(tile + index * lane_count(start), total)
@@ -117,7 +123,7 @@ def _multiply_panel(a: Csr, panel: Pointer, start: Vector, bias: Strided, tile: 
 
 @inlined
 def _prefetch_patch(corner: Pointer, out: Strided, rows: int, width: int) -> None:
-    """Its lines lie far apart, where no hardware prefetcher looks."""
+    """Prefetch a patch of the result. Its lines lie far apart, where no hardware prefetcher looks."""
     lines, length = (rows, width) if out.column_stride == 1 else (width, rows)
     for line in range(lines):
         for at in range(0, length + 15, 16):
@@ -126,16 +132,21 @@ def _prefetch_patch(corner: Pointer, out: Strided, rows: int, width: int) -> Non
 
 @range_kernel
 def product_by_panels(a: Csr, arrays: Any, layout: Layout, bands: int, panel: Pointer, first: int, last: int) -> None:
-    """Copies a strip of `b`, 2, 4 or 8 registers wide, into a panel that stays in cache.
+    """Multiply by strips of `b`, 2, 4 or 8 registers wide, each copied to a panel that stays in cache.
 
     Each item copies its panel anew, so items are not single cells: each strip is cut into `bands` of rows.
     """
-    (b, bias, out), columns, size = _matrices(arrays, layout), layout.columns, layout.step
-    tile, starts = scratch(panel, 2048), scratch(panel, _WIDEST_PANEL)
+    b, bias, out = _matrices(arrays, layout)
+    columns = layout.columns
+    size = layout.step
+    tile = scratch(panel, 2048)
+    starts = scratch(panel, _WIDEST_PANEL)
     for item in range(first, last):
         strip = quotient(item, bands)
-        band, column = item - strip * bands, strip * size
-        width, last_row = minimum(columns - column, size), quotient(a.rows * (band + 1), bands)
+        band = item - strip * bands
+        column = strip * size
+        width = minimum(columns - column, size)
+        last_row = quotient(a.rows * (band + 1), bands)
         if item == first or band == 0:
             fill(panel, a.columns * size * (width < size), 0)
             copy_matrix(Strided(panel, size, 1), from_cell(b, 0, column), a.columns, width)
@@ -159,21 +170,23 @@ def product_by_panels(a: Csr, arrays: Any, layout: Layout, bands: int, panel: Po
 def product_of_csrs(
     a: Csr, b: Csr, bias: Strided, out: Strided, totals: Pointer, first_row: int, last_row: int
 ) -> None:
-    """`totals` has room for one row, in float64."""
+    """Multiply two CSR matrices, a row at a time. `totals` has room for one row, in float64."""
     for row in range(first_row, last_row):
         fill(totals, b.columns, 0)
         for entry in range(a.indptr[row], a.indptr[row + 1]):
-            inner, value = a.indices[entry], a.data[entry]
+            inner = a.indices[entry]
+            value = a.data[entry]
             for other in range(b.indptr[inner], b.indptr[inner + 1]):
                 totals[b.indices[other]] += value * b.data[other]
-        line, starts = out.data + row * out.row_stride, bias.data + row * bias.row_stride
+        line = out.data + row * out.row_stride
+        starts = bias.data + row * bias.row_stride
         for column in range(b.columns):
             line[column * out.column_stride] = totals[column] + starts[column * bias.column_stride]
 
 
 @range_kernel
 def scatter_rows(stored: Csr, b: Strided, totals: Pointer, columns: int, parts: int, first: int, last: int) -> None:
-    """`stored` is the transpose of `a`. Each part of its rows adds to float64 totals of its own, (m, n)."""
+    """Multiply by `a`, given its transpose. Each part of those rows adds to its own float64 totals, (m, n)."""
     for part in range(first, last):
         sums = totals + part * stored.columns * columns
         fill(sums, stored.columns * columns, 0)
@@ -185,7 +198,8 @@ def scatter_rows(stored: Csr, b: Strided, totals: Pointer, columns: int, parts: 
                     sums[stored.indices[entry]] += stored.data[entry] * factor
                 continue
             for entry in range(stored.indptr[row], stored.indptr[row + 1]):
-                line, value = sums + columns * stored.indices[entry], stored.data[entry]
+                line = sums + columns * stored.indices[entry]
+                value = stored.data[entry]
                 for column in range(columns):
                     line[column] += value * factors[column * b.column_stride]
 

@@ -125,7 +125,7 @@ def _partial_union_at(rows: tuple[Pointer, ...], at: int, count: int) -> Vector:
 def list_live_inputs(
     entries: Entries, depth: Segments, values: Floats, starts: Integers, table: Entries, step: int
 ) -> int:
-    """As `list_every_input`, but leave out the inputs that are zero in all mr rows. `table` is `compaction_table`."""
+    """List the inputs that are nonzero in any of mr rows, and return their number. `table` is `compaction_table`."""
     lanes = lanes_of(values)
     count = 0
     weight_row = 0

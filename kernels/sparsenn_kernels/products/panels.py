@@ -167,7 +167,7 @@ def _plus_lowest_bit(sums: RowSums, mask: int, values: Pointer, weights: Pointer
 
 @primitive
 def _both_plus_lowest_bit(pair: RegisterTile, mask: int, rows: tuple[Pointer, Pointer], weights: Pointer) -> Any:
-    """`_plus_lowest_bit` for two rows, which share the loads of the weights."""
+    """Return `_plus_lowest_bit` for two rows, which share the loads of the weights."""
     at = trailing_zeros(mask)
     return plus_outer_product(pair, rows, at, in_register(weights + at * (len(pair[0]) * lanes_of(weights))))
 

@@ -11,7 +11,8 @@ from .strided import Strided
 @range_kernel
 def sample_dense_dense(left: Table, right: Table, depth: int, out: Csr, first_row: int, last_row: int) -> None:
     for row in range(first_row, last_row):
-        start, count = out.indptr[row], out.indptr[row + 1] - out.indptr[row]
+        start = out.indptr[row]
+        count = out.indptr[row + 1] - out.indptr[row]
         dot_rows(out.data + start, left[0] + row * left[1], right, out.indices + start, count, depth)
 
 
@@ -33,7 +34,7 @@ def sample_dense_csr(left: Strided, right: Csr, out: Csr, first_row: int, last_r
 
 @range_kernel
 def sample_csr_csr(left: Csr, right: Csr, zeros: Pointer, out: Csr, first_row: int, last_row: int) -> None:
-    """`zeros` has room for one row of `left`, and is left as it came."""
+    """Sample a product of two CSR matrices. `zeros` has room for one row of `left`, and is left as it came."""
     for row in range(first_row, last_row):
         for entry in range(left.indptr[row], left.indptr[row + 1]):
             zeros[left.indices[entry]] = left.data[entry]

@@ -47,7 +47,7 @@ def new_board() -> NDArray[np.int64]:
 
 @helper
 def _work(board: Pointer, seat: int) -> None:
-    """Chunks shrink as a share runs out, so that the threads finish together."""
+    """Claim and run chunks until none is left. They shrink as a share runs out, so the threads finish together."""
     threads = board[_THREADS]
     for turn in range(seat, seat + threads):
         share = board + (_SHARES + _APART * (turn if turn < threads else turn - threads))  # next, stop
@@ -64,7 +64,7 @@ def _work(board: Pointer, seat: int) -> None:
 
 @helper
 def _help(board: Pointer, seat: int) -> None:
-    """Works in the caller's floating-point mode, or a result would depend on which thread computed it."""
+    """Work in the caller's floating-point mode, or a result would depend on which thread computed it."""
     own_mode = address_of(int_scratch(_MODE_WORDS))
     call_address(board[_GET_MODE], own_mode)
     call_address(board[_SET_MODE], address_of(board + _MODE))
@@ -74,7 +74,7 @@ def _help(board: Pointer, seat: int) -> None:
 
 @CFunction
 def watch(board_address: int, recalls: int, seat: int) -> int:
-    """Helps until no job comes for a while, or the count of recalls changes. Keeps to `seat` where it can."""
+    """Help until no job comes for a while, or the count of recalls changes. Keep to `seat` if it is free."""
     board = words_at(board_address)
     atomic_add(board + WATCHING, 1)
     idle = 0
@@ -95,7 +95,7 @@ def watch(board_address: int, recalls: int, seat: int) -> int:
 
 @CFunction
 def join(board_address: int) -> int:
-    """What each thread of a team runs. Its number is its seat, so it finds the data that it last worked on."""
+    """Help as a thread of an OpenMP team. Its number is its seat, so it finds the data that it last worked on."""
     board = words_at(board_address)
     seat = call_address(board[_THREAD_NUMBER])
     if seat < board[_THREADS]:
@@ -125,12 +125,17 @@ def _work_with_helpers(board: Pointer, threads: int) -> None:
 
 @helper
 def share_out(sharing: Sharing, function: int, frame: int, first: int, last: int) -> Any:
-    """Runs `function(frame, seat, first, last)` over a range. Returns nonzero if any chunk failed."""
-    board, threads = sharing.board, sharing.threads
+    """Run `function(frame, seat, first, last)` over a range. Return nonzero if any chunk failed."""
+    board = sharing.board
+    threads = sharing.threads
     if threads < 2 or not atomic_replace(board + _OWNER, 0, 1):  # another caller has the board
         return call_address(function, frame, 0, first, last)
-    board[_FUNCTION], board[_FRAME], board[_SMALLEST], board[_THREADS] = function, frame, sharing.smallest, threads
-    board[_FAILED], board[_THREAD_NUMBER] = 0, sharing.thread_number
+    board[_FUNCTION] = function
+    board[_FRAME] = frame
+    board[_SMALLEST] = sharing.smallest
+    board[_THREADS] = threads
+    board[_FAILED] = 0
+    board[_THREAD_NUMBER] = sharing.thread_number
     call_address(board[_GET_MODE], address_of(board + _MODE))
     for seat in range(threads):
         share = board + (_SHARES + _APART * seat)

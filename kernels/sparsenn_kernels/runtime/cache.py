@@ -84,7 +84,7 @@ def writable_folder() -> Path | None:
 
 
 def name_of(kernel: Callable[..., Any], signature: str) -> str:
-    """A name for the file, and for the function in it."""
+    """Return a name for the file, and for the function in it."""
     versions = (sys.version, numba.__version__, llvmlite.__version__)
     options = (target.cpu(), target.vector_bytes(), target.CHECK_BOUNDS, int(numba.config.OPT))
     source = fingerprint.of_function(kernel)
@@ -130,7 +130,8 @@ def load(name: str) -> MachineCode | None:
     for folder in _folders():
         with suppress(OSError):
             stored = (folder / f"{name}.nbc").read_bytes()
-            checksum, payload = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+            checksum = stored[:_CHECKSUM_BYTES]
+            payload = stored[_CHECKSUM_BYTES:]
             if _checksum(name, payload) == checksum:
                 returns, _, code = payload.partition(b"\n")
                 return MachineCode(code, returns.decode())
@@ -141,7 +142,8 @@ def save(name: str, compiled: MachineCode) -> None:
     folder = writable_folder()
     if folder is None:
         return
-    partial, payload = folder / f"{uuid.uuid4().hex}.partial", compiled.returns.encode() + b"\n" + compiled.code
+    partial = folder / f"{uuid.uuid4().hex}.partial"
+    payload = compiled.returns.encode() + b"\n" + compiled.code
     with suppress(OSError):
         try:
             partial.write_bytes(_checksum(name, payload) + payload)

@@ -41,7 +41,7 @@ def _compile_once(
 
 
 def loaded(function: Callable[..., Any], signature: str, make: Callable[[str], machine_code.MachineCode]) -> Loaded:
-    """`make` compiles the function, given the name of its entry point."""
+    """Return a function's machine code. If need be, `make` compiles it, given the name of its entry point."""
     with compiler_lock:
         name = cache.name_of(function, signature)
         if name not in _loaded:
@@ -54,7 +54,8 @@ class CFunction:
     """Decorates a function of int64s that C can call. It is compiled on first use."""
 
     def __init__(self, function: Callable[..., int]) -> None:
-        self._function, self._address = function, 0
+        self._function = function
+        self._address = 0
 
     @property
     def address(self) -> int:
@@ -64,6 +65,6 @@ class CFunction:
         return self._address
 
     def callable(self) -> Callable[..., int]:
-        """The function for Python to call. It releases the GIL."""
+        """Return the function for Python to call. It releases the GIL."""
         parameters = [ctypes.c_int64] * self._function.__code__.co_argcount
         return ctypes.CFUNCTYPE(ctypes.c_int64, *parameters)(self.address)

@@ -27,7 +27,7 @@ DEFINITION_WORDS = 5  # a PyMethodDef, and its name
 
 
 def _function(name: str, result: str | None = "i8", takes_float: bool = False) -> Callable[..., Any]:
-    """A primitive that calls a C function. A double goes in and out as the bits of an int64."""
+    """Return a primitive that calls a C function. A double goes in and out as the bits of an int64."""
 
     def call(*arguments: Any) -> Any:
         words = [as_vector(argument, INT64, None) for argument in arguments]
@@ -38,17 +38,27 @@ def _function(name: str, result: str | None = "i8", takes_float: bool = False) -
     return primitive(call)
 
 
-tuple_size, tuple_item = _function("PyTuple_Size"), _function("PyTuple_GetItem")
-new_tuple, set_tuple_item = _function("PyTuple_New"), _function("PyTuple_SetItem", "i4")
-to_int, is_true = _function("PyNumber_Long"), _function("PyObject_IsTrue", "i4")
-as_signed, from_signed = _function("PyLong_AsLongLong"), _function("PyLong_FromLongLong")
-as_unsigned, from_unsigned = _function("PyLong_AsUnsignedLongLongMask"), _function("PyLong_FromUnsignedLongLong")
-as_float, from_float = _function("PyFloat_AsDouble", "f8"), _function("PyFloat_FromDouble", takes_float=True)
-new_bytes, as_signed_or_flag = _function("PyBytes_FromStringAndSize"), _function("PyLong_AsLongLongAndOverflow")
+tuple_size = _function("PyTuple_Size")
+tuple_item = _function("PyTuple_GetItem")
+new_tuple = _function("PyTuple_New")
+set_tuple_item = _function("PyTuple_SetItem", "i4")
+to_int = _function("PyNumber_Long")
+is_true = _function("PyObject_IsTrue", "i4")
+as_signed = _function("PyLong_AsLongLong")
+from_signed = _function("PyLong_FromLongLong")
+as_unsigned = _function("PyLong_AsUnsignedLongLongMask")
+from_unsigned = _function("PyLong_FromUnsignedLongLong")
+as_float = _function("PyFloat_AsDouble", "f8")
+from_float = _function("PyFloat_FromDouble", takes_float=True)
+new_bytes = _function("PyBytes_FromStringAndSize")
+as_signed_or_flag = _function("PyLong_AsLongLongAndOverflow")
 from_truth = _function("PyBool_FromLong")
-hold, let_go = _function("Py_IncRef", None), _function("Py_DecRef", None)
-pending_error, set_error = _function("PyErr_Occurred"), _function("PyErr_SetObject", None)
-release_gil, take_gil = _function("PyEval_SaveThread"), _function("PyEval_RestoreThread", None)
+hold = _function("Py_IncRef", None)
+let_go = _function("Py_DecRef", None)
+pending_error = _function("PyErr_Occurred")
+set_error = _function("PyErr_SetObject", None)
+release_gil = _function("PyEval_SaveThread")
+take_gil = _function("PyEval_RestoreThread", None)
 
 
 @inlined
@@ -59,13 +69,13 @@ def rank(array: int) -> Any:
 
 @inlined
 def dtype_word(array: int) -> Any:
-    """The dtype's letters and its number, which tell apart all that hold plain numbers."""
+    """Return the dtype's letters and its number, which tell apart all that hold plain numbers."""
     return words_at(words_at(array)[_DTYPE])[_DTYPE_LETTERS]
 
 
 @inlined
 def dtype_tag(array: int) -> Any:
-    """The letters of the dtype's kind, type and byte order, the first in the lowest byte."""
+    """Return the letters of the dtype's kind, type and byte order, the first in the lowest byte."""
     word = dtype_word(array)
     if _IS_LITTLE_ENDIAN:
         return word & 0xFFFFFF
@@ -75,9 +85,11 @@ def dtype_tag(array: int) -> Any:
 @inlined
 def byte_bounds(array: int, itemsize: int) -> tuple[int, int]:
     fields = words_at(array)
-    low, high = fields[DATA], fields[DATA] + itemsize
+    low = fields[DATA]
+    high = fields[DATA] + itemsize
     for axis in range(rank(array)):
-        size, stride = words_at(fields[SHAPE])[axis], words_at(fields[STRIDES])[axis]
+        size = words_at(fields[SHAPE])[axis]
+        stride = words_at(fields[STRIDES])[axis]
         if size == 0:
             return fields[DATA], fields[DATA]
         if stride < 0:
@@ -88,7 +100,7 @@ def byte_bounds(array: int, itemsize: int) -> tuple[int, int]:
 
 
 def builtin(address: int, own: NDArray[np.int64]) -> Callable[..., Any]:
-    """The built-in function that runs `address(own, arguments, count)`.
+    """Return the built-in function that runs `address(own, arguments, count)`.
 
     Its definition goes in the first words of `own`, which therefore lasts exactly as long as it is needed.
     """

@@ -14,30 +14,36 @@ from .code import CFunction
 # The record: after the built-in function's definition, the addresses of these objects.
 _KNOWN = (None, np.ndarray, tuple, int, float, bool)
 _NONE, _ARRAY, _TUPLE, _INT, _FLOAT, _BOOL = range(py.DEFINITION_WORDS, py.DEFINITION_WORDS + len(_KNOWN))
-_MOST_WORDS, _MOST_PENDING = 256, 64
+_MOST_WORDS = 256
+_MOST_PENDING = 64
 
 
 @inlined
 def _add_array(record: Pointer, words: Pointer, count: int, value: int) -> Any:
-    """Each of these returns the new count of words, or 0 for a value that it can't describe."""
+    """Describe an array. Like its siblings, return the new count of words, or 0 if that can't be done."""
     if value == record[_NONE] and count < _MOST_WORDS:
         words[count] = -1
         return count + 1
     fields = words_at(value)
     if fields[py.CLASS] != record[_ARRAY] or count + 2 + 2 * py.rank(value) > _MOST_WORDS:
         return 0
-    words[count], words[count + 1] = py.rank(value), py.dtype_word(value)
+    words[count] = py.rank(value)
+    words[count + 1] = py.dtype_word(value)
     for axis in range(words[count]):
         at = count + 2 + 2 * axis
-        words[at], words[at + 1] = words_at(fields[py.SHAPE])[axis], words_at(fields[py.STRIDES])[axis]
+        words[at] = words_at(fields[py.SHAPE])[axis]
+        words[at + 1] = words_at(fields[py.STRIDES])[axis]
     return count + 2 + 2 * py.rank(value)
 
 
 @inlined
 def _add_options(record: Pointer, words: Pointer, count: int, options: int) -> int:
-    """A class and a value for each. True, 1 and 1.0 are equal, but not equally valid."""
-    pending, waiting, overflow = int_scratch(_MOST_PENDING), 1, int_scratch(1)
-    pending[0], overflow[0] = options, 0
+    """Describe each option by its class and value. True, 1 and 1.0 are equal, but not equally valid."""
+    pending = int_scratch(_MOST_PENDING)
+    waiting = 1
+    overflow = int_scratch(1)
+    pending[0] = options
+    overflow[0] = 0
     while waiting:
         waiting -= 1
         value = pending[waiting]
@@ -59,15 +65,19 @@ def _add_options(record: Pointer, words: Pointer, count: int, options: int) -> i
             return 0
         if overflow[0] or count + 2 > _MOST_WORDS:
             return 0
-        words[count], words[count + 1] = kind, word
+        words[count] = kind
+        words[count + 1] = word
         count += 2
     return count
 
 
 @CFunction
 def describe_call(record_object: int, given_address: int, given_count: int) -> Any:
-    record, given, words = words_at(words_at(record_object)[py.DATA]), words_at(given_address), int_scratch(_MOST_WORDS)
-    operands, count = given[0], 0
+    record = words_at(words_at(record_object)[py.DATA])
+    given = words_at(given_address)
+    words = int_scratch(_MOST_WORDS)
+    operands = given[0]
+    count = 0
     if words_at(operands)[py.CLASS] == record[_TUPLE]:
         count = _add_array(record, words, 0, given[1])
         for index in range(py.tuple_size(operands)):

@@ -28,7 +28,8 @@ class EntryPoint:
     has_range = False
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self.name = function, function.__name__
+        self._function = function
+        self.name = function.__name__
         self._failure = f"out-of-bounds access in {self.name}"  # only bounds checks can fail
         self._record = np.zeros(launcher.RECORD_WORDS, np.int64)
         self._variants: dict[tuple[Any, ...], tuple[Any, Layout]] = {}
@@ -48,14 +49,15 @@ class EntryPoint:
         )
 
     def address(self, arguments: tuple[Any, ...], key: Hashable) -> int:
-        """Of the code for arguments of these types, which `key` stands for."""
+        """Return the address of the code for arguments of these types, which `key` stands for."""
         if key not in self._addresses:
             self._addresses[key] = self._loaded(Layout(arguments).numba_type).address
         return self._addresses[key]
 
     def prepare(self, arguments: tuple[Any, ...]) -> None:
-        """Loads or compiles the variant for arguments of these types."""
-        layout, record = Layout(arguments), self._record
+        """Load or compile the variant for arguments of these types."""
+        layout = Layout(arguments)
+        record = self._record
         with compiler_lock:
             if tuple(layout.steps) in self._variants:  # another thread came first
                 return
@@ -64,7 +66,8 @@ class EntryPoint:
                 record[launcher.NONE :] = [id(each) for each in (None, NotImplemented, IndexError, self._failure)]
                 self.enter = cpython.builtin(launcher.call_kernel.address, record)
             variant = np.array(launcher.variant_words(record[launcher.VARIANTS], entry, layout.steps, returns))
-            self._variants[tuple(layout.steps)], record[launcher.VARIANTS] = (variant, layout), variant.ctypes.data
+            self._variants[tuple(layout.steps)] = (variant, layout)
+            record[launcher.VARIANTS] = variant.ctypes.data
 
 
 class Kernel(EntryPoint, Generic[Returned]):
@@ -76,5 +79,5 @@ class Kernel(EntryPoint, Generic[Returned]):
 
 
 def kernel(function: Callable[..., Returned]) -> Kernel[Returned]:
-    """An entry point, called from Python."""
+    """Make a function an entry point, which Python can call."""
     return Kernel(function)

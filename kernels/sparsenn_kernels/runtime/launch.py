@@ -13,5 +13,5 @@ class RangeKernel(EntryPoint):
 
 
 def range_kernel(function: Callable[..., None]) -> RangeKernel:
-    """An entry point that does items [first, last). Its results must not depend on how a range is cut."""
+    """Make an entry point that does items [first, last). Its results must not depend on how a range is cut."""
     return RangeKernel(function)

@@ -115,9 +115,11 @@ def _results(frame: Pointer, variant: Pointer) -> Any:
 
 @CFunction
 def call_kernel(record_object: int, given_address: int, given_count: int) -> Any:
-    """Python's `call(arguments[, first, last[, *sharing]])`. Returns NotImplemented if no variant fits."""
-    record, given = words_at(words_at(record_object)[py.DATA]), words_at(given_address)
-    frame, address = int_scratch(_FRAME_WORDS), record[VARIANTS]
+    """Serve Python's `call(arguments[, first, last[, *sharing]])`. Return NotImplemented if no variant fits."""
+    record = words_at(words_at(record_object)[py.DATA])
+    given = words_at(given_address)
+    frame = int_scratch(_FRAME_WORDS)
+    address = record[VARIANTS]
     while address:
         outcome = _fill_frame(frame, words_at(address), given[0])
         if outcome == _RAISED:
@@ -129,7 +131,8 @@ def call_kernel(record_object: int, given_address: int, given_count: int) -> Any
         py.hold(record[NOT_IMPLEMENTED])
         return record[NOT_IMPLEMENTED]
 
-    variant, numbers = words_at(address), int_scratch(9)
+    variant = words_at(address)
+    numbers = int_scratch(9)
     for index in range(1, 9):
         number = numbers[index] = py.as_signed(given[index]) if index < given_count else 0
         if number == -1 and py.pending_error():

@@ -119,11 +119,16 @@ def _relative_bounds(array: Any) -> list[int]:
 
 @kernel
 def replay(table: Pointer, bases: Pointer, team: Any, first: int, last: int) -> Any:
-    """Returns nonzero if a bounds check failed. `team` is the fields of `Sharing`, with the board as an address."""
-    frame, failed = int_scratch(_FRAME_WORDS), 0
+    """Run launches [first, last), and return nonzero if a bounds check failed.
+
+    `team` is the fields of `Sharing`, with the board as an address.
+    """
+    frame = int_scratch(_FRAME_WORDS)
+    failed = 0
     for number in range(first, last):
         launch = table + table[number]
-        words, size = launch + HEADER, launch[_SIZE]
+        words = launch + HEADER
+        size = launch[_SIZE]
         for index in range(size):
             frame[index] = words[index] + bases[words[size + index]]
         if launch[_WANTED] != ALWAYS and words_at(frame[size - 1])[0] != launch[_WANTED]:

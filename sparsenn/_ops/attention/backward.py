@@ -33,7 +33,7 @@ _CLEARING_SECONDS_PER_BYTE = 1e-9  # of new memory, whose pages the system must 
 
 
 def _on_cache_line(shape: Shape, dtype: DType) -> Array:
-    """An empty array. NumPy's own start anywhere, and a row that straddles two lines costs twice as much to add to."""
+    """Return an empty array that starts on a cache line. A row across two lines costs twice as much to add to."""
     size = math.prod(shape)
     room = np.empty(size + CACHE_LINE, dtype)
     start = -room.ctypes.data % CACHE_LINE // dtype.itemsize
@@ -42,11 +42,13 @@ def _on_cache_line(shape: Shape, dtype: DType) -> Array:
 
 def _summed(matrices: Array, batch: Shape, own: Shape, shape: Shape, dtype: DType) -> Array:
     """From (copies, matrices of `batch`, cells), the gradient of an array that has the matrices of `own`."""
-    (copies, count, cells), owners = matrices.shape, math.prod(own)
+    copies, count, cells = matrices.shape
+    owners = math.prod(own)
     if copies * count > owners:
         by_owner = np.argsort(head_numbers(batch, own), kind="stable").reshape(owners, 1, -1)
         picks = by_owner + count * np.arange(copies).reshape(-1, 1)
-        total, chunks = np.empty((owners, cells), matrices.dtype), -(-cells // sums.CHUNK)
+        total = np.empty((owners, cells), matrices.dtype)
+        chunks = -(-cells // sums.CHUNK)
         arguments = (total, matrices, picks, picks[0].size, cells)
         run_kernel(sums.sum_matrices, arguments, owners * chunks, 2 * matrices.nbytes * SECONDS_PER_BYTE)
         matrices = total
@@ -57,7 +59,9 @@ class Backward:
     """One way to find the gradients."""
 
     def __init__(self, call: Call, kernel: Kernel, pairs: Pairs, dy: Form, need_dbias: bool) -> None:
-        self._call, self._kernel, self._dy = call, kernel, Matrices(dy, call.compute, converts=kernel != "rows")
+        self._call = call
+        self._kernel = kernel
+        self._dy = Matrices(dy, call.compute, converts=kernel != "rows")
         self._results = [(x.shape, call.dtype) for x in call.forms[:3]]
         self._bias = None
         if need_dbias:
@@ -72,11 +76,14 @@ class Backward:
 
     @property
     def nbytes(self) -> float:
-        call, cuts, layout = self._call, self._cuts, self._call.layout
+        call = self._call
+        cuts = self._cuts
+        layout = self._call.layout
         results = [math.prod(shape) * dtype.itemsize for shape, dtype in self._results]
         if cuts is None:
             return sum(results)
-        itemsize, key_rows = call.compute.itemsize, cuts.slab_copies * cuts.slabs * layout.keys
+        itemsize = call.compute.itemsize
+        key_rows = cuts.slab_copies * cuts.slabs * layout.keys
         raw = [
             call.rows * layout.width * itemsize,
             key_rows * layout.width * itemsize,
@@ -91,7 +98,8 @@ class Backward:
         return total + aside + workspace + self._dy.copy_bytes
 
     def _key_sums(self, cuts: Cuts) -> sums.KeySums:
-        layout, compute = self._call.layout, self._call.compute
+        layout = self._call.layout
+        compute = self._call.compute
         shapes = [(cuts.slab_copies, cuts.slabs, layout.keys * width) for width in (layout.width, layout.value_width)]
         dk, dv = (_on_cache_line(shape, compute) for shape in shapes)
         dk_aside, dv_aside = (np.empty(shape if cuts.has_long_sums else 0, compute) for shape in shapes)
@@ -99,7 +107,8 @@ class Backward:
         return sums.KeySums(dk, dv, dk_aside, dv_aside, counts, layout.width, layout.value_width)
 
     def _bias_gradient(self, cuts: Cuts, mask: Mask) -> tuple[Array | None, BiasGradient]:
-        call, bias = self._call, self._bias
+        call = self._call
+        bias = self._bias
         if bias is None:
             return None, BiasGradient(NO_BYTES, head_numbers(call.layout.batch, ()), 0, 0, 0)
         types = {"compute": call.compute, "stored": bias.dtype}
@@ -114,7 +123,10 @@ class Backward:
         return dbias, BiasGradient(dbias.view(BYTE), offsets, bias.row_stride, dbias.itemsize, add)
 
     def prepare(self, seconds: float) -> Differentiate:
-        call, cuts, layout, compute = self._call, self._cuts, self._call.layout, self._call.compute
+        call = self._call
+        cuts = self._cuts
+        layout = self._call.layout
+        compute = self._call.compute
         if cuts is None:
             return lambda *_: tuple(np.zeros(shape, dtype) for shape, dtype in self._results)
         dy_fields = kept_if_small(layout.heads, lambda: self._dy.fields(layout.batch, self._kernel != "rows"))
@@ -125,7 +137,8 @@ class Backward:
             sums.count_additions.address(compute=compute) if cuts.has_long_sums else 0,
             sums.move_back.address(compute=compute) if cuts.has_long_sums else 0,
         )
-        sweeps, cells = Sweeps(call, self._kernel, BLOCK), workspace_cells(call, self._kernel, BACKWARD_MATRICES)
+        sweeps = Sweeps(call, self._kernel, BLOCK)
+        cells = workspace_cells(call, self._kernel, BACKWARD_MATRICES)
         task_seconds = seconds / sweeps.count / cuts.tasks
         rounds = range(0, cuts.units, math.ceil(cuts.units / math.ceil(task_seconds / _LONGEST_ROUND_SECONDS + 1e-9)))
         kernel = attention_csr_backward if self._kernel == "rows" else attention_dense_backward
@@ -136,10 +149,12 @@ class Backward:
         launch = Launch(kernel, cuts.tasks, round_seconds)
 
         def differentiate(posed: Posed, results: Softmaxed, dy: Operand) -> tuple[Array, ...]:
-            dq, key_sums = np.empty((1, layout.heads, layout.queries * layout.width), compute), self._key_sums(cuts)
+            dq = np.empty((1, layout.heads, layout.queries * layout.width), compute)
+            key_sums = self._key_sums(cuts)
             dbias, bias_gradient = self._bias_gradient(cuts, posed[0].mask)
             upstream = Heads(self._dy.readable(dy).view(BYTE), *dy_fields())
-            gradients, schedule = Gradients(upstream, dq, key_sums, bias_gradient, *routines), make_schedule()
+            gradients = Gradients(upstream, dq, key_sums, bias_gradient, *routines)
+            schedule = make_schedule()
             threads = kernel_threads(seconds)
             work = per_thread(cells, compute, threads)
             for part in sweeps.of(posed):

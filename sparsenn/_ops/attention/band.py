@@ -38,15 +38,16 @@ class Band(NamedTuple):
         return math.inf if self.low is None or self.high is None else self.high - self.low
 
     def edges(self, offset: int, layout: Layout) -> tuple[int, int]:
-        """Where query 0's keys start and stop. Clipping to [-L, S] changes nothing, and keeps to 64 bits."""
-        least, most = -layout.queries, layout.keys
+        """Return where query 0's keys start and stop. Clipping to [-L, S] changes nothing, and keeps to 64 bits."""
+        least = -layout.queries
+        most = layout.keys
         return (
             least if self.low is None else min(max(offset + self.low, least), most),
             most if self.high is None else min(max(offset + self.high, least), most),
         )
 
     def table(self, offset: int | Array, layout: Layout) -> Array:
-        """`edges` as rows: one for each head, or one for all."""
+        """Return `edges` as rows: one for each head, or one for all."""
         if isinstance(offset, int) or self.is_open:
             return np.array([self.edges(0 if self.is_open else int(offset), layout)], np.int64)
         distinct = corner(offset, distinct_shape(offset.shape, offset.strides))

@@ -62,7 +62,8 @@ def _checked_scale(scale: Any, width: int) -> float:
 def _checked_softcap(softcap: Any, compute: Any) -> float:
     if softcap is None:
         return 0.0
-    cap, limits = real("softcap", softcap), np.finfo(compute)
+    cap = real("softcap", softcap)
+    limits = np.finfo(compute)
     if not float(limits.smallest_normal) <= cap <= float(limits.max):
         raise ValueError(f"softcap must be positive and finite in {compute}, or None for no cap, got {cap}")
     return cap
@@ -74,7 +75,9 @@ class Call:
     def __init__(self, forms: Forms, options: Options, dy: Form | None = None, band_slope: int = 1) -> None:
         query, key, value, mask, edge_bias, offsets = self.forms = forms
         self.layout = layout = Layout(query.shape, key.shape, value.shape, flag("enable_gqa", options.enable_gqa))
-        self.options, self.band_slope, self.dtype = options, band_slope, float_type(query, key, value, dy)
+        self.options = options
+        self.band_slope = band_slope
+        self.dtype = float_type(query, key, value, dy)
         self.compute = compute_type(self.dtype)
         if mask is not None:
             masks.check_mask(mask, layout)
@@ -89,7 +92,8 @@ class Call:
         self.bias = edge_bias or (mask if mask is not None and mask.dtype.kind != "b" else None)
         self.has_pattern = mask is not None and mask.is_sparse
         self.is_restricted = mask is not None or not self.band.is_open
-        self.rows, self.blocks_per_head = layout.heads * layout.queries, -(-layout.queries // BLOCK)
+        self.rows = layout.heads * layout.queries
+        self.blocks_per_head = -(-layout.queries // BLOCK)
         self.widths = layout.width + layout.value_width
         self.base_bytes = _TABLE_BYTES_PER_HEAD * layout.heads + 32 * self.rows  # those rows' statistics and `lse`
         self.mask_values = None if mask is None or mask.is_sparse else masks.Values(mask, is_edges=False)
@@ -99,21 +103,23 @@ class Call:
         self._matrices: dict[bool, list[Matrices]] = {}
 
     def matrices(self, converts: bool) -> list[Matrices]:
-        """Of query, key and value."""
+        """Return how kernels get at the query, the key and the value."""
         if converts not in self._matrices:
             self._matrices[converts] = [Matrices(x, self.compute, converts) for x in self.forms[:3]]
         return self._matrices[converts]
 
     def grouped(self) -> "Call | None":
-        """In decoding, the heads that share a key and a value can be the queries of one head, which reads them once."""
-        layout, (query, _, _, mask, _, offsets) = self.layout, self.forms
+        """Return a decoding call in which the heads that share a key are one head's queries, or None."""
+        layout = self.layout
+        query, _, _, mask, _, offsets = self.forms
         own, key, value = (batch[-1:] for batch in layout.batches)
         if layout.queries != 1 or not layout.heads or not key or key != value or own <= key:
             return None
         is_mask_shared = mask is None or (not mask.is_sparse and mask.shape[-3:-2] in ((), (1,)))
         if query.is_sparse or not is_mask_shared or (offsets is not None and offsets.shape[-1:] not in ((), (1,))):
             return None
-        group, (*leading, head_stride, _, column_stride) = own[0] // key[0], query.strides
+        group = own[0] // key[0]
+        *leading, head_stride, _, column_stride = query.strides
         query = query._replace(
             shape=(*query.shape[:-3], key[0], group, layout.width),
             strides=(*leading, group * head_stride, head_stride, column_stride),
@@ -121,7 +127,7 @@ class Call:
         return Call(self.forms._replace(query=query), self.options, band_slope=0)
 
     def readable(self, given: Given) -> list[Any]:
-        """The mask and the edge bias."""
+        """Return the mask and the edge bias as kernels read them."""
         if not given.converted:
             mask: Any = given.mask
             mask = masks.readable_pattern(mask) if self.mask_values is None else self.mask_values.readable(mask)
@@ -132,7 +138,9 @@ class Call:
         return masks.band_only(self.band.table(offset, self.layout), self.band_slope)
 
     def mask_maker(self, by_rows: bool) -> Callable[[Given], Mask]:
-        batch, compute, usual_band = self.layout.batch, self.compute, self.band_mask(0)
+        batch = self.layout.batch
+        compute = self.compute
+        usual_band = self.band_mask(0)
         is_far = self.layout.keys * self.widths * compute.itemsize > 2 * tuning().block_bytes
 
         def make(given: Given) -> Mask:

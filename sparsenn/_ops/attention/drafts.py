@@ -25,11 +25,12 @@ from .work import FORWARD, Strategy
 
 # Beyond the first, max + log(sum) has rounded away digits of the sum. Beyond the second, so have the scores,
 # which matters if the forward kernel summed their terms in another order.
-_LARGEST_TRUSTED_LSE, _LARGEST_PORTABLE_LSE = 1024.0, 32.0
+_LARGEST_TRUSTED_LSE = 1024.0
+_LARGEST_PORTABLE_LSE = 32.0
 
 
 def _split(arguments: tuple[Any, ...], name: str) -> tuple[Forms, bool, Options]:
-    """The planner passes the forms, then the flag that one direction has to itself, then the shared options."""
+    """Split the planner's arguments: the forms, the flag that one direction has, and the shared options."""
     count = len(Forms._fields)
     own_flag, *options = arguments[count:] or (False,)
     return Forms(*arguments[:count]), flag(name, own_flag), Options(*options)
@@ -43,9 +44,13 @@ def draft_forward(request: Request, *arguments: Any) -> Choice:
     query_shape = call.forms.query.shape
 
     def prepare(strategy: Strategy, seconds: float) -> Run:
-        pose, attend = strategy_poser(call, strategy), forward.attender(call, KERNELS[strategy], seconds)
+        pose = strategy_poser(call, strategy)
+        attend = forward.attender(call, KERNELS[strategy], seconds)
 
-        shape, dtype, is_direct, is_grouped = result.shape, result.dtype, result.is_direct, call is not original
+        shape = result.shape
+        dtype = result.dtype
+        is_direct = result.is_direct
+        is_grouped = call is not original
 
         def run(out: Array | None, query: Any, key: Operand, value: Operand, *given: Any) -> Any:
             posed = pose(query.reshape(query_shape) if is_grouped else query, key, value, record(Given, given))
@@ -75,7 +80,7 @@ def _check_saved(name: str, saved: Form | None, shape: Shape) -> None:
 
 
 def _scores_alike(request: Request, call: Call, strategy: Strategy) -> bool:
-    """Whether the forward op, given the same arguments, rounds its scores as this backward strategy does."""
+    """Return whether the forward op, on the same arguments, rounds its scores as this backward strategy does."""
     if call.grouped() is not None:
         return False
     choice = draft_forward(Request(request.path, findings=request.findings), *call.forms, False, *call.options)
@@ -87,7 +92,8 @@ def _scores_alike(request: Request, call: Call, strategy: Strategy) -> bool:
 def draft_backward(request: Request, dy: Form, output: Form | None, lse: Form | None, *arguments: Any) -> Choice:
     forms, need_dbias, options = _split(arguments, "need_dbias")
     call = Call(forms, options, dy)
-    shape, compute = call.layout.output_shape, call.compute
+    shape = call.layout.output_shape
+    compute = call.compute
     require_shape("dy", dy, shape, "the output")
     _check_saved("output", output, shape)
     _check_saved("lse", lse, shape[:-1])
@@ -95,7 +101,8 @@ def draft_backward(request: Request, dy: Form, output: Form | None, lse: Form | 
         raise ValueError("need_dbias=True needs a bias to differentiate: pass a float attn_mask, or edge_bias")
 
     def prepare(strategy: Strategy, backward: Backward, seconds: float) -> Run:
-        pose, differentiate = strategy_poser(call, strategy), backward.prepare(seconds)
+        pose = strategy_poser(call, strategy)
+        differentiate = backward.prepare(seconds)
         attend = forward.attender(call, KERNELS[strategy], seconds / 2)
         scores_alike = cache(lambda: _scores_alike(request, call, strategy))
 
@@ -105,7 +112,8 @@ def draft_backward(request: Request, dy: Form, output: Form | None, lse: Form | 
         def run(
             _: None, dy: Operand, output: Any, lse: Any, query: Operand, key: Operand, value: Operand, *given: Any
         ) -> Any:
-            posed, statistics = pose(query, key, value, record(Given, given)), None
+            posed = pose(query, key, value, record(Given, given))
+            statistics = None
             if output is not None and lse is not None:
                 statistics = forward.from_lse(to_dense(lse, FLOAT64), compute, is_trusted)
             if statistics is None:

@@ -23,22 +23,26 @@ _KERNELS = {"tiles": attention_dense_forward, "few": attention_few_forward, "row
 
 
 def workspace_cells(call: Call, kernel: Kernel, matrices: int = FORWARD_MATRICES) -> int:
-    """For one thread."""
+    """Return the size of one thread's workspace."""
     widths = call.layout.width, call.layout.value_width
     return row_workspace(*widths) if kernel == "rows" else tile_workspace(*widths, matrices)
 
 
 def attender(call: Call, kernel: Kernel, seconds: float) -> Callable[[Posed, Array], Softmaxed]:
-    """The function that fills an output."""
-    rows, compute, cells = call.rows, call.compute, workspace_cells(call, kernel)
+    """Return the function that fills an output."""
+    rows = call.rows
+    compute = call.compute
+    cells = workspace_cells(call, kernel)
     sweeps = Sweeps(call, kernel, 1 if kernel == "rows" else BLOCK)
     items = rows if kernel == "rows" else call.layout.heads * call.blocks_per_head
     launch = Launch(_KERNELS[kernel], items, seconds / sweeps.count)
 
-    is_one_sweep, size = sweeps.count == 1, -(-cells // CACHE_LINE) * CACHE_LINE
+    is_one_sweep = sweeps.count == 1
+    size = -(-cells // CACHE_LINE) * CACHE_LINE
 
     def attend(posed: Posed, output: Array) -> Softmaxed:
-        results, threads = record(Softmaxed, (output, np.empty(2 * rows, compute))), kernel_threads(seconds)
+        results = record(Softmaxed, (output, np.empty(2 * rows, compute)))
+        threads = kernel_threads(seconds)
         work = record(PerThread, (np.empty(threads * size + CACHE_LINE, compute), size))
         if is_one_sweep:
             launch((posed, results, work), threads)
@@ -58,7 +62,7 @@ def to_lse(results: Softmaxed) -> Array:
 
 
 def from_lse(lse: Array, dtype: DType, is_trusted: Callable[[float], bool]) -> Array | None:
-    """The statistics; or None if they must be computed again, judging by the greatest magnitude."""
+    """Return the statistics, or None if their greatest magnitude says that they must be computed again."""
     has_keys = lse != -np.inf
     shifts = np.where(has_keys, lse, 0.0)
     if not is_trusted(np.abs(shifts).max(initial=0.0)):

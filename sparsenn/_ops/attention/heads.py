@@ -39,7 +39,7 @@ _cached_offsets = lru_cache(maxsize=128)(_offsets)
 
 
 def offsets(batch: Shape, own: Shape, strides: Shape) -> Array:
-    """For each head of `batch`, the offset of the matrix that it uses in an array of batch shape `own`."""
+    """Return, for each head of `batch`, the offset of its matrix in an array of batch shape `own`."""
     return (_cached_offsets if math.prod(batch) <= _MOST_KEPT_HEADS else _offsets)(batch, own, strides)
 
 
@@ -52,12 +52,12 @@ def head_numbers(batch: Shape, own: Shape) -> Array:
 
 
 def kept_if_small(heads: int, make_tables: Callable[[], Kept]) -> Callable[[], Kept]:
-    """A plan may hold only small tables. Large ones are made for each call."""
+    """Cache the tables if they are small enough for a plan to hold. Large ones are made for each call."""
     return cache(make_tables) if heads <= _MOST_KEPT_HEADS else make_tables
 
 
 def distinct_shape(shape: Shape, strides: Shape) -> Shape:
-    """The shape with each axis that only repeats cut to length 1."""
+    """Return the shape with each axis that only repeats cut to length 1."""
     return tuple([min(size, 1) if stride == 0 else size for size, stride in zip(shape, strides, strict=True)])
 
 
@@ -66,7 +66,7 @@ def corner(array: Array, shape: Shape) -> Array:
 
 
 def has_contiguous_rows(shape: Shape, strides: Shape, itemsize: int) -> bool:
-    """Whether kernels can step through a dense array, whatever its other strides and its alignment."""
+    """Return whether kernels can step through a dense array, whatever its other strides and its alignment."""
     return (shape[-1] <= 1 or strides[-1] == itemsize) and math.gcd(*strides) % itemsize == 0
 
 
@@ -78,7 +78,10 @@ class Matrices:
         self._is_copied = (
             x.is_sparse or not is_loadable or not has_contiguous_rows(x.shape, x.strides, x.dtype.itemsize)
         )
-        self._compute, self._shape, self._strides, self._dtype = compute, x.shape, x.strides, x.dtype
+        self._compute = compute
+        self._shape = x.shape
+        self._strides = x.strides
+        self._dtype = x.dtype
         if self._is_copied:
             if not x.is_sparse:
                 self._shape = (*distinct_shape(x.shape, x.strides)[:-1], x.shape[-1])
@@ -99,7 +102,7 @@ class Matrices:
         return array
 
     def fields(self, batch: Shape, is_packed: bool) -> tuple[Any, ...]:
-        """Those of `Heads` that follow the data."""
+        """Return the fields of `Heads` that follow the data."""
         stored = for_kernel(np.empty(0, self._dtype)).dtype
         pack = pack_rows.address(compute=self._compute, stored=stored) if is_packed else 0
         return offsets(batch, self._shape[:-2], self._strides[:-2]), self._strides[-2], pack, stored.itemsize

@@ -15,7 +15,8 @@ from ..._storage.operands import FLOAT32, FLOAT64, DType, operand
 from ..._storage.sparse import Array, Operand, Shape, Sparse, refold
 from .heads import BYTE, Layout, contiguous_strides, corner, distinct_shape, has_contiguous_rows, head_numbers, offsets
 
-NO_BYTES, NO_WORDS = np.empty(0, BYTE), np.empty(0, np.int64)
+NO_BYTES = np.empty(0, BYTE)
+NO_WORDS = np.empty(0, np.int64)
 _BYTES_PER_REFOLDED_ENTRY = 32
 
 
@@ -62,8 +63,9 @@ def check_edge_bias_shape(shape: Shape, layout: Layout) -> None:
 
 
 def checked_edges(attn_mask: Any, edge_bias: Any) -> tuple[Operand, Operand]:
-    """The entries of the mask must be just the edges, in an order that the caller can see."""
-    mask, bias = None if attn_mask is None else operand("attn_mask", attn_mask), operand("edge_bias", edge_bias)
+    """Check that the mask's entries are just the edges, in an order that the caller can see."""
+    mask = None if attn_mask is None else operand("attn_mask", attn_mask)
+    bias = operand("edge_bias", edge_bias)
     if not isinstance(mask, Sparse) or mask.ndim != 2:
         found = "None" if mask is None else f"a {'sparse' if isinstance(mask, Sparse) else 'dense'} {mask.shape} array"
         raise ValueError(f"edge_bias needs a 2-D sparse attn_mask, got {found}; a dense bias goes in attn_mask itself")
@@ -90,7 +92,8 @@ class Values:
 
     def __init__(self, x: Form, is_edges: bool) -> None:
         padding = max(2 - x.ndim, 0)
-        self._padded_shape, strides = (1,) * padding + x.shape, (0,) * padding + x.strides
+        self._padded_shape = (1,) * padding + x.shape
+        strides = (0,) * padding + x.strides
         self.shape = distinct_shape(self._padded_shape, strides)
         if is_edges:  # each entry is read from a place of its own
             self.shape = (*self.shape[:-1], x.shape[-1])
@@ -109,12 +112,12 @@ class Values:
 
 
 def pattern_bytes(mask: Form) -> int:
-    """What `readable_pattern` takes."""
+    """Return the memory that `readable_pattern` takes."""
     return 8 * math.prod(mask.shape[:-1]) + mask.entries * (9 if mask.ndim == 2 else _BYTES_PER_REFOLDED_ENTRY)
 
 
 def readable_pattern(mask: Sparse) -> Sparse:
-    """With a row for each query of each of its matrices, and no stored False, which excludes."""
+    """Return the mask with a row for each query of each matrix, and no stored False, which excludes."""
     return Sparse(refold(without_zeros(mask.csr), math.prod(mask.shape[:-1]), mask.shape[-1]), mask.shape)
 
 
@@ -138,7 +141,8 @@ def with_dense(band: Mask, mask: Array, values: Values, batch: Shape, compute: D
 
 
 def with_pattern(band: Mask, mask: Sparse, batch: Shape, bias_type: DType, compute: DType, by_rows: bool) -> Mask:
-    csr, read = mask.csr, list_pattern if by_rows else readers.read_pattern
+    csr = mask.csr
+    read = list_pattern if by_rows else readers.read_pattern
     return band._replace(
         kind=PATTERN,
         read=read.address(compute=compute, stored=bias_type, index=csr.indices.dtype),

@@ -34,12 +34,13 @@ def _rounded(*counts: float) -> Pairs:
 
 
 def lanes_per_query(call: Call) -> float:
-    lanes, queries = vector_bytes() // call.compute.itemsize, max(call.layout.queries, 1)
+    lanes = vector_bytes() // call.compute.itemsize
+    queries = max(call.layout.queries, 1)
     return -(-queries // lanes) * lanes / queries
 
 
 def _keys_below(edge: float, queries: int, keys: int) -> float:
-    """The sum over queries i of clip(i + edge, 0, keys), as an integral."""
+    """Return the sum over queries i of clip(i + edge, 0, keys), as an integral."""
 
     def area(end: float) -> float:
         inside = min(max(end, 0), keys)
@@ -49,7 +50,8 @@ def _keys_below(edge: float, queries: int, keys: int) -> float:
 
 
 def _in_band(call: Call, offset: int) -> Pairs:
-    layout, (low, high) = call.layout, call.band.edges(offset, call.layout)
+    layout = call.layout
+    low, high = call.band.edges(offset, call.layout)
 
     def pairs(margin: float) -> float:
         if not call.band_slope:
@@ -59,7 +61,8 @@ def _in_band(call: Call, offset: int) -> Pairs:
         )
         return layout.heads * max(below_high - below_low, 0)
 
-    allowed, banded = pairs(0), pairs((min(layout.queries, BLOCK) - 1) / 2)  # a block visits any of its queries' keys
+    allowed = pairs(0)
+    banded = pairs((min(layout.queries, BLOCK) - 1) / 2)  # a block visits any of its queries' keys
     spare = lanes_per_query(call)
     return _rounded(banded, allowed, banded * spare, min(2 * max(banded - allowed, 0), banded) * spare)
 
@@ -73,12 +76,13 @@ def _pattern_entries(call: Call) -> int:
 def unsurveyed(call: Call) -> Pairs:
     """From the forms alone: a mask is taken to empty no tile, and a band to empty none either."""
     every = call.rows * call.layout.keys
-    tiled, is_masked = round(every * lanes_per_query(call)), call.forms.mask is not None
+    tiled = round(every * lanes_per_query(call))
+    is_masked = call.forms.mask is not None
     return Pairs(every, _pattern_entries(call) if call.has_pattern else every, tiled, tiled * is_masked)
 
 
 def _spread(count: int, samples: int) -> list[int]:
-    """Steps of the golden ratio fall in no pattern of heads or rows."""
+    """Return positions in steps of the golden ratio, which fall in no pattern of heads or rows."""
     return [int((0.5 + sample * _GOLDEN) % 1 * count) for sample in range(samples)]
 
 
@@ -96,19 +100,18 @@ def _band_surveyor(call: Call) -> Callable[[Given], Pairs]:
 
 
 def surveyor(call: Call) -> Callable[[Given], Pairs]:
-    """Reads a few whole blocks of the mask, or with no mask only the offset. The call isn't empty."""
-    layout, mask = call.layout, call.forms.mask
+    """Return a survey of a few whole blocks of the mask, or else of the offset. The call isn't empty."""
+    layout = call.layout
+    mask = call.forms.mask
     if mask is None:
         return _band_surveyor(call)
     blocks = layout.heads * call.blocks_per_head
     count = min(blocks // 64 + 1 + (blocks >= 8), _MOST_SURVEYED)
     if call.has_pattern:  # a block costs a pass over its tiles, however few the entries
         count = min(count, 1 + _pattern_entries(call) // (10 * layout.keys + 1))
-    numbers, like, make_mask = (
-        np.array(_spread(blocks, count), np.int64),
-        np.empty(0, call.compute),
-        call.mask_maker(False),
-    )
+    numbers = np.array(_spread(blocks, count), np.int64)
+    like = np.empty(0, call.compute)
+    make_mask = call.mask_maker(False)
 
     def survey(given: Given) -> Pairs:
         find = find_keys.address(compute=call.compute)

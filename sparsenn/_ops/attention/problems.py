@@ -19,7 +19,7 @@ _LONGEST_ITEM = 1 << 30  # in effort: some hundredths of a second
 
 
 def effort_per_pair(call: Call, kernel: Kernel) -> int:
-    """In a tile's multiply-adds. Cuts that change the rounding go by this, and not by one machine's rates."""
+    """Return a pair's cost in a tile's multiply-adds. Cuts that change the rounding go by this, not by rates."""
     return call.widths + 20 if kernel == "tiles" else 4 * (call.widths + 40)
 
 
@@ -34,10 +34,8 @@ def _steps(call: Call, kernel: Kernel) -> Steps:
     modify = address(modifier.modify, call.softcap or call.bias)
     merge = address(sums.merge_rows)
     if kernel == "rows":
-        find, drop = (
-            address(lists.list_dense, not call.has_pattern),
-            address(dropping.drop_list, call.options.has_dropout),
-        )
+        find = address(lists.list_dense, not call.has_pattern)
+        drop = address(dropping.drop_list, call.options.has_dropout)
         return Steps(find=find, modify=modify, drop=drop, merge=merge)
     is_tiled = kernel == "tiles"
     return Steps(
@@ -54,7 +52,9 @@ def _steps(call: Call, kernel: Kernel) -> Steps:
 
 
 def poser(call: Call, kernel: Kernel) -> Pose:
-    layout, matrices, steps = call.layout, matrices_of(call, kernel), _steps(call, kernel)
+    layout = call.layout
+    matrices = matrices_of(call, kernel)
+    steps = _steps(call, kernel)
     make_mask = call.mask_maker(kernel == "rows") if call.is_restricted else None
 
     def make_problem() -> Problem:
@@ -84,7 +84,8 @@ class Sweeps:
     """Cuts the keys so that no item of a launch takes long. An item has up to `queries` queries."""
 
     def __init__(self, call: Call, kernel: Kernel, queries: int) -> None:
-        keys, effort = call.layout.keys, max(min(queries, call.layout.queries), 4) * effort_per_pair(call, kernel)
+        keys = call.layout.keys
+        effort = max(min(queries, call.layout.queries), 4) * effort_per_pair(call, kernel)
         longest = max(_LONGEST_ITEM // effort // SPAN, 1) * SPAN
         is_short = call.band.length + BLOCK <= longest or (kernel == "rows" and call.has_pattern)
         self._starts = range(0, keys or 1, keys or 1 if is_short else longest)

@@ -18,8 +18,11 @@ from .problems import Kernel, Pose, matrices_of, poser
 from .work import BACKWARD, FORWARD, Strategy, work_of
 
 KERNELS: dict[Strategy, Kernel] = {"dense": "tiles", "few": "few", "sparse": "rows", "listed": "rows"}
-_MOST_FEW, _USUALLY_FEW, _NARROWEST_FOR_FEW = 16, 8, 32  # it sums along rows, which must fill its vectors
-_SMALLEST_SURVEYED, _SMALLEST_SURVEYED_PATTERN = 1 << 21, 1 << 24  # multiply-adds; a pattern's entries are known anyway
+_MOST_FEW = 16
+_USUALLY_FEW = 8
+_NARROWEST_FOR_FEW = 32  # it sums along rows, which must fill its vectors
+_SMALLEST_SURVEYED = 1 << 21  # multiply-adds
+_SMALLEST_SURVEYED_PATTERN = 1 << 24  # a pattern's entries are known anyway
 
 
 class Way(NamedTuple):
@@ -34,7 +37,8 @@ def has_few_queries(queries: int, widths: int) -> bool:
 
 
 def _dense_strategy(call: Call, is_backward: bool) -> Strategy:
-    queries, lanes = call.layout.queries, vector_bytes() // call.compute.itemsize
+    queries = call.layout.queries
+    lanes = vector_bytes() // call.compute.itemsize
     if _allows_few(call, is_backward) and has_few_queries(queries, call.widths):
         return "few"
     is_native = all(x.dtype == call.compute for x in call.forms[:3])
@@ -46,8 +50,9 @@ def _allows_few(call: Call, is_backward: bool) -> bool:
 
 
 def _shares_flags(call: Call) -> bool:
-    """Whether several heads would each read the whole of one dense boolean mask."""
-    values, layout = call.mask_values, call.layout
+    """Return whether several heads would each read the whole of one dense boolean mask."""
+    values = call.mask_values
+    layout = call.layout
     if values is None or values.dtype != bool or not call.band.is_open or layout.heads < 3:
         return False
     return values.shape[-2:] == (layout.queries, layout.keys) and math.prod(values.shape[:-2]) == 1
@@ -77,7 +82,7 @@ def strategy_poser(call: Call, strategy: Strategy) -> Pose:
 
 
 def route_of(call: Call, way: Way, pairs: Pairs, is_backward: bool, nbytes: float, prepare: Any, lead: Any) -> Route:
-    """`nbytes` is that of the results and the workspace."""
+    """Return the route for one way. `nbytes` is that of the results and the workspace."""
     copy_bytes = sum(x.copy_bytes for x in matrices_of(call, KERNELS[way.strategy]))
     nbytes += call.base_bytes + copy_bytes
     is_last_resort = way.is_last_resort
@@ -92,8 +97,9 @@ def route_of(call: Call, way: Way, pairs: Pairs, is_backward: bool, nbytes: floa
 def choose_route(
     request: Request, call: Call, shape: Shape, make_route: Callable[[Way, Pairs, Any], Route], is_backward: bool
 ) -> Choice:
-    """First from the forms alone; then, if the mask or the offset could change the work much, from a survey."""
-    mask, every = call.forms.mask, call.rows * call.layout.keys
+    """Choose from the forms alone; and then from a survey, if the mask or the offset could change much."""
+    mask = call.forms.mask
+    every = call.rows * call.layout.keys
 
     ways = list(_ways(call, is_backward))
 

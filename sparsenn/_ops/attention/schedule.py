@@ -21,7 +21,8 @@ from .problems import Kernel, effort_per_pair
 
 _WANTED_TASKS = 16
 _BACKWARD_PER_FORWARD = 2.5
-_EFFORT_PER_COPY, _EFFORT_PER_COPIED_CELL = 500_000, 50  # to allocate, clear and add a part's own gradients
+_EFFORT_PER_COPY = 500_000  # to allocate, clear and add a part's own gradients
+_EFFORT_PER_COPIED_CELL = 50
 _MOST_COPIED_BIAS_CELLS = 1 << 16  # in all parts together
 
 
@@ -38,11 +39,14 @@ class BiasShape:
 
     def __init__(self, call: Call) -> None:
         assert call.bias is not None
-        shape, is_edges = call.bias.shape, call.forms.edge_bias is not None
+        shape = call.bias.shape
+        is_edges = call.forms.edge_bias is not None
         self.batch = shape[:-1] if is_edges else shape[:-2]
         rows, columns = (1, shape[-1]) if is_edges else _padded(shape, (1, 1))[-2:]
-        self.cells, self.matrix_cells = call.bias.size, rows * columns
-        self.row_stride, self.is_row_shared = columns * (rows > 1), rows == 1 and not is_edges
+        self.cells = call.bias.size
+        self.matrix_cells = rows * columns
+        self.row_stride = columns * (rows > 1)
+        self.is_row_shared = rows == 1 and not is_edges
         additions = (
             call.layout.heads // (math.prod(self.batch) or 1) * (call.layout.queries if self.is_row_shared else 1)
         )
@@ -53,17 +57,17 @@ class Cuts:
     """A slab is a matrix of dk and one of dv, for the heads that share both a key and a value."""
 
     def __init__(self, call: Call, kernel: Kernel, pairs: Pairs, bias: BiasShape | None) -> None:
-        layout, self._batch = call.layout, call.layout.batch
+        layout = call.layout
+        self._batch = call.layout.batch
         key, value = (_padded(own, layout.batch) for own in layout.batches[1:])
         self.slab_shape = self._group_shape = tuple(map(math.lcm, key, value))
         if bias is not None:
             self._group_shape = tuple(map(math.gcd, self.slab_shape, _padded(bias.batch, layout.batch)))
-        self.slabs, groups = math.prod(self.slab_shape), math.prod(self._group_shape)
-        self._members, heads_per_slab, slabs_per_group = (
-            layout.heads // groups,
-            layout.heads // self.slabs,
-            self.slabs // groups,
-        )
+        self.slabs = math.prod(self.slab_shape)
+        groups = math.prod(self._group_shape)
+        self._members = layout.heads // groups
+        heads_per_slab = layout.heads // self.slabs
+        slabs_per_group = self.slabs // groups
 
         # As many parts as are wanted, as far as their own gradients add little to the time.
         effort = (
@@ -75,15 +79,14 @@ class Cuts:
         most_member_parts = _MOST_COPIED_BIAS_CELLS // bias.cells if bias is not None else wanted
         self._cuts_slabs = slabs_per_group == 1
         if self._cuts_slabs:
-            self._grain, self._query_parts = 1, _power_of_two_below(min(affordable, call.blocks_per_head))
+            self._grain = 1
+            self._query_parts = _power_of_two_below(min(affordable, call.blocks_per_head))
             self._member_parts = _power_of_two_below(
                 min(affordable / self._query_parts, self._members, most_member_parts)
             )
         else:  # between slabs, a cut copies only the bias's gradient
-            self._grain, self._member_parts = (
-                heads_per_slab,
-                _power_of_two_below(min(wanted, slabs_per_group, most_member_parts)),
-            )
+            self._grain = heads_per_slab
+            self._member_parts = _power_of_two_below(min(wanted, slabs_per_group, most_member_parts))
             self._query_parts = _power_of_two_below(min(affordable / self._member_parts, call.blocks_per_head))
 
         self.tasks = groups * self._member_parts * self._query_parts

@@ -14,7 +14,7 @@ from . import scaled_dot_product_attention, scaled_dot_product_attention_backwar
 
 
 def _shape(arguments: Arguments) -> Shape:
-    """It only compares sizes, which may be symbolic. Shapes that don't fit are left for the op to refuse."""
+    """Return the result's shape from sizes that may be symbolic. Those that don't fit are the op's to refuse."""
     query, key, value = (tuple(arguments[name].shape) for name in ("query", "key", "value"))
     batch = []
     for axis in range(-max(len(query), len(key), len(value)), -2):
@@ -35,7 +35,8 @@ def _arguments(x: Any, shape: Shape | None, dtype: DType) -> Arguments:
 
 
 def _decoding(dice: Dice) -> Arguments:
-    keys, width = dice.size(64, 8000), dice.pick(32, 64, 128)
+    keys = dice.size(64, 8000)
+    width = dice.pick(32, 64, 128)
     heads = min(max(dice.size(1e5, 4e6) // (keys * width), 1), 32)
     query, key, value = (normal((heads, rows, width), FLOAT32, rows) for rows in (dice.size(1, 8), keys, keys))
     mask = random_csr(query.shape[1], keys, dice.density(), FLOAT32).toarray() != 0 if dice.chance(0.5) else None
@@ -43,7 +44,8 @@ def _decoding(dice: Dice) -> Arguments:
 
 
 def _masked(spec: OpSpec, dice: Dice) -> Arguments:
-    length, width = dice.size(16, 2200), dice.pick(8, 16, 32, 64, 64, 64, 128)
+    length = dice.size(16, 2200)
+    width = dice.pick(8, 16, 32, 64, 64, 64, 128)
     heads = min(max(dice.size(1e7, 3e8) // (length**2 * (width + 16)), 1), 32)
     arguments = generated(spec, (1, heads, length, width), dice.density(length**2), FLOAT32, dice.chance(0.4))
     if dice.chance(0.2):

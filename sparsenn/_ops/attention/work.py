@@ -47,8 +47,10 @@ def _mask_work(call: Call, strategy: Strategy, pairs: Pairs) -> Work:
 
 
 def work_of(call: Call, strategy: Strategy, pairs: Pairs, copy_bytes: int, is_backward: bool) -> Work:
-    layout, size = call.layout, call.compute.itemsize / 4
-    widths, in_tiles = call.widths * size, pairs.tiled / lanes_per_query(call)
+    layout = call.layout
+    size = call.compute.itemsize / 4
+    widths = call.widths * size
+    in_tiles = pairs.tiled / lanes_per_query(call)
     visited = {"dense": pairs.tiled, "few": in_tiles}.get(strategy, pairs.allowed)
     key_rows = layout.heads * layout.keys
     if not is_backward:  # which writes a gradient for every key

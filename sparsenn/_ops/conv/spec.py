@@ -34,8 +34,9 @@ def _shape(axes: int, is_transposed: bool, arguments: Arguments) -> Shape:
 
 
 def _arguments(axes: int, is_transposed: bool, x: Any, shape: Shape | None, dtype: DType) -> Arguments:
-    """A padded kernel of 3, or if it is transposed one of 2 that doubles the size, to as many channels but at least 32.
+    """Return a sample's arguments, with as many outputs as inputs but at least 32.
 
+    The kernel is a padded one of 3, or if it is transposed one of 2 that doubles the size.
     A matrix is by default one channel of one image.
     """
     tensor = shape or (
@@ -56,7 +57,7 @@ def _arguments(axes: int, is_transposed: bool, x: Any, shape: Shape | None, dtyp
 
 
 def _trials(axes: int, is_transposed: bool, spec: OpSpec, dice: Dice) -> Iterator[Trial]:
-    """A transposed convolution has no rates or kernels of its own."""
+    """Yield calibration's trials. A transposed convolution has no rates or kernels of its own."""
     for _ in range(0 if is_transposed else 3 if axes == 2 else 1):
         yield from _layer_trials(axes, spec, dice)
 

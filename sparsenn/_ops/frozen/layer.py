@@ -161,7 +161,7 @@ class FrozenLayer:
     def __call__(
         self, x: Any, *, residual: Any = None, input_shape: Any = None, out: Array | None = None, path: Path = "auto"
     ) -> Any:
-        """`activation(op(x, weight, bias, ...) + residual)`. `residual` may be `x` or `out`."""
+        """Return `activation(op(x, weight, bias, ...) + residual)`. `residual` may be `x` or `out`."""
         try:
             source = x if type(x) is np.ndarray else _in_memory("x", x)
             if residual is not None and type(residual) is not np.ndarray:

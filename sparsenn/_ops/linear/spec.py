@@ -25,7 +25,7 @@ def _trials(spec: OpSpec, dice: Dice) -> Iterator[Trial]:
 
 
 def _inference_trial(spec: OpSpec, dice: Dice) -> Trial:
-    """A sample or a few, after a ReLU. These have kernels of their own, which the other trials seldom reach."""
+    """Return a trial of a few rows after a ReLU. These have kernels that the other trials seldom reach."""
     rows = dice.pick(1, 1, 2, 4, 12)
     inputs = dice.size(100, 2000)
     outputs = dice.size(100, 2000)

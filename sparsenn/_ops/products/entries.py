@@ -37,36 +37,40 @@ _SMALLEST_SCATTERED_PART = 1 << 16  # products
 
 
 def renumbered(indices: Array) -> tuple[Array, Array]:
-    """The distinct indices in order, and each one's place among them."""
-    places, span = indices.astype(np.int64), int(indices.max(initial=0)) + 1
-    used, work = np.empty(len(places), np.int64), np.empty(rank_workspace(len(places), span), np.int64)
+    """Return the distinct indices in order, and each one's place among them."""
+    places = indices.astype(np.int64)
+    span = int(indices.max(initial=0)) + 1
+    used = np.empty(len(places), np.int64)
+    work = np.empty(rank_workspace(len(places), span), np.int64)
     return used[: kernels.renumber(places, len(places), span, used, work)].copy(), places
 
 
 def used_columns(csr: Csr) -> tuple[Array, Csr]:
-    """The columns that hold an entry, and the matrix without the others."""
+    """Return the columns that hold an entry, and the matrix without the others."""
     used, places = renumbered(csr.indices)
     return used, Csr(csr.indptr, places.astype(index_type(len(used))), csr.data, csr.rows, len(used))
 
 
 def sample_lists(left: Csr | Strided, right: Csr | Strided, out: Csr, seconds: float) -> None:
-    """Sets the entries of `out` to those of `left @ right.T`. Each dot follows the entries of a CSR side."""
-    threads, workspaces = kernel_threads(seconds), []
+    """Set the entries of `out` to those of `left @ right.T`. Each dot follows the entries of a CSR side."""
+    threads = kernel_threads(seconds)
+    workspaces = []
     kernel = sampled.sample_csr_dense if isinstance(left, Csr) else sampled.sample_dense_csr
     if isinstance(left, Csr) and isinstance(right, Csr):
-        kernel, workspaces = sampled.sample_csr_csr, [per_thread(left.columns, out.data.dtype, threads)]
+        kernel = sampled.sample_csr_csr
+        workspaces = [per_thread(left.columns, out.data.dtype, threads)]
         workspaces[0].data.fill(0)
     run_kernel(kernel, (left, right, *workspaces, out), out.rows, seconds, threads, out.indptr)
 
 
 def picked_rows(matrix: Matrix, operands: Sequence[Any], rows: Array) -> Array:
-    """Some rows of a dense 2-D operand, converted and contiguous."""
+    """Return some rows of a dense 2-D operand, converted and contiguous."""
     stored = operands[matrix.form.position]
     return to_dense((stored.T if matrix.is_flipped else stored)[rows], matrix.view.dtype)
 
 
 def is_worth_picking(matrix: Matrix, entries: int) -> bool:
-    """Whether most of a dense matrix's rows would be copied for nothing."""
+    """Return whether most of a dense matrix's rows would be copied for nothing."""
     return not matrix.form.is_sparse and matrix.form.ndim == 2 and 2 * entries < matrix.rows
 
 
@@ -80,7 +84,9 @@ def _panel_width(depth: int, columns: int, lanes: int) -> int:
 def _launcher(
     model: Model, product: Product, layout: kernels.Layout, depth: int, seconds: float
 ) -> Callable[[tuple[Any, ...]], None]:
-    rows, strips, threads = product.a.rows, ceil_divide(layout.columns, layout.step), get_num_threads()
+    rows = product.a.rows
+    strips = ceil_divide(layout.columns, layout.step)
+    threads = get_num_threads()
     if model is not _PANELS:
         kernel = kernels.product_by_rows if model is _ROWS else kernels.product_by_columns
         launch = Launch(kernel, strips * rows, seconds)
@@ -92,18 +98,22 @@ def _launcher(
 
 
 def csr_dense_routes(product: Product) -> Iterator[Route]:
-    (a, b, out_steps, bias_steps, held_bytes), dtype = product, product.dtype
-    (rows, depth, columns), entries = product.sizes, a.form.entries
+    a, b, out_steps, bias_steps, held_bytes = product
+    dtype = product.dtype
+    rows, depth, columns = product.sizes
+    entries = a.form.entries
     picks = b.view.order is not None and is_worth_picking(b, entries)
     b_steps, used = ((columns, 1), entries) if picks else ((b.row_step, b.column_step), depth)
     shared_work = add_work(a.csr_work, {"picked": 4 * entries * columns} if picks else b.view.work)
     shared_bytes = held_bytes + a.csr_bytes + (16 * entries * (columns + 2) if picks else b.view.nbytes)
-    width, cells = _panel_width(used, columns, vector_bytes() // dtype.itemsize), scaled(dtype, columns)
+    width = _panel_width(used, columns, vector_bytes() // dtype.itemsize)
+    cells = scaled(dtype, columns)
 
     def route(model: Model, work: Work, nbytes: float, step_size: int) -> Route:
         def prepare(seconds: float) -> Fill:
             layout = kernels.Layout(*b_steps, *bias_steps, *out_steps, columns, step_size)
-            read_a, read_b = a.csr_reader(), b.view.read
+            read_a = a.csr_reader()
+            read_b = b.view.read
 
             def picking_step(out: Array, operands: Sequence[Any], bias: Array) -> None:
                 numbers, narrowed = used_columns(read_a(operands))
@@ -147,9 +157,13 @@ def csr_dense_routes(product: Product) -> Iterator[Route]:
 
 
 def scatter_route(product: Product) -> Route:
-    """For an `a` that is stored transposed: each stored row adds one row of `b` to the result's rows that it names."""
+    """Return the route for an `a` that is stored transposed.
+
+    Each stored row adds one row of `b` to the result's rows that it names.
+    """
     a, b, out_steps, bias_steps, held_bytes = product
-    (rows, depth, columns), entries = product.sizes, a.form.entries
+    rows, depth, columns = product.sizes
+    entries = a.form.entries
     flipped = a.T
     parts = max(min(entries * columns // max(_SMALLEST_SCATTERED_PART, 8 * rows * columns), WANTED_JOBS // 2), 1)
     own = {
@@ -161,13 +175,12 @@ def scatter_route(product: Product) -> Route:
     }
 
     def prepare(seconds: float) -> Fill:
-        scatter, finish = Launch(kernels.scatter_rows, parts, seconds), Launch(kernels.add_up_parts, rows, 0)
+        scatter = Launch(kernels.scatter_rows, parts, seconds)
+        finish = Launch(kernels.add_up_parts, rows, 0)
 
         def step(out: Array, operands: Sequence[Any], bias: Array) -> None:
-            stored, totals = (
-                flipped.csr(operands),
-                np.empty((parts, rows, columns), FLOAT64),
-            )
+            stored = flipped.csr(operands)
+            totals = np.empty((parts, rows, columns), FLOAT64)
             scatter((stored, b.strided(operands), totals, columns, parts))
             finish((totals, parts, rows, columns, Strided(bias, *bias_steps), Strided(out, *out_steps)))
 

@@ -34,12 +34,14 @@ _BLOCK_CELLS = 1 << 22  # of the full product, held at a time
 def _dense_route(
     left: Matrix, right: Matrix, pattern: Form, held_bytes: float, multiply: Callable[[Product], Route]
 ) -> Route:
-    """Computes the full product a band of rows at a time, by the route that `multiply` gives."""
-    dtype, rows, columns = left.view.dtype, left.rows, right.rows
+    """Return the route that computes the full product, a band of rows at a time, as `multiply` says."""
+    dtype = left.view.dtype
+    rows = left.rows
+    columns = right.rows
     band = min(max(_BLOCK_CELLS // columns, 1), rows)
 
     def band_route(count: int) -> Route:
-        """Its operands are a band of `left`, and `right`, both ready to read."""
+        """Return the route for one band. Its operands are that part of `left`, and `right`, both ready to read."""
         views = [View(side.form._replace(position=at), dtype, (), None) for at, side in enumerate((left, right))]
         product = Product(left._replace(view=views[0], rows=count), right._replace(view=views[1]).T, (columns, 1))
         return multiply(product)
@@ -50,7 +52,8 @@ def _dense_route(
         steps = {count: band_route(count).prepare(seconds * count / rows) for count in {band, rows % band} - {0}}
 
         def sample(out: Csr, operands: Sequence[Any]) -> None:
-            a, b = left.array(operands), right.array(operands)
+            a = left.array(operands)
+            b = right.array(operands)
             for first in range(0, rows, band):
                 block = np.empty((min(band, rows - first), columns), dtype)
                 steps[len(block)](block, (a[first:], b), no_bias(dtype))
@@ -65,7 +68,8 @@ def _dense_route(
 
 
 def _dots_route(left: Matrix, right: Matrix, pattern: Form, held_bytes: float) -> Route:
-    dtype, depth = left.view.dtype, left.columns
+    dtype = left.view.dtype
+    depth = left.columns
     is_copied = [side.view.order is not None or side.column_step != 1 for side in (left, right)]
     picks = is_copied[1] and is_worth_picking(right, pattern.entries)
     copied = (is_copied[0] * left.rows + is_copied[1] * (pattern.entries if picks else right.rows)) * depth
@@ -97,8 +101,9 @@ def _dots_route(left: Matrix, right: Matrix, pattern: Form, held_bytes: float) -
 
 
 def _lists_route(left: Matrix, right: Matrix, pattern: Form, held_bytes: float) -> Route:
-    """Each dot follows the entries of a sparse side."""
-    sides, walked = (left, right), right if right.form.is_sparse else left
+    """Return the route in which each dot follows the entries of a sparse side."""
+    sides = (left, right)
+    walked = right if right.form.is_sparse else left
 
     def prepare(seconds: float) -> Sample:
         def sample(out: Csr, operands: Sequence[Any]) -> None:
@@ -140,5 +145,5 @@ def sampled_routes(
 
 
 def sparse_gradient(of: Form, dtype: DType, *operands: Form) -> Result:
-    """The first sparse operand decides its class."""
+    """Describe a sparse operand's gradient. The first sparse operand decides its class."""
     return Result.of(of.shape, dtype, [form for form in operands if not form.is_frame], sparse=True)
