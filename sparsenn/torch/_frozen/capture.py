@@ -19,12 +19,14 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
+from torch._C._dynamo.eval_frame import _FrameAction as FrameAction
+from torch._C._dynamo.eval_frame import _FrameExecStrategy as FrameExecStrategy
 from torch._C._dynamo.eval_frame import set_eval_frame, set_eval_frame_isolate_recompiles_id
 from torch._dynamo import config, convert_frame, eval_frame
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardManagerWrapper
 from torch._dynamo.hooks import Hooks
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy, GuardedCode, wrap_guarded_code
+from torch._dynamo.types import ConvertFrameReturn, GuardedCode, wrap_guarded_code
 from torch._dynamo.utils import graph_break_reasons, orig_code_map
 from torch._guards import CompileId, TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
@@ -152,7 +154,7 @@ def _conv_backend_for_any_size(input: Tensor, weight: Tensor, *args: Any, **kwar
     PyTorch chooses by size, so each of its thresholds would need another capture. But where neither operand is
     channels last, every backend gives a contiguous result.
     """
-    plain = torch._C._ConvBackend.Slow2d
+    plain = torch._C._ConvBackend.Slow2d  # type: ignore[attr-defined]
     if isinstance(input, FakeTensor) and input.dim() == weight.dim():
         if input.dim() == 3 and weight.is_contiguous():
             return plain
@@ -166,7 +168,8 @@ def _capturing(frame: Any) -> Iterator[None]:
     """Apply our settings, and keep the capture from showing in other threads. The caller holds Dynamo's lock."""
     with ExitStack() as stack:
         stack.enter_context(config.patch(_SETTINGS))
-        stack.enter_context(torch.compiler.config.patch(dynamic_sources=frames.dynamic_sources(frame.f_locals)))
+        dynamic_sources = frames.dynamic_sources(frame.f_locals)
+        stack.enter_context(torch.compiler.config.patch(dynamic_sources=dynamic_sources))  # type: ignore[attr-defined]
         # This context would make `is_compiling()` true in every thread, whereupon `transformers` collects all threads'
         # hidden states in one global. Traced code sees True regardless.
         stack.enter_context(patch.object(torch.compiler, "_compile_session_context", nullcontext))
@@ -272,7 +275,8 @@ class Capturer:
         if result.guarded_code is None:
             result = _run_as_it_is(code)
         fallback = Fallback(frame.f_locals, is_exact=may_depend_on_sizes)
-        result.guarded_code.guard_manager.root.add_lambda_guard(fallback.matches, ["inputs of the same kind"], None)
+        guarded: Any = result.guarded_code
+        guarded.guard_manager.root.add_lambda_guard(fallback.matches, ["inputs of the same kind"], None)
         current.fallbacks.append(fallback)
         return result
 

@@ -164,7 +164,7 @@ class Entry:
                 warn_of_no_kernels(reason)
 
 
-def _structure(module: nn.Module) -> Hashable:
+def _structure(module: nn.Module) -> tuple[Any, ...]:
     """Return a key that is equal for parts that can probably share their graphs, such as a transformer's layers."""
     return type(module), tuple(parameter.shape for parameter in module.parameters() if not is_lazy(parameter))
 

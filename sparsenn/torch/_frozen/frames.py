@@ -49,7 +49,7 @@ def dynamic_sources(frame_locals: Mapping[str, Any]) -> str:
 
 def signature(frame_locals: Mapping[str, Any], *, exact: bool) -> Hashable:
     """Describe the kind of a frame's inputs. Only an exact signature tells sizes above 1 and integers apart."""
-    parts: list[Hashable] = []
+    parts = []
     for name in sorted(frame_locals):
         for _, value in leaves(frame_locals[name]):
             parts.append((name, type(value), _details(value, exact=exact)))

@@ -1,7 +1,7 @@
 """Applies the masks of `torch.nn.utils.prune` once, where PyTorch multiplies by them before every call."""
 
 import copy
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 from torch.nn.utils import prune
@@ -25,7 +25,7 @@ class _AppliedMask:
         return copy.copy, (self._hook,)  # so copies and pickles are ordinary pruned models
 
 
-def _is_plain_pruning(hook: Any) -> bool:
+def _is_plain_pruning(hook: Any) -> TypeGuard[prune.BasePruningMethod]:
     if not isinstance(hook, prune.BasePruningMethod):
         return False
     kind = type(hook)

@@ -134,7 +134,8 @@ class _Copier:
             self._fill(self._unfilled.pop())
         for module in modules:
             copies = {name: self._copy_attribute(value) for name, value in self._attributes(module).items()}
-            vars(self._memo[id(module)]).update(copies)
+            twin: nn.Module = self._memo[id(module)]
+            vars(twin).update(copies)
         return copy.deepcopy(model, self._memo)
 
     def _attributes(self, module: nn.Module) -> dict[str, Any]:

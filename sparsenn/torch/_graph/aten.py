@@ -84,7 +84,7 @@ def _written_names(op: OpOverload) -> list[str]:
 def _may_write_secretly(op: OpOverload) -> bool:
     if op.namespace != "aten" or torch.Tag.maybe_aliasing_or_mutating in op.tags:
         return True
-    return not _written_names(op) and bool(torch._C._SchemaInfo(op._schema).is_mutable())  # type: ignore[attr-defined]
+    return not _written_names(op) and bool(torch._C._SchemaInfo(op._schema).is_mutable())
 
 
 def example(node: fx.Node) -> Any:
@@ -158,12 +158,12 @@ class _Recorder(TorchDispatchMode):
         """
         torch._C._push_on_torch_dispatch_stack(self)
         try:
-            with torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
+            with torch._C._AutoDispatchBelowADInplaceOrView():
                 yield
         finally:
             torch._C._pop_torch_dispatch_stack(None)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         schema = op._schema.arguments
         if op is torch.ops.aten.detach_.default:  # which `torch.tensor` calls, and which changes no value

@@ -79,7 +79,7 @@ def _is_foreseen(call: AtenCall, *, operands_are: bool) -> bool:
         return False
     if call.may_return_a_view or call.name in _EXACT or all(Layout.of(x).is_contiguous for x in call.operands):
         return True
-    if call.result is call.first:
+    if call.result is call.first or (call.name.endswith("dropout") and not call.arguments.get("train", True)):
         return True
     is_random = torch.Tag.nondeterministic_seeded in call.op.tags
     if call.name == "scaled_dot_product_attention":

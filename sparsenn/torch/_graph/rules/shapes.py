@@ -10,7 +10,7 @@ from ...._model.graph import Node
 from ...._model.ops import Concat, Expand, Gather, GatherElements, Pad, Resize, Slice
 from ...._model.ops.common import replaced
 from ...._model.ops.gathers import linear_taps, nearest_taps
-from ...._model.sizes import Size, maximum
+from ...._model.sizes import Expression, Size, maximum
 from ...._model.types import FLOAT32, INT32, INT64, Array
 from .site import Rule, Site, axis_of, integers, is_constant, number, require
 
@@ -46,7 +46,10 @@ def _movedim(site: Site, x: Node, source: Any, destination: Any) -> Node:
 
 def _position(site: Site, x: Node, axis: int, index: Size) -> Size:
     """Return an index counted from the start. Dynamo has guarded its sign."""
-    require(isinstance(index, Size) and not site.sizes.opaque_symbols(index), "its index is computed from floats")
+    require(
+        isinstance(index, int | Expression) and not site.sizes.opaque_symbols(index),
+        "its index is computed from floats",
+    )
     return index if site.hint(index) >= 0 else x.shape[axis] + index
 
 
