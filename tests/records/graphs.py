@@ -9,7 +9,7 @@ from reference import graphs as reference
 from . import Op, small
 
 # Below, at and above each width of the sparse product's blocks.
-_CHANNELS = st.sampled_from([1, 2, 7, 8, 16, 17, 32, 48, 64, 129, 240])
+_CHANNELS = st.sampled_from([1, 2, 7, 8, 16, 17, 32, 48, 64, 129, 240, 275])
 
 
 def draw_edges(draw):

@@ -24,6 +24,7 @@ from .spans import Messages, Spans, weights_of
 Vectors = Sequence[Vector]
 Step = Callable[[Messages, Vector, Vectors, Vectors], Vectors]  # (messages, weight, features, state) -> state
 Finish = Callable[[Vectors, Vectors], Vectors]  # (the node's own features, state) -> results
+_WIDE_CHANNELS = 256  # from which spans are summed one at a time, so that a row's pieces are read in quick succession
 
 
 class _Block(NamedTuple):
@@ -72,8 +73,8 @@ def _sum_column(spans: Spans, messages: Messages, table: Pointer, out: Pointer, 
 
 
 @inlined
-def _sum_job(spans: Spans, messages: Messages, table: Pointer, out: Pointer, first_span: int, last_span: int) -> None:
-    """A job's spans share each choice of a block of columns."""
+def _sum_spans(spans: Spans, messages: Messages, table: Pointer, out: Pointer, first_span: int, last_span: int) -> None:
+    """The spans share each choice of a block of columns."""
     lanes = lanes_of(out)
     for head in range(messages.heads):
         left = messages.channels
@@ -103,7 +104,9 @@ def sum_edges(
         if width == 1:
             _sum_column(spans, messages, table, out, _Block(first_span, last_span, 0, 0))
         else:
-            _sum_job(spans, messages, table, out, first_span, last_span)
+            together = 1 if messages.channels >= _WIDE_CHANNELS else maximum(last_span - first_span, 1)
+            for span in range(first_span, last_span, together):
+                _sum_spans(spans, messages, table, out, span, span + together)
         if is_mean:
             for span in range(first_span, last_span):
                 rescale(out + span * width, width, 1 / maximum(spans.stops[span] - spans.starts[span], 1))

@@ -132,7 +132,7 @@ def test_skipping_zeros_hides_no_corrupt_weight(rng):
 
 
 @every_reduction
-@pytest.mark.parametrize("features", [(1,), (2, 115)])  # which takes blocks of every width
+@pytest.mark.parametrize("features", [(1,), (2, 115), (2, 275)])  # which take blocks of every width
 def test_hubs_are_shared_and_joined(reduce, features, short_spans, rng):
     edges = random_edges(rng, 90, 14, 11)
     assert edges._by_source.hubs is not None
