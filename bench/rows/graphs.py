@@ -44,7 +44,9 @@ def power_law_edges(nodes, count):
     drawn = count * 5 // 4
     sources = rng.permutation(nodes)[rng.choice(nodes, drawn, p=shares / shares.sum())]
     targets = (sources + rng.integers(1, nodes, drawn)) % nodes
-    return np.stack(np.divmod(rng.permutation(np.unique(sources * nodes + targets))[:count], nodes))
+    pairs = np.sort(sources * nodes + targets)
+    distinct = pairs[np.diff(pairs, prepend=-1) > 0]  # `np.unique` hashes, which takes several times as long
+    return np.stack(np.divmod(rng.permutation(distinct)[:count], nodes))
 
 
 def _as_csr(edge_index, values, nodes):
