@@ -82,7 +82,8 @@ def watch(board_address: int, recalls: int, seat: int) -> int:
         seats = atomic_read(board + _SEATS)
         if seats == 0:
             call_address(board[_YIELD])
-            idle += 1
+            # Waiting for others to finish a job doesn't count: in a replay, nothing would wake us for the next.
+            idle += atomic_read(board + _OWNER) == 0
             continue
         seat = seat if (seats >> seat) & 1 else trailing_zeros(seats)
         if atomic_replace(board + _SEATS, seats, seats ^ (1 << seat)):
