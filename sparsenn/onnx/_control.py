@@ -60,6 +60,7 @@ def _run_loop(node: FileNode, values: Values, run_body: RunBody) -> list[Any]:
     condition = values[condition_name] if condition_name else np.array(True)
     stacks = [_Stack(node, name) for name in node.attributes["body"].outputs[1 + len(state) :]]
     for iteration in range(_scalar(node, values[count_name])) if count_name else itertools.count():
+        # Without a `cond` input the body's condition still ends the loop, as in ONNX Runtime and `onnx.reference`.
         if not _scalar(node, condition):
             break
         condition, *results = _iterate(node, values, [np.array(iteration, np.int64), condition, *state], run_body)

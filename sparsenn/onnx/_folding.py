@@ -30,7 +30,7 @@ def _computed(node: FileNode, constants: Mapping[str, Weight]) -> dict[str, Weig
 
 
 def fold_constants(body: Body, outer: Mapping[str, Weight]) -> Body:
-    """Return the body without such nodes. Its constants are those that it still reads, the `outer` ones included."""
+    """Return the body with its constant nodes computed. It keeps the constants, `outer` ones too, that it reads."""
     constants = {name: weight for name, weight in outer.items() if name not in body.inputs} | body.constants
     nodes = []
     for node in body.nodes:
@@ -40,6 +40,7 @@ def fold_constants(body: Body, outer: Mapping[str, Weight]) -> Body:
             nodes.append(replace(node, attributes=node.attributes | bodies) if bodies else node)
         else:
             constants |= results
+    # Control flow's bodies have their own constants, so only its inputs count. Other nodes need all that they read.
     read = {*body.outputs, *[name for node in nodes for name in node.inputs]}
     read.update(name for node in nodes if not node.bodies for name in node.reads)
     return replace(body, nodes=tuple(nodes), constants={name: constants[name] for name in read & constants.keys()})

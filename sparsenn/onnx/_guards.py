@@ -1,6 +1,6 @@
 """The sizes for which a translation holds.
 
-A stretch of nodes is translated for one example of its inputs, whose sizes are symbols. Wherever the translation
+A run of nodes is translated for one example of its inputs, whose sizes are symbols. Wherever the translation
 depends on a size, it follows the example and records a guard. Another feed may use it if it passes them all.
 """
 
@@ -13,23 +13,25 @@ _GUARD = "a size and the one that it was translated for"
 
 
 class Findings:
-    """What one pass of a translation learns about its inputs. If it learns anything, the next pass starts from that."""
+    """What an attempt at a translation learns about its inputs. The next attempt starts from that."""
 
     def __init__(self, *, is_made_up: bool = False) -> None:
         self.example: dict[str, int] = {}  # each symbol's value
         self.replacements: dict[str, str | int] = {}  # of symbols that must equal another, or a number
-        self.read_inputs: set[str] = set()  # whose values decide a shape or a branch
+        self.specialised_inputs: set[str] = set()  # whose values decide a shape or a branch
         self.is_made_up = is_made_up  # no feed has come yet, so the example's sizes are guesses
 
-    def __len__(self) -> int:
-        return len(self.replacements) + len(self.read_inputs)
+    @property
+    def count(self) -> int:
+        """How many things have been learnt."""
+        return len(self.replacements) + len(self.specialised_inputs)
 
     def resolved(self, name: str | int) -> str | int:
         while isinstance(name, str) and name in self.replacements:
             name = self.replacements[name]
         return name
 
-    def size(self, name: str, value: int) -> Size:
+    def symbol_for(self, name: str, value: int) -> Size:
         """Return what stands for an input's size, whose symbol and example are given."""
         self.example.setdefault(name, value)
         known = self.resolved(name)
@@ -50,7 +52,11 @@ def _name_or_number(size: Size) -> str | int | None:
 
 
 class Guards(Assumptions):
-    """A graph's assumptions, each of which is checked on the example as it is made."""
+    """A graph's assumptions, each of which is checked on the example as it is made.
+
+    `equal`, `at_most` and `at_least` state a requirement. Each `is_*` method is a branch: it answers for the example,
+    and records that answer as a guard.
+    """
 
     def __init__(self, findings: Findings) -> None:
         super().__init__()
@@ -68,7 +74,7 @@ class Guards(Assumptions):
             return left
         first = _name_or_number(left)
         second = _name_or_number(right)
-        if self._findings.is_made_up:
+        if self._findings.is_made_up:  # a guessed size gives way to the number that the model demands
             match first, second:
                 case (str(name), int(value)) | (int(value), str(name)):
                     self._findings.example[name] = value
@@ -77,26 +83,30 @@ class Guards(Assumptions):
         return super().equal(left, right, subject)
 
     def broadcast(self, shapes: Iterable[Shape]) -> Shape:
-        """Only a literal 1 stretches in a graph, so a size that stretches in the example is fixed."""
+        """Return the broadcast shape.
+
+        A graph broadcasts only a constant 1, so a symbol that is broadcast in the example is specialised to 1.
+        """
         shapes = list(shapes)
 
-        def stretches(size: Size, axis: int) -> bool:
+        def is_broadcast(size: Size, axis: int) -> bool:
             if not isinstance(size, Expression) or self._example(size) != 1:
                 return False
             return any(self._example(shape[axis]) != 1 for shape in shapes if len(shape) >= -axis)
 
-        return super().broadcast(
-            tuple([self.fixed(size) if stretches(size, axis) else size for axis, size in enumerate(shape, -len(shape))])
-            for shape in shapes
-        )
+        def specialised(shape: Shape) -> Shape:
+            by_axis = enumerate(shape, -len(shape))  # counted from the end, where shapes are aligned
+            return tuple([self.specialise(size) if is_broadcast(size, axis) else size for axis, size in by_axis])
 
-    def fixed(self, size: Size) -> int:
+        return super().broadcast(map(specialised, shapes))
+
+    def specialise(self, size: Size) -> int:
         """Return a size's value in the example, and fix its symbols at theirs."""
         for name in symbols_of(size):
             self._findings.merge(name, self._findings.example[name])
         return self._example(size)
 
-    def guarded(self, size: Size) -> int:
+    def guard_value(self, size: Size) -> int:
         """Return a size's value in the example. Its symbols may take any values that give the same."""
         value = self._example(size)
         self.equal(size, value, _GUARD)
@@ -118,7 +128,8 @@ class Guards(Assumptions):
         if holds:
             self.equal(left, right, _GUARD)
         else:
-            self.is_at_most(*sorted([left, right], key=self._example, reverse=True))
+            smaller, larger = sorted([left, right], key=self._example)
+            self.at_most(smaller + 1, larger, _GUARD)
         return holds
 
     def minimum(self, left: Size, right: Size) -> Size:

@@ -42,13 +42,14 @@ def _has_symbols(array: Array) -> bool:
     return array.dtype == object
 
 
-class KnownValues:
+class ShapeValues:
     """The values of a graph's small nodes, where they follow from constants and sizes alone."""
 
     def __init__(self, graph: Graph, guards: Guards) -> None:
         self._graph = graph
         self._guards = guards
         self._values: dict[Node, Array | None] = {}
+        # By an `Elementwise` op's name, or by the function that an `Opaque` op calls.
         self._functions: dict[object, Callable[..., Any]] = {
             "add": operator.add,
             "subtract": operator.sub,
@@ -66,10 +67,10 @@ class KnownValues:
         }
 
     def _truncated_divide(self, dividend: Size, divisor: Size) -> Size:
-        has_one_sign = self._guards.is_less(dividend, 0) == self._guards.is_less(divisor, 0)
-        return dividend // divisor if has_one_sign else -(-dividend // divisor)
+        have_same_sign = self._guards.is_less(dividend, 0) == self._guards.is_less(divisor, 0)
+        return dividend // divisor if have_same_sign else -(-dividend // divisor)
 
-    def node_of(self, sizes: Sequence[Size], dtype: DType, shape: tuple[int, ...]) -> Node:
+    def add_sizes(self, sizes: Sequence[Size], dtype: DType, shape: tuple[int, ...]) -> Node:
         """Add an array of these sizes to the graph."""
         if not symbols_of(tuple(sizes)):
             return self._graph.add_constant(np.array(sizes, dtype).reshape(shape))
@@ -87,7 +88,7 @@ class KnownValues:
         if value is None:
             return node
         if _has_symbols(value):
-            return self.node_of(value.ravel().tolist(), node.dtype, value.shape)
+            return self.add_sizes(value.ravel().tolist(), node.dtype, value.shape)
         return self._graph.add_constant(value)
 
     def value_of(self, node: Node) -> Array | None:
@@ -100,10 +101,11 @@ class KnownValues:
         return self._values[node]
 
     def _evaluate(self, node: Node) -> Array | None:
+        """Compute a small node from its operands' values, or return None if one of those is data."""
         op = node.op
         if isinstance(op, Constant):
             return self._graph.weights[op.name].values()
-        if isinstance(op, Input) or op.symbols or node.named:
+        if isinstance(op, Input) or op.symbols or node.named:  # size arithmetic has no symbolic or named settings
             return None
         operands = []
         for operand in node.operands:
@@ -117,10 +119,11 @@ class KnownValues:
         return self._evaluate_symbols(node, operands) if node.dtype.kind in "ib" else None
 
     def _evaluate_symbols(self, node: Node, operands: list[Array]) -> Array | None:
+        """Compute a node from operands that hold expressions, or return None if its result isn't one."""
         op = node.op
         if isinstance(op, Gather) and _has_symbols(operands[1]):
             return None
-        if isinstance(op, Cast):
+        if isinstance(op, Cast):  # a narrower type might not hold a size
             return operands[0] if node.dtype.kind == "i" and node.dtype.itemsize >= 4 else None
         if op.is_view or isinstance(op, Concat | Gather) or (isinstance(op, Opaque) and op.function is product_along):
             return np.asarray(op.reference(*operands), object)

@@ -44,8 +44,10 @@ def _guessed_feed(inputs: Sequence[Declared], free_size: int) -> tuple[dict[str,
         for axis, size in enumerate(declared.shape):
             name = axis_symbol(declared.name, axis)
             findings.example[name] = shape[axis]
-            if size is not None:
-                findings.merge(first_with_name.setdefault(size, name) if isinstance(size, str) else size, name)
+            if isinstance(size, int):
+                findings.merge(size, name)
+            elif size is not None:  # axes that share a dim_param are equal
+                findings.merge(first_with_name.setdefault(size, name), name)
     return feed, findings
 
 
@@ -57,9 +59,9 @@ def _translate_ahead(runner: Runner, inputs: Sequence[Declared]) -> None:
     for free_size in _GUESSED_SIZES:
         feed, findings = _guessed_feed(inputs, free_size)
         try:
-            runner.translate(0, feed, findings)
+            runner.translate(position=0, example=feed, findings=findings)
         except ValueError:
-            if is_fixed and not findings.read_inputs:
+            if is_fixed and not findings.specialised_inputs:  # no feed could do better, so fail now
                 raise
         else:
             return

@@ -11,7 +11,7 @@ from .._arguments import integer
 CPU_PROVIDER = "CPUExecutionProvider"
 EXTERNAL_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 
-# Configuration entries that would write a file or change the model, unless they are empty or "0".
+# Configuration entries that would write a file, unless they are empty or "0".
 _REFUSED_ENTRIES = (
     "ep.context_enable",
     "session.collect_node_memory_stats_to_file",

@@ -49,9 +49,8 @@ class StepProfile(NamedTuple):
 
 
 class ModelProfile(NamedTuple):
-    seconds: dict[
-        str, float
-    ]  # of a whole call: "sparsenn", "without_skipping", and perhaps "float32" and "onnxruntime"
+    # Of a whole call: "sparsenn", "without_skipping", and perhaps "float32" and "onnxruntime".
+    seconds: dict[str, float]
     steps: list[StepProfile]
     notes: list[str]
     shapes: dict[str, tuple[int, ...]]  # of the inputs
@@ -148,7 +147,7 @@ def _step_profiles(skipping: _StepTimes, plain: _StepTimes) -> Iterator[StepProf
 
 
 def _relative_errors(session: InferenceSession, found: list[Any], exact: list[Any]) -> dict[str, float]:
-    """Return the length of each float output's error over its own, of the values that are finite in float32."""
+    """Return each float output's relative L2 error, over the values that are finite in float32."""
     errors = {}
     for output, ours, expected in zip(session.get_outputs(), found, exact, strict=True):
         if isinstance(expected, np.ndarray) and expected.dtype.kind == "f" and ours.shape == expected.shape:

@@ -53,7 +53,7 @@ def _opsets(model: onnx.ModelProto) -> dict[str, int]:
     return {entry.domain: entry.version for entry in model.opset_import}
 
 
-def _check_operators(model: onnx.ModelProto) -> None:
+def _normalise_operators(model: onnx.ModelProto) -> None:
     """Raise for an operator that has neither a specification nor a function. Spell ONNX's own domain as ""."""
     nodes = list(all_nodes([node for part in (model.graph, *model.functions) for node in part.node]))
     for each in (*model.opset_import, *nodes):
@@ -130,9 +130,8 @@ def _normalised(model: onnx.ModelProto) -> onnx.ModelProto:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model, convert_version=True)
     opset = _opsets(model).get("", OLDEST_OPSET)
-    if opset < 9 and any(
-        node.op_type == "Scan" for node in all_nodes(model.graph.node)
-    ):  # it would lose its batch axis
+    has_scan = any(node.op_type == "Scan" for node in all_nodes(model.graph.node))
+    if opset < 9 and has_scan:  # it would lose its batch axis
         raise ValueError(f"its opset, {opset}, has a Scan that can't be converted; export it at a newer one")
     if opset < OLDEST_OPSET:
         try:
@@ -145,7 +144,7 @@ def _normalised(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _read(source: Path | bytes, reader: TensorReader) -> ModelFile:
     model = _parse(source)
-    _check_operators(model)
+    _normalise_operators(model)
     constants = reader.take_constants(model.graph)
     for part in (model.graph, *model.functions):
         reader.embed_external_data(part.node)

@@ -10,15 +10,19 @@ _RESCALING = (*_LINEAR, "Conv", "ConvTranspose", "Attention")
 _READS_ONLY_FIRST = ("Gather", "GatherElements", "GatherND", "Reshape", "Expand", "Slice")  # the others are indices
 
 
-def rescaled_values(body: Body) -> set[str]:
-    """Return the values that don't follow from the body's inputs, or do only through a product or a norm."""
-    rescaled = set(body.constants)
+def raw_values(body: Body) -> set[str]:
+    """Return the values that follow from outside the body with no product or norm between.
+
+    Their features may differ in scale by thousands, so int16 would lose the small ones.
+    """
+    computed = {name for node in body.nodes for name in node.outputs}
+    raw = {name for node in body.nodes for name in node.reads} - computed - body.constants.keys()
     for node in body.nodes:
         sources = node.inputs[:1] if node.operator in _READS_ONLY_FIRST else node.reads
         rescales = node.operator in _RESCALING or node.operator.endswith("Normalization")
-        if rescales or (rescaled.issuperset(sources) and not node.bodies):
-            rescaled.update(node.outputs)
-    return rescaled
+        if not rescales and not raw.isdisjoint(sources):
+            raw.update(node.outputs)
+    return raw
 
 
 def _readings(body: Body) -> Iterator[tuple[Weight, bool]]:
@@ -34,8 +38,9 @@ def _readings(body: Body) -> Iterator[tuple[Weight, bool]]:
 
 
 def keep_tied_weights(body: Body) -> None:
-    """Keep the float32 values of a layer's weight that is also read in another way, such as a table."""
-    readings = set(_readings(body))
-    for weight, is_multiplied in readings:
-        if is_multiplied and (weight, False) in readings:
-            weight.values(keep=True)
+    """Keep the float32 values of a layer's weight that is also read in another way, such as an embedding table."""
+    readings = list(_readings(body))
+    multiplied = {weight for weight, is_multiplied in readings if is_multiplied}
+    otherwise_used = {weight for weight, is_multiplied in readings if not is_multiplied}
+    for weight in multiplied & otherwise_used:
+        weight.values(keep=True)  # from now on, packing leaves them

@@ -16,22 +16,25 @@ from ._guards import Findings
 from ._nodes import CONTROL_FLOW, Body, FileNode
 from ._reference import Reference
 from ._stage import Settings, Stage
-from ._translation import is_worth_translating, translate_stage
+from ._translation import can_translate, translate_stage
 
 _MOST_VARIANTS = 32  # of the stage at one position, each for other guards
 
 
 class Runner:
-    """Threads may share it. `final` are the outputs that only the user reads."""
+    """Runs one graph of the file, and translates its stages on first use. Threads may share it.
+
+    `final` are the outputs that only the user reads.
+    """
 
     def __init__(self, body: Body, settings: Settings, final: Collection[str] = ()) -> None:
         self._body = body
         self._settings = settings
         self._final = final
         self._stages: dict[int, list[Stage]] = {}  # by their first node's position, the oldest first
-        self._whole: Stage | None = None  # the first that runs all of the nodes and gives the outputs, if any does
+        self._whole: Stage | None = None  # the fast path: one stage that covers the graph
         self._inner = {inner: Runner(inner, settings) for node in body.nodes for inner in node.bodies.values()}
-        self._untranslated = {node for node in body.nodes if not is_worth_translating(node)}
+        self._untranslated = {node for node in body.nodes if not can_translate(node)}
         self._references = {
             node: Reference(node)
             for node in body.nodes
@@ -51,7 +54,9 @@ class Runner:
         with planning.lock:
             stage = translate_stage(self._body, position, example, findings, self._final, self._settings)
             variants = self._stages.get(position, [])
-            self._stages[position] = [*variants[:1], *variants[1:][2 - _MOST_VARIANTS :], stage]
+            if len(variants) == _MOST_VARIANTS:  # the oldest goes, but for the first, which is the most general
+                variants = [variants[0], *variants[2:]]
+            self._stages[position] = [*variants, stage]  # a new list, which tells other threads of the change
             is_whole = (position, stage.stop) == (0, len(self._body.nodes)) and stage.outputs == [*self._body.outputs]
             if is_whole and self._whole is None:
                 self._whole = stage
@@ -120,4 +125,8 @@ class Runner:
                 position += 1
             if position < len(nodes):
                 values = {name: value for name, value in values.items() if self._last_reads.get(name, -1) >= position}
-        return [values[name] if name in new_arrays else self._own_copy(name, values) for name in self._body.outputs]
+        outputs = []
+        for name in self._body.outputs:
+            outputs.append(values[name] if name in new_arrays else self._own_copy(name, values))
+            new_arrays.discard(name)  # if it is listed again, that one is a copy
+        return outputs

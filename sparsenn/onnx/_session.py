@@ -51,7 +51,7 @@ class InferenceSession:
         self._outputs = file.outputs
         self._output_positions = {each.name: position for position, each in enumerate(file.outputs)}
         self._metadata = file.metadata
-        self._unfolded = file.body if file.overridable else None
+        self._unfolded = file.body if file.overridable else None  # to fold again when an initializer is fed
         self._overriding_runners: dict[frozenset[str], Runner] = {}  # by the initializers that are fed
         self._runner = load(file.body, file.inputs, self._settings)
         warn_of_slow_operators(self._runner)
@@ -87,10 +87,14 @@ class InferenceSession:
         if input_feed.keys() == self._inputs.keys():
             results = self._runner.run({name: each.checked(input_feed[name]) for name, each in self._inputs.items()})
         else:
-            results = self._run_with_other_names(input_feed)
+            results = self._run_with_optional_inputs(input_feed)
         if positions is None:
             return results
-        return [copy.deepcopy(results[at]) if at in positions[:n] else results[at] for n, at in enumerate(positions)]
+        chosen = []
+        for count, position in enumerate(positions):
+            is_repeated = position in positions[:count]  # an output that is named twice gets its own array
+            chosen.append(copy.deepcopy(results[position]) if is_repeated else results[position])
+        return chosen
 
     def _positions(self, names: Sequence[str]) -> list[int]:
         if isinstance(names, str | Mapping):
@@ -100,7 +104,7 @@ class InferenceSession:
                 raise ValueError(f"run: the model has no output {name!r}; choose from {list(self._output_positions)}")
         return [self._output_positions[name] for name in names]
 
-    def _run_with_other_names(self, feed: Mapping[str, Any]) -> list[Any]:
+    def _run_with_optional_inputs(self, feed: Mapping[str, Any]) -> list[Any]:
         """A feed may leave out an optional input, and may give an initializer that the file lists as an input."""
         missing = [name for name, each in self._inputs.items() if name not in feed and each.kind != "optional_type"]
         if missing:

@@ -1,4 +1,4 @@
-"""A stretch of a file's nodes that runs as one model of the runtime."""
+"""A run of a file's nodes that runs as one model of the runtime."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -27,15 +27,15 @@ class Stage(NamedTuple):
     model: Model
     inputs: list[str]
     outputs: list[str]
-    # The inputs whose values the translation read: a symbol or a number for each item of integers, or else the bytes.
-    read_sizes: dict[str, list[str | int]]
-    read_bytes: dict[str, bytes]
+    # The inputs on whose values it is specialised: a symbol or a number for each integer, or for other types the bytes.
+    value_symbols: dict[str, list[str | int]]
+    expected_bytes: dict[str, bytes]
 
     def _bindings(self, values: Mapping[str, Any]) -> dict[str, int]:
-        if any(values[name].tobytes() != expected for name, expected in self.read_bytes.items()):
+        if any(values[name].tobytes() != expected for name, expected in self.expected_bytes.items()):
             raise SizeError("an input has other values than it was translated for")
         bindings: dict[str, int] = {}
-        for name, sizes in self.read_sizes.items():
+        for name, sizes in self.value_symbols.items():
             items = values[name].ravel()[: len(sizes)].tolist()
             expected = [
                 bindings.setdefault(size, item) if isinstance(size, str) else size
@@ -51,7 +51,7 @@ class Stage(NamedTuple):
 
     def results(self, values: Mapping[str, Any]) -> list[Any]:
         """Return its outputs. If the values fail a guard, raise `SizeError` before anything runs."""
-        bindings = self._bindings(values) if self.read_sizes or self.read_bytes else None
+        bindings = self._bindings(values) if self.value_symbols or self.expected_bytes else None
         try:
             return self.model.run([values[name] for name in self.inputs], bindings)
         except IndexError as error:

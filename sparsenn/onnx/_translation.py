@@ -1,7 +1,7 @@
 """Translates as many of a file's nodes as it can into one stage.
 
 A stage ends before a node that has no translation, or whose shape or branch depends on data that the stage computes.
-To the next stage that data is an input, which it may read.
+To the next stage that data is an input, on whose values it may be specialised.
 """
 
 from collections.abc import Collection, Mapping
@@ -17,11 +17,11 @@ from .._model.passes.rewriting import ancestors
 from .._model.sizes import Expression, product
 from .._model.types import FLOAT16, FLOAT32
 from ._guards import Findings, Guards
-from ._known import MOST_KNOWN_ITEMS, KnownValues
+from ._known import MOST_KNOWN_ITEMS, ShapeValues
 from ._nodes import Body, FileNode
 from ._operators import TRANSLATORS, has_translation, is_number_type
 from ._operators.call import Call, NeedsValue, Untranslatable
-from ._rounding import rescaled_values
+from ._rounding import raw_values
 from ._stage import Settings, Stage
 
 _MOST_AXES = 24  # NumPy has 64, and some translations double them
@@ -31,38 +31,42 @@ def axis_symbol(name: str, axis: int) -> str:
     return f"{name}.shape[{axis}]"
 
 
-class _Pass:
+class _Attempt:
     """One try at a translation, with what the earlier ones found."""
 
-    def __init__(self, example: Mapping[str, Any], findings: Findings, rescaled: Collection[str]) -> None:
-        self._rescaled = rescaled
+    def __init__(self, example: Mapping[str, Any], findings: Findings, raw: Collection[str]) -> None:
+        self._raw = raw
         self._example = example
         self._findings = findings
         self._guards = Guards(findings)
         self._graph = Graph()
         self._graph.assumptions = self._guards
-        self._known = KnownValues(self._graph, self._guards)
+        self._known = ShapeValues(self._graph, self._guards)
         self._values: dict[str, Node] = {}
         self._inputs: list[str] = []
-        self._read_sizes: dict[str, list[str | int]] = {}
-        self._read_bytes: dict[str, bytes] = {}
+        self._value_symbols: dict[str, list[str | int]] = {}
+        self._expected_bytes: dict[str, bytes] = {}
 
     def _add_input(self, name: str) -> Node:
+        """Add an input, and return what stands for it.
+
+        If the stage is specialised on its values, that is a symbol for each integer, or else a constant.
+        """
         array = self._example[name]
         if not isinstance(array, np.ndarray) or not is_number_type(array.dtype):
             raise Untranslatable
         self._inputs.append(name)
-        if name not in self._findings.read_inputs:
-            shape = [self._findings.size(axis_symbol(name, axis), size) for axis, size in enumerate(array.shape)]
-            return self._graph.add_input(name, array.dtype, tuple(shape), is_raw=name not in self._rescaled)
+        if name not in self._findings.specialised_inputs:
+            shape = [self._findings.symbol_for(axis_symbol(name, axis), size) for axis, size in enumerate(array.shape)]
+            return self._graph.add_input(name, array.dtype, tuple(shape), is_raw=name in self._raw)
 
-        self._graph.add_input(name, array.dtype, array.shape)
+        self._graph.add_input(name, array.dtype, array.shape)  # so that each call's type and shape are checked
         if array.dtype.kind != "i":
-            self._read_bytes[name] = array.tobytes()
+            self._expected_bytes[name] = array.tobytes()
             return self._graph.add_constant(array.copy())
-        sizes = [self._findings.size(f"{name}[{at}]", item) for at, item in enumerate(array.ravel().tolist())]
-        self._read_sizes[name] = [str(size.name) if isinstance(size, Expression) else size for size in sizes]
-        return self._known.node_of(sizes, array.dtype, array.shape)
+        sizes = [self._findings.symbol_for(f"{name}[{at}]", item) for at, item in enumerate(array.ravel().tolist())]
+        self._value_symbols[name] = [str(size.name) if isinstance(size, Expression) else size for size in sizes]
+        return self._known.add_sizes(sizes, array.dtype, array.shape)
 
     def _value(self, body: Body, name: str) -> Node:
         """Return a value's node. Half floats are computed in float32, as ONNX Runtime does on a CPU."""
@@ -82,7 +86,7 @@ class _Pass:
         return [self._value(branch, name) for name in branch.outputs]
 
     def _add_node(self, body: Body, node: FileNode) -> None:
-        if not is_worth_translating(node):
+        if not can_translate(node):
             raise Untranslatable
         self._graph.source = Source((node.operator,), (node.name,))
         operands = [self._value(body, name) if name else None for name in node.inputs]
@@ -98,13 +102,16 @@ class _Pass:
         except (ValueError, TypeError, IndexError, ArithmeticError) as error:
             raise ValueError(f"{node} can't take its inputs: {error}") from None
 
-    def _read_inputs_of(self, needed: Node) -> None:
-        """Have the next pass read the inputs that a value follows from, if it is one or if they look like sizes."""
+    def _specialise_on_inputs_of(self, needed: Node) -> None:
+        """Specialise the next attempt on the values of the inputs that `needed` depends on.
+
+        They must be small, and either `needed` is itself an input, or they are all integer scalars or vectors.
+        """
         inputs = {node.op.name: node for node in ancestors(self._graph, [needed]) if isinstance(node.op, Input)}
         if needed.inputs and not all(node.dtype.kind == "i" and node.rank <= 1 for node in inputs.values()):
             return
         if all(self._guards.is_at_most(product(node.shape), MOST_KNOWN_ITEMS) for node in inputs.values()):
-            self._findings.read_inputs.update(inputs)
+            self._findings.specialised_inputs.update(inputs)
 
     def add_nodes(self, body: Body, start: int) -> int:
         """Translate the nodes from `start` on, and return the position of the first that isn't."""
@@ -112,7 +119,7 @@ class _Pass:
             try:
                 self._add_node(body, body.nodes[position])
             except NeedsValue as need:
-                self._read_inputs_of(need.node)
+                self._specialise_on_inputs_of(need.node)
                 return position
             except Untranslatable:
                 return position
@@ -138,10 +145,10 @@ class _Pass:
             max_threads=settings.max_threads,
             precision=settings.precision,
         )
-        return Stage(nodes.stop, model, self._inputs, outputs, self._read_sizes, self._read_bytes)
+        return Stage(nodes.stop, model, self._inputs, outputs, self._value_symbols, self._expected_bytes)
 
 
-def is_worth_translating(node: FileNode) -> bool:
+def can_translate(node: FileNode) -> bool:
     return node.operator == "If" or has_translation(node)
 
 
@@ -152,10 +159,11 @@ def translate_stage(
 
     `final` are the outputs that only the user reads.
     """
-    rescaled = rescaled_values(body) if settings.precision == "int16" else ()
+    raw = raw_values(body) if settings.precision == "int16" else ()
+    # Try again until an attempt learns nothing, since merged symbols simplify the shapes of earlier nodes too.
     while True:
-        found_before = len(findings)
-        attempt = _Pass(example, findings, rescaled)
+        found_before = findings.count
+        attempt = _Attempt(example, findings, raw)
         stop = attempt.add_nodes(body, start)
-        if len(findings) == found_before:
+        if findings.count == found_before:
             return attempt.finish(body, range(start, stop), final, settings)

@@ -10,7 +10,7 @@ from ..._model.ops import Opaque
 from ..._model.sizes import Shape, Size
 from ..._model.types import Array, DType
 from .._guards import Guards
-from .._known import KnownValues
+from .._known import ShapeValues
 from .._nodes import FileNode
 
 Default = TypeVar("Default")
@@ -33,7 +33,7 @@ class Call:
     operands: Sequence[Node | None]  # None for one that is omitted
     graph: Graph
     guards: Guards
-    known: KnownValues
+    known: ShapeValues
 
     @property
     def x(self) -> Node:
@@ -71,15 +71,17 @@ class Call:
         return items
 
     def sizes(self, position: int) -> list[Size]:
-        self.operand(position)
+        """Return a required operand's items, which stay symbolic."""
+        self.operand(position)  # raises if it is missing
         return self.items(position) or []
 
     def integers(self, position: int, attribute: str = "") -> list[int] | None:
-        """Return an operand's items as plain numbers."""
+        """Return an operand's items as plain numbers. The stage is specialised to any symbols in them."""
         sizes = self.items(position, attribute)
-        return None if sizes is None else [self.guards.fixed(size) for size in sizes]
+        return None if sizes is None else [self.guards.specialise(size) for size in sizes]
 
     def scalar(self, position: int, default: Default) -> Any:
+        """Return an operand's one item, or the default if the operand is omitted."""
         items = self.items(position)
         if items is not None and len(items) != 1:
             raise ValueError(f"its input {position} must have one element, got {len(items)}")

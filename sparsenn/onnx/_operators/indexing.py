@@ -30,7 +30,7 @@ def _gather_elements(call: Call) -> Node:
 @translates("GatherND", takes_any_number=True, unless=lambda node: node.attributes.get("batch_dims"))
 def _gather_by_tuples(call: Call) -> Node:
     x, indices = call.given
-    depth = call.guards.fixed(indices.shape[normalised_axis(-1, indices.rank)])
+    depth = call.guards.specialise(indices.shape[normalised_axis(-1, indices.rank)])
     if not 1 <= depth <= x.rank:
         raise ValueError(f"its indices must have from 1 to {x.rank} coordinates, got {depth}")
 
@@ -54,7 +54,7 @@ def _triangle(call: Call) -> Node:
 
 @translates("CumSum", unless=lambda node: node.attributes.get("exclusive") or node.attributes.get("reverse"))
 def _cumulative_sum(call: Call) -> Node:
-    axis = normalised_axis(call.guards.fixed(call.scalar(1, None)), call.x.rank)
+    axis = normalised_axis(call.guards.specialise(call.scalar(1, None)), call.x.rank)
     return call.in_numpy(lambda x: np.cumsum(x, axis, x.dtype), call.x, shape=call.x.shape)
 
 

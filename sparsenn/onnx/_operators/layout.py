@@ -15,12 +15,12 @@ _LONGEST_STEP = 1 << 31  # of a slice. A longer one would overflow the strides
 @translates("Shape", takes_any_number=True)
 def _shape(call: Call) -> Node:
     sizes = call.x.shape[call.attribute("start", 0) : call.attribute("end")]
-    return call.known.node_of(sizes, INT64, (len(sizes),))
+    return call.known.add_sizes(sizes, INT64, (len(sizes),))
 
 
 @translates("Size", takes_any_number=True)
 def _size(call: Call) -> Node:
-    return call.known.node_of([product(call.x.shape)], INT64, ())
+    return call.known.add_sizes([product(call.x.shape)], INT64, ())
 
 
 @translates("Reshape", takes_any_number=True)
@@ -29,6 +29,7 @@ def _reshape(call: Call) -> Node:
     shape = call.sizes(1)
     free_axes = []
     for axis, size in enumerate(shape):
+        # A size that equals the input's needs no guard, even if it is 0.
         if x.shape[axis : axis + 1] == (size,) or call.guards.is_less(0, size):
             continue
         if call.guards.is_equal(size, -1):
@@ -94,6 +95,7 @@ def _tile(call: Call) -> Node:
     if len(call.sizes(1)) != call.x.rank:
         raise ValueError(f"it needs a count for each of {call.x.rank} axes, got {len(call.sizes(1))}")
     pairs = list(zip(call.sizes(1), call.x.shape, strict=True))
+    # (1, size0, 1, size1, ...) is expanded to (count0, size0, count1, size1, ...).
     spaced = call.reshape(call.x, [each for _, size in pairs for each in (1, size)])
     repeated = call.add(Expand(tuple([each for pair in pairs for each in pair])), spaced)
     return call.reshape(repeated, [count * size for count, size in pairs])
@@ -105,10 +107,10 @@ def _range(call: Call) -> Node:
     if dtype.kind != "i":
         raise Untranslatable
     start = call.scalar(0, None)
-    step = call.guards.fixed(call.scalar(2, None))
+    step = call.guards.specialise(call.scalar(2, None))
     length = call.guards.maximum(-((start - call.scalar(1, None)) // step), 0)
     if isinstance(length, int) and length <= MOST_KNOWN_ITEMS:
-        return call.known.node_of([start + step * position for position in range(length)], dtype, (length,))
+        return call.known.add_sizes([start + step * position for position in range(length)], dtype, (length,))
     return call.in_numpy(
         lambda first, count: np.arange(first, first + step * count, step, dtype=dtype),
         dtype=dtype,

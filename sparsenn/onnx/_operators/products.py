@@ -1,7 +1,6 @@
 """Matrix products and attention."""
 
 import re
-from functools import reduce
 from typing import NamedTuple
 
 from ..._model import compose
@@ -55,8 +54,8 @@ class _Term(NamedTuple):
 def _labels(spelling: str, rank: int) -> list[str]:
     """The axes of an ellipsis are numbered from its end, as broadcasting aligns them."""
     before, ellipsis, after = spelling.partition("...")
-    hidden = range(rank - len(before) - len(after) if ellipsis else 0, 0, -1)
-    labels = [*before, *map(str, hidden), *after]
+    ellipsis_labels = range(rank - len(before) - len(after) if ellipsis else 0, 0, -1)
+    labels = [*before, *map(str, ellipsis_labels), *after]
     if len(labels) != rank:
         raise ValueError(f"the term {spelling!r} doesn't fit a tensor of rank {rank}")
     return labels
@@ -73,21 +72,22 @@ def _arranged(call: Call, term: _Term, labels: list[str]) -> Node:
 def _contracted(call: Call, left: _Term, right: _Term, kept: set[str]) -> _Term:
     """Multiply two terms as stacks of matrices, and sum over the labels that aren't kept."""
     stack = [label for label in left.labels if label in right.labels and label in kept]
-    inner = [label for label in left.labels if label in right.labels and label not in kept]
+    contracted = [label for label in left.labels if label in right.labels and label not in kept]
     rows = [label for label in left.labels if label not in right.labels and label in kept]
     columns = [label for label in right.labels if label not in left.labels and label in kept]
-    if not all(map(call.guards.is_equal, left.sizes(inner), right.sizes(inner))):
+    if not all(map(call.guards.is_equal, left.sizes(contracted), right.sizes(contracted))):
         raise Untranslatable
 
     def matrices(term: _Term, first: list[str], second: list[str]) -> Node:
         shape = (*term.sizes(stack), product(term.sizes(first)), product(term.sizes(second)))
         return call.reshape(_arranged(call, term, stack + first + second), shape)
 
-    y = call.add(MatMul(), matrices(left, rows, inner), matrices(right, inner, columns))
+    y = call.add(MatMul(), matrices(left, rows, contracted), matrices(right, contracted, columns))
     return _Term(call.reshape(y, (*y.shape[:-2], *left.sizes(rows), *right.sizes(columns))), stack + rows + columns)
 
 
 def _takes_a_diagonal(node: FileNode) -> bool:
+    """Return whether a term has a letter twice."""
     return re.search(r"([a-zA-Z])[^,>]*\1", node.attributes["equation"]) is not None
 
 
@@ -95,30 +95,34 @@ def _takes_a_diagonal(node: FileNode) -> bool:
 def _einsum(call: Call) -> Node:
     operands, arrow, result = call.attribute("equation").replace(" ", "").partition("->")
     terms = [_Term(x, _labels(each, x.rank)) for x, each in zip(call.given, operands.split(","), strict=True)]
-    every = [label for term in terms for label in term.labels]
+    all_labels = [label for term in terms for label in term.labels]
     if not arrow:
-        result = "..." + "".join(sorted(label for label in every if label.isalpha() and every.count(label) == 1))
-    hidden = {label for label in every if label.isdigit() and "..." in result}
-    wanted = _labels(result, len(result.replace("...", "")) + len(hidden))
-    if not set(wanted) <= set(every):
+        result = "..." + "".join(
+            sorted(label for label in all_labels if label.isalpha() and all_labels.count(label) == 1)
+        )
+    ellipsis_labels = {label for label in all_labels if label.isdigit() and "..." in result}
+    output_labels = _labels(result, len(result.replace("...", "")) + len(ellipsis_labels))
+    if not set(output_labels) <= set(all_labels):
         raise ValueError(f"its result {result!r} has a label that no operand has")
 
-    def contract(left: _Term, position: int) -> _Term:
-        kept = {*wanted, *[label for term in terms[position + 1 :] for label in term.labels]}
-        return _contracted(call, left, terms[position], kept)
-
-    return _arranged(call, reduce(contract, range(1, len(terms)), terms[0]), wanted)
+    so_far = terms[0]
+    for position in range(1, len(terms)):
+        kept = {*output_labels, *[label for term in terms[position + 1 :] for label in term.labels]}
+        so_far = _contracted(call, so_far, terms[position], kept)
+    return _arranged(call, so_far, output_labels)
 
 
 def _has_attention_extras(node: FileNode) -> bool:
     """Return whether it has a cache, lengths, a window or a cap."""
     has_window = any(node.attributes.get(f"{side}_window_size", -1) != -1 for side in ("left", "right"))
-    return has_more_outputs(node) or any(node.inputs[4:]) or has_window or bool(node.attributes.get("softcap"))
+    has_cache_or_lengths = any(node.inputs[4:])
+    return has_more_outputs(node) or has_cache_or_lengths or has_window or bool(node.attributes.get("softcap"))
 
 
 @translates("Attention", unless=_has_attention_extras)
 def _attention(call: Call) -> Node:
     def with_heads(x: Node, attribute: str) -> Node:
+        """Turn (batch, tokens, heads * width) into (batch, heads, tokens, width)."""
         if x.rank != 3:
             return x
         heads = call.attribute(attribute, 0)
@@ -132,7 +136,7 @@ def _attention(call: Call) -> Node:
         if mask.rank == 0 or not call.guards.is_equal(mask.shape[-1], key.shape[-2]) or mask.dtype.kind == "i":
             raise Untranslatable
         masks["allowed" if mask.dtype == BOOL else "bias"] = mask
-    scale = call.attribute("scale") or call.guards.fixed(query.shape[-1]) ** -0.5
+    scale = call.attribute("scale") or call.guards.specialise(query.shape[-1]) ** -0.5
     y = call.add(Attention(scale, is_causal=bool(call.attribute("is_causal"))), query, key, value, **masks)
     if call.x.rank == 3:
         samples, heads, queries, width = y.shape

@@ -161,10 +161,12 @@ def _pad(call: Call) -> Node:
     mode = call.attribute("mode", "constant")
     if mode == "constant":
         value = call.scalar(2, 0)
-        padded = call.add(Pad(tuple(added), value if y.dtype == FLOAT32 else call.guards.fixed(value)), y)
+        padded = call.add(Pad(tuple(added), value if y.dtype == FLOAT32 else call.guards.specialise(value)), y)
         return _cut(call, padded, removed)
     y = _cut(call, y, removed)
     for axis, (before, after) in enumerate(added):
         if (before, after) != (0, 0):
-            y = call.add(Resize(axis, before + y.shape[axis] + after, _Extension(mode, call.guards.fixed(before))), y)
+            y = call.add(
+                Resize(axis, before + y.shape[axis] + after, _Extension(mode, call.guards.specialise(before))), y
+            )
     return y

@@ -39,7 +39,7 @@ def _window(call: Call, weight: Node | None = None) -> _Window:
     if weight is not None:
         call.guards.equal(weight.rank, call.x.rank, "the ranks of its weight and its input")
         declared = kernel
-        kernel = tuple([call.guards.fixed(size) for size in weight.shape[2:]])
+        kernel = tuple([call.guards.specialise(size) for size in weight.shape[2:]])
         if 0 in kernel or (call.attribute("kernel_shape") and declared != kernel):
             raise ValueError(f"its kernel_shape must be its weight's, {list(kernel)}, and not empty")
     return _Window(kernel, _per_axis(call, "strides", axes, 1), _per_axis(call, "dilations", axes, 1))
@@ -70,7 +70,7 @@ def _padding(call: Call, window: _Window) -> Padding:
         return "same"
     totals = []
     for size, stride, extent in zip(call.x.shape[2:], window.stride, window.extents, strict=True):
-        from_last_window = call.guards.guarded((size - 1) % stride) + 1
+        from_last_window = call.guards.guard_value((size - 1) % stride) + 1
         totals.append(max(extent - from_last_window, 0))
     return _halved(call, totals)
 
@@ -100,7 +100,7 @@ def _transposed_convolution(call: Call) -> Node:
         stretched = [size * stride for size, stride in zip(sizes, window.stride, strict=True)]
         wanted = call.attribute("output_shape", stretched)[-axes:]
         totals = [
-            call.guards.guarded(whole - stride + extent + extra - length)
+            call.guards.guard_value(whole - stride + extent + extra - length)
             for whole, stride, extent, extra, length in zip(
                 stretched, window.stride, window.extents, extras, wanted, strict=True
             )
