@@ -188,8 +188,10 @@ class FrozenLayer:
         if plain is not None:
             check_out(plain, (added, source), in_place=True)
 
-        is_csr = type(weight) is PackedWeight and weight.filters.is_pruned
-        arguments = self._weight_arguments(as_scipy(weight.data) if is_csr else weight.unpacked())
+        if type(weight) is PackedWeight and weight.filters.is_pruned:
+            arguments = self._weight_arguments(as_scipy(weight.data))
+        else:
+            arguments = self._weight_arguments(weight.unpacked())
         if convolution is not None:
             arguments["input_shape"] = input_shape
         sums = to_dense(OPS[self._op](x, **arguments, path=path), result.compute)
