@@ -274,7 +274,7 @@ def _by_lists(
             microkernels=_microkernels(gather, packing, blocking.nr, cell),
             list_live_inputs=lists.list_live_inputs.address(element=cell),
             compaction_table=lists.compaction_table(packing.chunk * dtype.itemsize),
-            scale_sums=int16.scale_sums.address() if is_int16 else 0,
+            scale_sums=int16.dequantise_sums.address() if is_int16 else 0,
         )
         blocks = panels_of(tiling.gather, kc, splits_segments=True, for_lists=True)
         workers = Workers(gather_by_lists, jobs, seconds, *workspaces)

@@ -32,6 +32,11 @@ class Packer(NamedTuple):
 NO_PACKING = Packer({}, 0, lambda weight: weight)
 
 
+def from_cache_line(array: Array) -> Array:
+    """Return a 1-D array from its first cache line on, which is where kernels start to use it."""
+    return array[-array.ctypes.data % CACHE_LINE // array.itemsize :]
+
+
 def chunk_outputs(dtype: DType) -> int:
     """Return the usual width of a chunk: one panel for `by_rows`, and a few register tiles for `by_lists`."""
     return _CHUNK_REGISTERS * lanes_for(dtype)

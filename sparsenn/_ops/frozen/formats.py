@@ -11,7 +11,6 @@ import scipy.sparse
 from sparsenn_kernels.conv.geometry import Gather
 from sparsenn_kernels.conv.packing import Packing
 from sparsenn_kernels.csr import Csr
-from sparsenn_kernels.lang.memory import CACHE_LINE
 from sparsenn_kernels.targets import tuning
 
 from ..._storage.convert import to_csr, to_dense
@@ -20,7 +19,7 @@ from ..._storage.sparse import Array, Operand, Shape, Sparse
 from ..conv import engine, gathering
 from ..conv.geometry import one_window, windows_of
 from ..conv.method import Method
-from ..conv.packing import chunk_outputs, microkernel_packing, packer, packing_of
+from ..conv.packing import chunk_outputs, from_cache_line, microkernel_packing, packer, packing_of
 from ..conv.tiling import with_long_lines
 from ..products.views import View, c_steps
 from . import int16
@@ -28,7 +27,7 @@ from . import int16
 if TYPE_CHECKING:
     from .weights import Filters
 
-_LIKENESS = 0.7  # of neighbouring pixels' zeros, in a trained network
+_LIKENESS = 0.7  # the correlation of neighbouring windows' zeros in a trained network, assumed for any rows
 
 
 def dense_values(weight: Operand, filters: "Filters") -> Array:
@@ -57,18 +56,21 @@ class Format(ABC):
 
 
 class Strips(Format):
-    """Packed for the engine's register tiles."""
+    """Packed for the engine's register tiles, as (groups, chunks, taps * inputs, a chunk's outputs)."""
 
     can_skip_zeros = True
 
-    def _packed_shape(self, filters: "Filters") -> Shape:
+    def _cells_shape(self, filters: "Filters") -> Shape:
+        """Return the shape of the array that gets packed."""
         return filters.shape
 
     def _layout(self, gather: Gather, filters: "Filters") -> Packing:
+        """Choose the chunks' width for the gather of one window."""
         return packing_of(gather, filters.dtype)
 
     def packing(self, filters: "Filters") -> Packing:
-        shape = self._packed_shape(filters)
+        """Return how a weight of these filters is packed."""
+        shape = self._cells_shape(filters)
         return self._layout(one_window(shape, filters.groups, c_steps(shape)), filters)
 
     def _pack_cells(self, filters: "Filters", cells: Array) -> Any:
@@ -80,21 +82,21 @@ class Strips(Format):
         return self._pack_cells(filters, dense_values(weight, filters))
 
     def rows(self, filters: "Filters", data: Any, numbers: Array) -> Array:
-        outputs, inputs, *kernel = self._packed_shape(filters)
+        outputs, inputs, *kernel = self._cells_shape(filters)
         packing = self.packing(filters)
         shape = (filters.groups, packing.chunks, packing.depth, packing.chunk)
-        start = -data.ctypes.data % CACHE_LINE // filters.itemsize
-        chunks = data[start : start + math.prod(shape)].reshape(shape)
+        chunks = from_cache_line(data)[: math.prod(shape)].reshape(shape)
         group, output = np.divmod(numbers, outputs // filters.groups)
         picked = chunks[group, output // packing.chunk, :, output % packing.chunk]  # (numbers, taps * inputs)
-        return np.ascontiguousarray(np.moveaxis(picked.reshape(len(numbers), *kernel, inputs), -1, 1))
+        inputs_last = picked.reshape(len(numbers), *kernel, inputs)
+        return np.ascontiguousarray(np.moveaxis(inputs_last, -1, 1))
 
     def methods(self, filters: "Filters", gather: Gather) -> Iterator[Method]:
-        yield engine.by_lists(with_long_lines(gather), self._layout(gather, filters), filters.dtype)
+        yield engine.by_lists(with_long_lines(gather), self.packing(filters), filters.dtype)
 
     def skipping_methods(self, filters: "Filters", gather: Gather, density: float) -> Iterator[Method]:
         gather = with_long_lines(gather)
-        packing = self._layout(gather, filters)
+        packing = self.packing(filters)
         windows = windows_of(gather)
         yield engine.by_lists(gather, packing, filters.dtype, engine.live_share(density, windows, _LIKENESS))
         # Finding each row's own nonzeros is repaid only by a whole panel of outputs.
@@ -103,9 +105,9 @@ class Strips(Format):
 
 
 class Int16Strips(Strips):
-    """A linear layer's weight, rounded to pairs of int16s, and packed as if each pair were a float."""
+    """A linear layer's weight, quantised to pairs of int16s, and packed as if each pair were a float."""
 
-    def _packed_shape(self, filters: "Filters") -> Shape:
+    def _cells_shape(self, filters: "Filters") -> Shape:
         outputs, inputs, _ = filters.shape
         return outputs, int16.pairs_of(inputs) + 1, 1  # the scales are a last row of each panel
 
@@ -113,18 +115,18 @@ class Int16Strips(Strips):
         return microkernel_packing(gather, filters.dtype)
 
     def pack(self, filters: "Filters", weight: Operand) -> Any:
-        cells = int16.rounded_cells(dense_values(weight, filters)[..., 0])
+        cells = int16.quantise_weight(dense_values(weight, filters)[..., 0])
         return self._pack_cells(filters, cells[..., None])
 
     def rows(self, filters: "Filters", data: Any, numbers: Array) -> Array:
         cells = super().rows(filters, data, numbers)[..., 0]
-        return int16.values_of(cells, filters.shape[1])[..., None]
+        return int16.dequantise_weight(cells, filters.shape[1])[..., None]
 
     def methods(self, filters: "Filters", gather: Gather) -> Iterator[Method]:
         yield int16.method_for(gather, self.packing(filters))
 
     def skipping_methods(self, filters: "Filters", gather: Gather, density: float) -> Iterator[Method]:
-        pair_density = 1 - (1 - density) ** 2
+        pair_density = 1 - (1 - density) ** 2  # a pair is skipped only if both are zero
         share = engine.live_share(pair_density, windows_of(gather), _LIKENESS)
         yield int16.method_for(gather, self.packing(filters), share)
 
@@ -143,7 +145,7 @@ class TapsFirst(Format):
 
 
 class Entries(Format):
-    """A pruned weight, as CSR that is flattened after `out`."""
+    """A pruned weight, as CSR of shape (out, in / groups * taps)."""
 
     def pack(self, filters: "Filters", weight: Operand) -> Any:
         csr = to_csr(weight, filters.dtype, (filters.shape[0], math.prod(filters.shape[1:])))

@@ -34,7 +34,10 @@ def check_precision(precision: object) -> None:
 
 
 class Filters(NamedTuple):
-    """What a plan may know of a packed weight. It is all integers, and so makes a quick key."""
+    """Describes a packed weight to plans. It is all integers, and so makes a quick key.
+
+    `PhasedFilters`, for a transposed convolution, overrides `given_shape`, `gathers` and the methods.
+    """
 
     shape: Shape  # (out, in / groups, *kernel), with one tap for a linear layer
     groups: int
@@ -105,7 +108,7 @@ def is_worth_compressing(entries: int, size: int) -> bool:
 
 def storage_for(shape: Shape, groups: int, entries: int, dtype: DType, channels_last: bool) -> int:
     """Return the format that suits a weight with so many nonzeros, if it isn't rounded."""
-    if 0 in shape:
+    if 0 in shape:  # CSR can be empty, and needs no kernel to pack it
         return ENTRIES
     gather = one_window(shape, groups, c_steps(shape))
     if gathering.is_depthwise(gather):
@@ -133,13 +136,14 @@ class PackedWeight(NamedTuple):
     ) -> "PackedWeight":
         """Pack a copy of `weight`, which has the elements of `shape` in row-major order.
 
-        "int16" is only for a float32 linear layer. It still isn't rounded if it is pruned, or `int16.can_round` fails.
+        The caller may ask for "int16" only for a float32 linear layer. Even then a weight stays float32 if it is
+        pruned, or if `int16.can_quantise` says no.
         """
         values = weight.csr.data if isinstance(weight, Sparse) else weight
         entries = count_nonzeros(values)
         if storage is None:
             storage = storage_for(shape, groups, entries, dtype, channels_last)
-        if precision == "int16" and storage == STRIPS and int16.can_round(values, inputs=shape[1]):
+        if precision == "int16" and storage == STRIPS and int16.can_quantise(values, inputs=shape[1]):
             storage = INT16_STRIPS
         filters = Filters(shape, groups, storage, entries, dtype.itemsize, is_finite=all_finite(values))
         return cls(filters, FORMATS[storage].pack(filters, weight))
@@ -155,7 +159,7 @@ class PackedWeight(NamedTuple):
         return FORMATS[self.filters.storage].rows(self.filters, self.data, numbers)
 
     def unpacked(self) -> Any:
-        """Return a new array of the filters' shape, or for a pruned weight, CSR that is flattened after `out`."""
+        """Return a new array of the filters' shape, or for a pruned weight, CSR of (out, in / groups * taps)."""
         if self.filters.is_pruned:
             return formats.as_scipy(self.data).copy()
         return self.rows(np.arange(self.filters.shape[0]))

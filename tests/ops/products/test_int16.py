@@ -44,7 +44,7 @@ def test_every_size_and_layout(sizes, density, store, rng):
     layer = rounded_layer(store(weight))
     with kernels_run() as names:
         dense, skipping = (layer(store(x), path=path) for path in ROUTES)
-    assert names >= {"round_rows", "gather_by_lists"}
+    assert names >= {"quantise_rows", "gather_by_lists"}
     assert_within_bound(dense, x, weight)
     np.testing.assert_array_equal(skipping, dense)
     np.testing.assert_array_equal(layer(sp.csr_array(x)), dense)
@@ -93,6 +93,11 @@ def test_a_row_that_is_not_finite_leaves_the_others_alone(value, activation, rng
 def test_a_row_whose_length_overflows_is_not_silently_zero():
     layer = rounded_layer(np.full((3, 400), -1e-9, "f"), activation="relu")
     assert np.isnan(layer(np.full((1, 400), 3e38, "f"))).all()
+
+
+def test_a_row_near_the_largest_norm_gives_a_finite_result():
+    x, weight = np.full((1, 100), 3e37, "f"), np.full((3, 100), 1e-9, "f")
+    assert_within_bound(rounded_layer(weight)(x), x, weight)
 
 
 def test_a_row_depends_neither_on_its_batch_nor_on_the_threads(rng, tiny_pieces):
