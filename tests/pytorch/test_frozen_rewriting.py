@@ -106,3 +106,13 @@ def test_translating_fixes_no_size():
     for batch, length in [(3, 9), (17, 2), (4, 4)]:
         assert assert_same(frozen, stock, torch.randn(batch, length, 16))
     assert captures() == before
+
+
+def test_new_data_at_the_same_address_takes_effect():
+    stock = nn.Sequential(nn.Embedding(16, 16), nn.Linear(16, 4))
+    frozen = freeze(stock)
+    ids = torch.arange(16)
+    assert_same(frozen, stock, ids)
+    for model in (frozen, stock):
+        model[0].weight.data = model[0].weight.data.t()
+    assert "embedding" in assert_same(frozen, stock, ids)

@@ -13,7 +13,7 @@ from ..sizes import product
 from .rewriting import ancestors
 
 TokenAxes = tuple[int, ...]  # the samples' axis and the tokens'; or one axis, along which the two are merged
-_OF_HEADS = (0, 2)
+_OF_HEADS = (0, 2)  # in (samples, heads, tokens, width)
 
 
 class Unproven(Exception):
@@ -49,7 +49,7 @@ def _shared_projections(attention: Node) -> set[Node]:
 
 
 class Proof:
-    """Raises `Unproven`, or finds `axes` for each value that can be packed."""
+    """Finds the values that can be packed, and their token axes. Raises `Unproven`."""
 
     def __init__(self, graph: Graph) -> None:
         projections = {node: _shared_projections(node) for node in graph.nodes if self._is_candidate(node)}
@@ -58,7 +58,8 @@ class Proof:
             raise Unproven("no masked attention reads its query, its key and its value from one input")
         self.samples = layers[0].shape[0]
         self.length = layers[0].shape[2]
-        self.layers = [node for node in layers if node.shape[0:3:2] == (self.samples, self.length)]
+        # The attentions that will skip padding, and their projections, where packing starts.
+        self.layers = [node for node in layers if (node.shape[0], node.shape[2]) == (self.samples, self.length)]
         self.seeds = {seed for node in self.layers for seed in projections[node]}
         self.picks: list[Node] = []  # slices along the tokens, whose positions must be computed
         self.axes: dict[Node, TokenAxes] = {}
@@ -79,9 +80,11 @@ class Proof:
     def _follow(self, node: Node) -> None:
         if isinstance(node.op, Output) and not node.op.is_read_on:
             return
-        if isinstance(node.op, Slice) and self.axes[node.operands[0]][1:] == (node.op.axis,):
-            self.picks.append(node)
-            return
+        if isinstance(node.op, Slice):
+            source_axes = self.axes[node.operands[0]]
+            if len(source_axes) == 2 and source_axes[1] == node.op.axis:  # it picks tokens, as a pooler does
+                self.picks.append(node)
+                return
         axes = self._result_axes(node)
         if axes is None:
             name = "a later call" if isinstance(node.op, Output) else next(iter(node.source.calls), node.op)
@@ -93,14 +96,20 @@ class Proof:
             is_masked = node in self.layers and all(self.axes.get(x) == _OF_HEADS for x in node.operands)
             return _OF_HEADS if is_masked else None
         packed = [(role, operand) for role, operand in node.by_role if operand in self.axes]
-        found = {self._carried_axes(node, role, operand) for role, operand in packed} or {self._row_axes(node)}
-        axes = found.pop()
-        if found or axes is None:
+        if packed:
+            candidates = {self._carried_axes(node, role, operand) for role, operand in packed}
+        else:  # a seed
+            candidates = {self._row_axes(node)}
+        if len(candidates) > 1:  # its operands disagree
+            return None
+        (axes,) = candidates
+        if axes is None:
             return None
         others = [(role, operand) for role, operand in node.by_role if operand not in self.axes]
         return axes if all(self._can_pack(node, axes, role, operand) for role, operand in others) else None
 
     def _row_axes(self, linear: Node) -> TokenAxes | None:
+        """Return the token axes of a projection. If samples and length are equal, attention checks this guess."""
         options: dict[tuple[object, ...], TokenAxes] = {
             (self.length, self.samples): (1, 0),
             (self.samples, self.length): (0, 1),
@@ -114,7 +123,8 @@ class Proof:
         mapping = node.op.independent_axes(node, role)
         if all(axis in mapping and operand.shape[axis] == node.shape[mapping[axis]] for axis in own):
             return tuple([mapping[axis] for axis in own])
-        if not isinstance(node.op, Reshape) or own not in ((own[0],), (own[0], own[0] + 1)):
+        are_adjacent = len(own) == 1 or own[1] == own[0] + 1
+        if not isinstance(node.op, Reshape) or not are_adjacent:
             return None
         for axis, size in enumerate(node.shape):  # the two axes may be merged, or split again
             if product(node.shape[:axis]) == product(operand.shape[: own[0]]):
@@ -125,7 +135,7 @@ class Proof:
         return None
 
     def _can_pack(self, node: Node, axes: TokenAxes, role: Role, operand: Node) -> bool:
-        """One that differs by sample, and has no axis for the tokens, can be packed only where it is broadcast."""
+        """Return whether an operand can be put in packed order. One that varies by sample only must be broadcast."""
         own = operand_axes(node, axes, role, operand)
         is_by_sample_only = len(own) == 2 and own[0] is not None and own[1] is None
         return not is_by_sample_only or isinstance(node.op, Pointwise | Opaque)

@@ -60,18 +60,18 @@ class _CompilerBranch(Exception):
     """The traced code may have acted otherwise than it does when run."""
 
 
-class Fallback:
+class FallbackGuard:
     """A guard that confines a frame's failed or empty capture to inputs like those that it was made for."""
 
-    def __init__(self, frame_locals: dict[str, Any], *, is_exact: bool) -> None:
-        self.is_exact = is_exact  # whether other sizes get a capture of their own
+    def __init__(self, frame_locals: dict[str, Any], *, matches_exact_sizes: bool) -> None:
+        self.matches_exact_sizes = matches_exact_sizes  # whether other sizes get a capture of their own
         self._names = list(frame_locals)
         self._kind = frames.signature(frame_locals, exact=False)
         self._exact_signature = frames.signature(frame_locals, exact=True)
 
     def matches(self, frame_locals: dict[str, Any]) -> bool:
         inputs = {name: frame_locals.get(name) for name in self._names}
-        if self.is_exact:
+        if self.matches_exact_sizes:
             return frames.signature(inputs, exact=True) == self._exact_signature
         return frames.signature(inputs, exact=False) == self._kind
 
@@ -109,17 +109,17 @@ def _compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., A
             current.has_run_a_step = True
         elif current.obstacle is None:
             current.obstacle = obstacle
-        current.is_in_a_graph = not writes_to_weights  # or else views of weights must refuse writes
+        current.views_may_be_plain = not writes_to_weights  # or else views of weights must refuse writes
         try:
             return compiled(*values)
         finally:
-            current.is_in_a_graph = False
+            current.views_may_be_plain = False
 
     return run
 
 
-def _guards_to_keep(guards: Sequence[Any]) -> list[bool]:
-    """Choose a frame's guards. They also show a compiler check under an alias, or in a frame with no graph."""
+def _refuse_compiler_checks(guards: Sequence[Any]) -> None:
+    """Raise if a frame's guards show a call of `is_compiling`, which finds one under an alias, or with no graph."""
     for guard in guards:
         function = guard.value if guard.has_value and isinstance(guard.value, FunctionType | CodeType) else None
         name = getattr(function, "__name__", None) or getattr(function, "co_name", "")
@@ -128,6 +128,10 @@ def _guards_to_keep(guards: Sequence[Any]) -> list[bool]:
             is_trusted = not callers or frames.is_trusted(callers[-1].filename)
             if not (is_trusted and current.has_compiled_a_graph):
                 raise _CompilerBranch(f"its code calls {name}")
+
+
+def _guards_to_keep(guards: Sequence[Any]) -> list[bool]:
+    _refuse_compiler_checks(guards)
     # A module with no hooks has none that take keywords either.
     implied = {f"{guard.name}_with_kwargs" for guard in guards if _is_on_no_hooks(guard)}
     return [not (guard.name in implied or _is_needless(guard)) for guard in guards]
@@ -198,6 +202,15 @@ def _run_as_it_is(code: CodeType) -> ConvertFrameReturn:
     return wrap_guarded_code(GuardedCode(twin, guards, compile_id))
 
 
+def _confined(entry: ConvertFrameReturn, frame: Any, *, matches_exact_sizes: bool) -> ConvertFrameReturn:
+    """Guard a cache entry that has no graph, so that inputs of another kind still get a capture."""
+    guard = FallbackGuard(frame.f_locals, matches_exact_sizes=matches_exact_sizes)
+    guarded: Any = entry.guarded_code
+    guarded.guard_manager.root.add_lambda_guard(guard.matches, ["inputs of the same kind"], None)
+    current.fallbacks.append(guard)
+    return entry
+
+
 def _stop_capturing() -> ConvertFrameReturn:
     """Keep a function's graphs, and make no more. The functions that it calls may still be captured."""
     return ConvertFrameReturn(frame_exec_strategy=FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT))
@@ -210,7 +223,7 @@ class Capturer:
         self.last_failure: str | None = None
         self._region = next(eval_frame._next_isolate_recompiles_id)  # keeps our graphs apart from other models'
         self._captures: Counter[Hashable] = Counter()  # by function, kind of input and module
-        self._kinds_with_errors: set[Hashable] = set()
+        self._failed: set[Hashable] = set()  # by the same keys
         self._running: list[None] = []  # an item for each call in progress
         self._convert = convert_frame.convert_frame_assert(
             _compile_graph, one_graph=False, recompile_limit=_MAX_CACHE_ENTRIES
@@ -244,41 +257,41 @@ class Capturer:
         elif code.co_flags & inspect.CO_GENERATOR or not convert_frame.has_tensor_in_frame(frame):
             return ConvertFrameReturn()  # which skips this function for good
 
-        kind = (code, frames.signature(frame.f_locals, exact=False), id(frame.f_locals.get("self")))
-        if self._captures[kind] >= _MAX_RECAPTURES:
+        key = (code, frames.signature(frame.f_locals, exact=False), id(frame.f_locals.get("self")))
+        if self._captures[key] >= _MAX_RECAPTURES:
             self.last_failure = f"{code.co_qualname} needs a new graph on most calls"
             return _stop_capturing()
-        may_depend_on_sizes = self._captures[kind] > 0
         earlier_breaks = len(graph_break_reasons)
         current.has_compiled_a_graph = False
         try:
             with _capturing(frame):
                 result = self._convert(frame, cache_entry, hooks, frame_state, skip=skip + 1)
         except Exception as error:
-            cause = getattr(error, "inner_exception", error)
-            self.last_failure = f"it can't be captured: {_describe(cause)}"
-            if getattr(error, "frame_exec_strategy", None) is not None:  # its cache is full
-                return _stop_capturing()
-            if _LOCK.search(str(cause)) and kind not in self._kinds_with_errors:
-                self._kinds_with_errors.add(kind)
-                return ConvertFrameReturn(apply_to_code=False)  # so that the next call tries again
-            if not isinstance(cause, Unsupported | _CompilerBranch) and kind not in self._kinds_with_errors:
-                self._kinds_with_errors.add(kind)
-                may_depend_on_sizes = True
-            result = ConvertFrameReturn()
+            return self._after_failure(frame, key, error)
 
         if len(graph_break_reasons) > earlier_breaks:
             self.last_failure = f"its graph breaks: {_first_line(graph_break_reasons[-1].reason)}"
-        if result.guarded_code is not None and current.has_compiled_a_graph:
-            self._captures[kind] += 1
-            return result
         if result.guarded_code is None:
             result = _run_as_it_is(code)
-        fallback = Fallback(frame.f_locals, is_exact=may_depend_on_sizes)
-        guarded: Any = result.guarded_code
-        guarded.guard_manager.root.add_lambda_guard(fallback.matches, ["inputs of the same kind"], None)
-        current.fallbacks.append(fallback)
-        return result
+        elif current.has_compiled_a_graph:
+            self._captures[key] += 1
+            return result
+        return _confined(result, frame, matches_exact_sizes=self._captures[key] > 0)
+
+    def _after_failure(self, frame: Any, key: Hashable, error: Exception) -> ConvertFrameReturn:
+        """Let a frame that can't be captured run as it is, and decide which later calls try again."""
+        cause = getattr(error, "inner_exception", error)
+        self.last_failure = f"it can't be captured: {_describe(cause)}"
+        if getattr(error, "frame_exec_strategy", None) is not None:  # its cache is full
+            return _stop_capturing()
+        is_first_failure = key not in self._failed
+        self._failed.add(key)
+        if is_first_failure and _LOCK.search(str(cause)):
+            return ConvertFrameReturn(apply_to_code=False)  # no entry is kept, so the next call tries again
+        # The sizes may be at fault if others have been captured, or if the model itself raised.
+        is_models_error = not isinstance(cause, Unsupported | _CompilerBranch)
+        may_depend_on_sizes = self._captures[key] > 0 or (is_first_failure and is_models_error)
+        return _confined(_run_as_it_is(frame.f_code), frame, matches_exact_sizes=may_depend_on_sizes)
 
     def _has_graph_for(self, frame: Any) -> bool:
         entries = eval_frame._get_cache_entries_for_region(frame.f_code, self._region)

@@ -131,7 +131,7 @@ class Entry:
             return result
         except Exception:
             for fallback in current.fallbacks:  # the inputs may have been at fault, and not the code
-                fallback.is_exact = True
+                fallback.matches_exact_sizes = True
             raise
         finally:
             vars(current).update(outer_call)

@@ -66,7 +66,7 @@ def _details(value: Any, *, exact: bool) -> Hashable:
 
 
 def is_trusted(filename: str) -> bool:
-    """Return whether a source file is PyTorch's, ours, or that of `transformers` or the `kernels` that it uses."""
+    """Return whether a source file is a library's that we know: PyTorch, ours, `transformers` or its `kernels`."""
     packages = [sys.modules[name] for name in _TRUSTED_PACKAGES if name in sys.modules]
     if hasattr(sys.modules.get("kernels"), "use_kernel_forward_from_hub"):  # a user's own package may have the name
         packages.append(sys.modules["kernels"])

@@ -9,10 +9,10 @@ from .session import current
 
 
 class Held:
-    """Once the runtime has them, the tensor is let go, unless PyTorch's own calls within the model read it too."""
+    """The storage of one frozen weight. It lets the tensor go once the runtime has it, unless PyTorch reads it too."""
 
-    def __init__(self, tensor: Tensor, *, stays_exact: bool) -> None:
-        self._stays_exact = stays_exact  # beside a rounded layer, as its tied table does
+    def __init__(self, tensor: Tensor, *, keeps_float32: bool) -> None:
+        self._keeps_float32 = keeps_float32  # a tied embedding table must keep its values when the layer is rounded
         self._tensor: Tensor | None = tensor
         self._weight: Weight | None = None
         self._dtype = tensor.dtype
@@ -26,7 +26,7 @@ class Held:
             if self._weight is None:
                 assert self._tensor is not None
                 self._weight = Weight(self._tensor.float().numpy())
-                if self._stays_exact:
+                if self._keeps_float32:
                     self._weight.values(keep=True)
                 else:
                     self._tensor = None
@@ -42,7 +42,7 @@ class Held:
                 tensor.copy_(torch.from_numpy(self._weight.values()))
         if current.session is not None:
             self._tensor = tensor
-            self._stays_exact |= current.session.precision == "int16"
+            self._keeps_float32 |= current.session.precision == "int16"
         return tensor
 
     def embedded(self, indices: Tensor) -> Tensor | None:

@@ -17,8 +17,8 @@ from .snapshot import Memo, snapshot
 from .weights import ADVICE, FrozenWeight
 
 Model = TypeVar("Model", bound=nn.Module)
-_TABLES = nn.Embedding | nn.EmbeddingBag
-_IS_EVALUATED = "_sparsenn_is_evaluated"  # a stored attribute: `eval()` has been called on this model's weights
+_EMBEDDINGS = nn.Embedding | nn.EmbeddingBag
+_IS_EVALUATED = "_sparsenn_is_evaluated"  # part of the pickle format: `eval()` has been called on this model's weights
 
 
 def _train(model: nn.Module, mode: bool = True, *, modes: list[tuple[nn.Module, bool]]) -> nn.Module:
@@ -68,7 +68,7 @@ def _state_dict(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _reduce(model: nn.Module, protocol: int) -> tuple[Any, ...]:
-    """Return a stored format: `freeze`, and a model with plain weights."""
+    """Pickle a frozen model as a call of `freeze` on a model with plain weights. Later releases must read that."""
     plain = stock_copy(model)
     vars(plain)[_IS_EVALUATED] = True
     return partial(freeze, **options_of(model)), (plain,)
@@ -105,8 +105,8 @@ def _stock_attributes(module: nn.Module) -> dict[str, Any] | None:
         return None
     attributes = {name: value for name, value in vars(module).items() if name not in _OVERRIDES}
     forward = attributes.pop("forward").__wrapped__
-    is_the_classes = getattr(forward, "__func__", None) is type(module).forward
-    if not (is_the_classes or isinstance(forward, entries.STAND_INS)):
+    is_class_forward = getattr(forward, "__func__", None) is type(module).forward
+    if not (is_class_forward or isinstance(forward, entries.STAND_INS)):
         attributes["forward"] = forward
     return attributes
 
@@ -115,7 +115,7 @@ def stock_copy(model: Model) -> Model:
     """Return an ordinary model with the same values, which shares nothing with `model`. That may be frozen."""
     with torch.inference_mode(False), torch.no_grad():
         # A clone, unlike a deep copy, leaves behind the rest of a storage that the weight is a view of.
-        clones = {id(weight): nn.Parameter(weight.clone(), False) for weight in _packable_weights(model)}
+        clones = {id(weight): nn.Parameter(weight.clone(), requires_grad=False) for weight in _packable_weights(model)}
         return snapshot(model, clones, _stock_attributes)
 
 
@@ -129,10 +129,10 @@ def _packable_weights(model: nn.Module) -> list[Tensor]:
     """Return the model's matrices and filters. Tables that are only looked up in are not among them."""
     weights: dict[int, Tensor] = {}
     for module in model.modules():
-        if not (isinstance(module, _TABLES | nn.RNNBase | SparseConvolution) or _context.is_scripted(module)):
+        if not (isinstance(module, _EMBEDDINGS | nn.RNNBase | SparseConvolution) or _context.is_scripted(module)):
             weights |= {id(weight): weight for weight in module.parameters(recurse=False) if _is_packable(weight)}
     for module in model.modules():
-        if isinstance(module, _TABLES) and module.max_norm:  # each call writes to its table
+        if isinstance(module, _EMBEDDINGS) and module.max_norm:  # each call writes to its table
             weights.pop(id(module.weight), None)
     return list(weights.values())
 
@@ -140,9 +140,11 @@ def _packable_weights(model: nn.Module) -> list[Tensor]:
 def _with_frozen_weights(model: Model, precision: Precision) -> Model:
     """Return a model that takes over the tensors of `model`, with a `FrozenWeight` wherever it had a packable one."""
     replacements: Memo = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    tables = {id(table) for module in model.modules() if isinstance(module, _TABLES) for table in module.parameters()}
+    tables = {
+        id(table) for module in model.modules() if isinstance(module, _EMBEDDINGS) for table in module.parameters()
+    }
     for weight in _packable_weights(model):
-        frozen = FrozenWeight.of(weight.detach(), stays_exact=precision == "int16" and id(weight) in tables)
+        frozen = FrozenWeight.of(weight.detach(), keeps_float32=precision == "int16" and id(weight) in tables)
         replacements[id(weight)] = nn.Parameter(frozen, requires_grad=False)
     return snapshot(model, replacements)
 
@@ -169,7 +171,7 @@ def freeze(model: Model, *, skip_padding: bool = False, precision: Precision = "
     skip_padding = flag("freeze: skip_padding", skip_padding)
     check_precision(precision)
     with torch.inference_mode(False), torch.no_grad():
-        plain = accelerate(stock_copy(model), enabled=False)
+        plain = accelerate(stock_copy(model), enabled=False)  # whose stand-ins would hide the layers from a capture
         if not (vars(plain).pop(_IS_EVALUATED, False) or is_frozen(model)):
             plain.eval()  # while the weights may still be written to: LoRA layers merge theirs
         for parameter in plain.parameters():
@@ -178,6 +180,7 @@ def freeze(model: Model, *, skip_padding: bool = False, precision: Precision = "
         if _context.is_scripted(plain):
             entries.warn_of_no_kernels("TorchScript can't be captured; freeze the model that it was made from")
             return plain
+        # A second copy, of the structure only, swaps each weight wherever a list or a closure refers to it.
         frozen = _with_frozen_weights(plain, precision)
         for module in frozen.modules():
             pruning.apply_once(module)

@@ -19,9 +19,10 @@ _SAME_VALUES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
 
 class FrozenWeight(Tensor):
-    """Reading it, or a view of it, gives its values. Writing raises.
+    """A tensor whose values can be read, also through views, and that refuses writes.
 
-    Dynamo sees a tensor subclass by its `wrapped` tensor. For our own capture that is an empty stand-in.
+    It has one of three forms. A model's own weight has `_held`. A view wraps a plain tensor, `_inner`. And Dynamo
+    traces one whose `_inner` is an empty stand-in, since it sees a subclass only by its `wrapped` tensor.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -37,8 +38,8 @@ class FrozenWeight(Tensor):
         return weight
 
     @classmethod
-    def of(cls, plain: Tensor, *, stays_exact: bool = False) -> "FrozenWeight":
-        held = Held(plain, stays_exact=stays_exact)
+    def of(cls, plain: Tensor, *, keeps_float32: bool = False) -> "FrozenWeight":
+        held = Held(plain, keeps_float32=keeps_float32)
         return cls._wrapping(plain.new_empty(0), held, plain.shape, plain.stride())
 
     @property
@@ -79,10 +80,10 @@ class FrozenWeight(Tensor):
             return rows
         args, kwargs = tree_map_only(FrozenWeight, FrozenWeight._plain, (args, kwargs))
         result = func(*args, **kwargs)
-        # A graph is known not to write to a view, and expects a plain one.
+        # Views must refuse writes too, except within a graph that is known to make none.
         return (
             tree_map_only(Tensor, _View.of, result)
-            if is_real and func.is_view and not current.is_in_a_graph
+            if is_real and func.is_view and not current.views_may_be_plain
             else result
         )
 
@@ -138,7 +139,7 @@ class FrozenWeight(Tensor):
 
 
 class _View(FrozenWeight):
-    """It is made anew on each call, and so is never packed."""
+    """A view of a frozen weight. It is made anew on each call, and so is never packed."""
 
 
 def _on_plain_weights(control_flow: Any, *args: Any) -> Any:

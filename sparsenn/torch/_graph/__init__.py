@@ -3,8 +3,8 @@
 aten       finds the ATen calls that each node makes, which have one spelling and a schema
 effects    reads aliases and writes from those schemas, and finds the writes that nobody can see
 layouts    finds the values whose real strides are known
-rescaling  finds the values that a product or a norm has made of the input
-choice     decides which nodes the runtime takes, by trying `rules` on each
+rescaling  finds the values that follow from the input with no product or norm between
+partition  decides which nodes the runtime takes, by trying `rules` on each
 cutting    gathers those into as few segments as it can, and leaves every other node as Dynamo wrote it
 """
 
@@ -16,11 +16,11 @@ from ..._planning.trace import Decision, is_tracing, record
 from .._context import graph_break, is_outermost
 from .._frozen.session import ENTRY_NAME, current
 from .aten import ChangesShapes, find_calls
-from .choice import Choice
 from .cutting import Cutter
 from .effects import Effects
-from .sizes import Sizes
-from .tracing import Left, run_traced
+from .partition import Partition
+from .reporting import EagerCall, run_traced
+from .sizes import SizeTranslator
 
 
 class Compiled:
@@ -39,18 +39,20 @@ class Compiled:
         try:
             calls = find_calls(module.graph)
         except ChangesShapes:
-            self.obstacle = "the graph changes a tensor's shape in place"
+            self.obstacle = "the graph has an `out=` or an in-place call that may change a tensor's shape"
             self._left = {
-                node: Left.of(node, self.obstacle) for node in module.graph.nodes if node.op.startswith("call")
+                node: EagerCall.of(node, self.obstacle) for node in module.graph.nodes if node.op.startswith("call")
             }
             graph = module.graph
             has_attention = False
         else:
             effects = Effects(module.graph, calls)
-            choice = Choice(module.graph, calls, effects, Sizes(module.graph), skips_padding=skips_padding)
-            cutter = Cutter(module.graph, choice)
+            partition = Partition(
+                module.graph, calls, effects, SizeTranslator(module.graph), skips_padding=skips_padding
+            )
+            cutter = Cutter(module.graph, partition)
             self.writes_to_weights = effects.writes_to_weights
-            self.obstacle = None if choice.taken else choice.main_reason
+            self.obstacle = None if partition.taken else partition.main_reason
             self._left = cutter.left
             graph = cutter.graph
             has_attention = cutter.has_attention

@@ -48,9 +48,9 @@ class AtenCall(NamedTuple):
         return tensors_in([self.arguments.get(name) for name in _written_names(self.op)])
 
     @property
-    def may_write_secretly(self) -> bool:
+    def may_have_undeclared_writes(self) -> bool:
         """Whether it is another library's, or like batch norm may write to an operand that its schema doesn't mark."""
-        return _may_write_secretly(self.op)
+        return _may_have_undeclared_writes(self.op)
 
     @property
     def may_return_a_view(self) -> bool:
@@ -62,11 +62,14 @@ class AtenCall(NamedTuple):
 
 class NodeCalls(NamedTuple):
     calls: list[AtenCall]
-    result: Any  # what they gave: other fake tensors than the node's own example, but for an operand that is returned
+    result: Any  # new fake tensors, not the node's example; but an operand that is returned is that operand's example
 
 
 class ChangesShapes(BaseException):
-    """A call changes a tensor's shape in place, so an example may show a shape that its value only gets later."""
+    """A call may change a tensor's shape in place, so an example may show a shape that its value only gets later.
+
+    It isn't an `Exception`, so that it passes the handler of calls that merely fail.
+    """
 
 
 @cache
@@ -81,7 +84,7 @@ def _written_names(op: OpOverload) -> list[str]:
 
 
 @cache
-def _may_write_secretly(op: OpOverload) -> bool:
+def _may_have_undeclared_writes(op: OpOverload) -> bool:
     if op.namespace != "aten" or torch.Tag.maybe_aliasing_or_mutating in op.tags:
         return True
     return not _written_names(op) and bool(torch._C._SchemaInfo(op._schema).is_mutable())
@@ -100,6 +103,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def layer_of(node: fx.Node) -> str:
     """Return the name of the innermost module whose code made the call, as far as Dynamo knows it."""
+    # A path reads like `L['function'].__self__.layers[0]`, and a global module's starts with `G`.
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values() if not path.startswith("G")]
     return ".".join([word for word in re.findall(r"\w+", paths[-1] if paths else "") if word not in _NOT_NAMES])
 
@@ -117,7 +121,7 @@ def is_parameter(node: fx.Node) -> bool:
     return isinstance(value, torch.nn.Parameter) or "_buffers_" in node.name
 
 
-def _is_known(node: fx.Node) -> bool:
+def _is_builtin_call(node: fx.Node) -> bool:
     """Return whether it calls PyTorch's or Python's own code, as against the user's."""
     if node.op == "call_method":
         return isinstance(example(node.args[0]), (Tensor, *_NUMBERS))  # type: ignore[arg-type]
@@ -130,7 +134,7 @@ def _is_known(node: fx.Node) -> bool:
 
 def is_size_arithmetic(node: fx.Node) -> bool:
     """Return whether a node only reads a tensor's sizes, or computes with numbers."""
-    if not _is_known(node) or not isinstance(example(node), _NUMBERS):
+    if not _is_builtin_call(node) or not isinstance(example(node), _NUMBERS):
         return False
     return reads_sizes(node) or all(isinstance(example(used), _NUMBERS) for used in node.all_input_nodes)
 
@@ -170,7 +174,8 @@ class _Recorder(TorchDispatchMode):
             return args[0]
         if torch.Tag.inplace_view in op.tags or any(each.is_out for each in schema):
             raise ChangesShapes
-        if _written_names(op) == [each.name for each in schema[:1]] and isinstance(args[0], Tensor):
+        writes_only_self = bool(schema) and _written_names(op) == [schema[0].name]
+        if writes_only_self and isinstance(args[0], Tensor):
             result = args[0]
         else:  # just as Dynamo ran it, so that it needs no guard that Dynamo hasn't made
             with torch._C._ForceDispatchKeyGuard(*self._dispatch_keys), enable_python_dispatcher():
@@ -183,14 +188,21 @@ class _Recorder(TorchDispatchMode):
 
 def _calls_of(node: fx.Node) -> NodeCalls | None:
     is_a_store = name_of(node) == "setitem"
-    if not _is_known(node) or not (tensors_in(example(node)) or is_a_store) or node.meta.get("unbacked_bindings"):
+    if (
+        not _is_builtin_call(node)
+        or not (tensors_in(example(node)) or is_a_store)
+        or node.meta.get("unbacked_bindings")
+    ):
         return None
     args, kwargs = fx.map_arg((node.args, node.kwargs), example)
-    function = getattr(args[0], node.target) if isinstance(node.target, str) else node.target
+    function = node.target
+    if isinstance(function, str):  # a method
+        function = getattr(args[0], function)
+        args = args[1:]
     recorder = _Recorder()
     try:
         with recorder.recording():
-            result = function(*args[isinstance(node.target, str) :], **kwargs)
+            result = function(*args, **kwargs)
     except Exception:  # it is then PyTorch's, and nothing is assumed of it
         return None
     return NodeCalls(recorder.calls, result)

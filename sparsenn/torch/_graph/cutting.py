@@ -1,8 +1,8 @@
 """Writes the graph that runs: each run of taken nodes becomes one call, and the rest stay as Dynamo wrote them.
 
-A node of PyTorch's ends a segment only if it needs one of its values, or is a barrier. Any other goes first. What
-leaves a segment is always a new tensor with PyTorch's strides, and a view that PyTorch needs is taken again of that.
-So values alias each other just as they do in the stock model.
+A node of PyTorch's ends a segment only if it needs one of its values, or is a barrier. Any other is moved ahead of the
+pending segment. What leaves a segment is always a new tensor with PyTorch's strides, and a view that PyTorch needs is
+taken again of that. So values alias each other just as they do in the stock model.
 """
 
 import operator
@@ -13,39 +13,42 @@ import torch
 from torch import Tensor, fx
 
 from ..._model.ops import Attention, Softmax
-from ..._model.sizes import Expression, Shape, evaluate, symbols_of
+from ..._model.sizes import Shape, evaluate, symbols_of
 from .aten import example, is_parameter, is_size_arithmetic, reads_sizes, tensors_in
-from .choice import Choice
+from .partition import Partition
+from .reporting import EagerCall
 from .segment import Segment
-from .tracing import Left
-from .translation import Translation
+from .sizes import unbound_symbols
+from .translation import Input, Translation
 
 
 class Cutter:
-    def __init__(self, captured: fx.Graph, choice: Choice) -> None:
+    """Walks the captured graph once, and emits the new one as `graph`."""
+
+    def __init__(self, captured: fx.Graph, partition: Partition) -> None:
         self.graph = fx.Graph()
-        self.left: dict[fx.Node, Left] = {}  # what `trace` says of the new graph's nodes
+        self.left: dict[fx.Node, EagerCall] = {}  # what `trace` says of the new graph's nodes
         self.has_attention = False
-        self._choice = choice
-        self._sizes = choice.context.sizes
-        self._written: dict[fx.Node, fx.Node] = {}  # from the captured graph's nodes to the new one's
+        self._partition = partition
+        self._sizes = partition.context.sizes
+        self._emitted: dict[fx.Node, fx.Node] = {}  # from the captured graph's nodes to the new one's
         self._pending: dict[fx.Node, None] = {}  # the next segment's nodes, in order
         self._views: list[fx.Node] = []  # the lazy ones since the last barrier
         self._visited: set[fx.Node] = set()
         for node in captured.find_nodes(op="placeholder"):
-            self._write(node)
+            self._emit(node)
         for node in captured.nodes:
-            if node in choice.taken:
+            if node in partition.taken:
                 self._pending[node] = None
-            elif node in choice.lazy and node not in choice.constants and not is_size_arithmetic(node):
+            elif node in partition.lazy and node not in partition.constants and not is_size_arithmetic(node):
                 self._views.append(node)
-            elif node not in choice.lazy and node.op != "placeholder":
-                if choice.is_barrier(node):
-                    self._catch_up()
-                self._write(node)
+            elif node not in partition.lazy and node.op != "placeholder":
+                if partition.is_barrier(node):
+                    self._flush()
+                self._emit(node)
             self._visited.add(node)
 
-    def _catch_up(self) -> None:
+    def _flush(self) -> None:
         """Compute all that comes before a barrier. A lazy `reshape` may be a copy, so that can't wait either."""
         self._end_segment()
         for view in self._views:
@@ -57,19 +60,19 @@ class Cutter:
         """Return a node of the new graph, after whatever that needs."""
         if node in self._pending:
             self._end_segment()
-        if node not in self._written:
+        if node not in self._emitted:
             formula = self._size_formula(node)
-            if formula is not None and node.args[0] not in self._written:
-                self._written[node] = self._compute_sizes(formula, is_shape=isinstance(example(node), torch.Size))
+            if formula is not None and node.args[0] not in self._emitted:
+                self._emitted[node] = self._compute_sizes(formula, is_shape=isinstance(example(node), torch.Size))
             else:
-                self._write(node)
-        return self._written[node]
+                self._emit(node)
+        return self._emitted[node]
 
-    def _write(self, node: fx.Node) -> None:
-        self._written[node] = copy = self.graph.node_copy(node, self._value_of)
-        is_view = node in self._choice.effects.views and node not in self._choice.effects.writes
+    def _emit(self, node: fx.Node) -> None:
+        self._emitted[node] = copy = self.graph.node_copy(node, self._value_of)
+        is_view = node in self._partition.effects.views and node not in self._partition.effects.writes
         if node.op.startswith("call") and tensors_in(example(node)) and not is_view:
-            self.left[copy] = Left.of(node, self._choice.reason_for(node))
+            self.left[copy] = EagerCall.of(node, self._partition.reason_for(node))
 
     def _size_formula(self, node: fx.Node) -> Shape | None:
         """Return the sizes that a node reads off a tensor, if they can be found without that tensor."""
@@ -81,7 +84,7 @@ class Cutter:
 
     def _symbol(self, name: str) -> fx.Node:
         node, axis = self._sizes.origins[name]
-        value = self._written[node]
+        value = self._emitted[node]
         return value if axis is None else self.graph.call_method("size", (value, axis))
 
     def _compute_sizes(self, sizes: Shape, *, is_shape: bool) -> fx.Node:
@@ -95,9 +98,9 @@ class Cutter:
         return self.graph.call_function(compute_sizes, tuple(map(self._symbol, names)))
 
     def _outside_readers(self, node: fx.Node, members: dict[fx.Node, None]) -> Iterator[tuple[fx.Node, fx.Node]]:
-        """Yield each node outside a segment that needs this value, after the value or view of it that it reads."""
+        """Yield `(value or view, reader)` for each node outside a segment that reads this value or a view of it."""
         for user in node.users:
-            if user in self._choice.lazy and not is_size_arithmetic(user):
+            if user in self._partition.lazy and not is_size_arithmetic(user):
                 yield from self._outside_readers(user, members)
             elif user not in members and self._size_formula(user) is None:
                 yield node, user
@@ -111,17 +114,17 @@ class Cutter:
             return
 
         def is_inside(node: fx.Node) -> bool:
-            is_unmade_view = node in self._choice.lazy and node not in self._written
-            return node in members or node in self._choice.constants or is_unmade_view
+            is_unmade_view = node in self._partition.lazy and node not in self._emitted
+            return node in members or node in self._partition.constants or is_unmade_view
 
-        translation = Translation(self._choice.context, is_inside)
+        translation = Translation(self._partition.context, is_inside)
         for node in members:  # in order, which keeps the recursion shallow
             translation.values_of(node)
         for node in returned:
             is_read_on = any(read is node and user.op != "output" for read, user in readers[node])
             translation.add_outputs(node, is_read_on=is_read_on)
         has_attention = any(isinstance(node.op, Attention | Softmax) for node in translation.graph.nodes)
-        skips_padding = has_attention and self._choice.context.skips_padding
+        skips_padding = has_attention and self._partition.context.skips_padding
         self.has_attention |= has_attention
         if skips_padding:  # the proof must see the views that PyTorch will take of the results, too
             for node in returned:
@@ -132,35 +135,37 @@ class Cutter:
 
     def _call_segment(self, translation: Translation, returned: list[fx.Node], *, skips_padding: bool) -> None:
         graph = translation.graph
-        parameters = [each for each in zip(graph.inputs, translation.inputs, strict=True) if is_parameter(each[1][0])]
-        varying = [each for each in zip(graph.inputs, translation.inputs, strict=True) if each not in parameters]
-        graph.inputs = [value for value, _ in (*varying, *parameters)]
-        tensors = [self._tensor_of(*origin) for _, origin in (*varying, *parameters)]
-
-        used = frozenset().union(*[symbols_of(node.shape) | node.op.symbols for node in graph.nodes])
-        readable = {size.name for node in graph.inputs for size in node.shape if isinstance(size, Expression)}
-        symbols = sorted(used.difference(readable))
-        types = [*self._choice.context.halves, torch.float32]
+        parameters = [each for each in translation.inputs if is_parameter(each.source)]
+        varying = [each for each in translation.inputs if not is_parameter(each.source)]
+        graph.inputs = [each.value for each in varying + parameters]
+        symbols = sorted(unbound_symbols(graph))
+        # A mask marks padding with its own type's lowest value, so the highest of those is the threshold.
+        types = [*self._partition.context.halves, torch.float32]
         segment = Segment(
             graph,
             symbols=symbols,
             weights=[node.name for node in translation.weights],
-            parameter_count=len(parameters),
             padding_threshold=max([torch.finfo(dtype).min for dtype in types]) if skips_padding else None,
         )
-        weights = [self._written[node] for node in translation.weights]
-        call = self.graph.call_function(segment.run, (*map(self._symbol, symbols), *weights, *tensors))
+        arguments = (
+            tuple([self._symbol(name) for name in symbols]),
+            tuple([self._emitted[node] for node in translation.weights]),
+            tuple([self._tensor_of(each) for each in varying]),
+            tuple([self._tensor_of(each) for each in parameters]),
+        )
+        call = self.graph.call_function(segment.run, arguments)
 
         results = (self.graph.call_function(operator.getitem, (call, number)) for number in range(len(graph.outputs)))
         for node in returned:
             if isinstance(example(node), Tensor):
-                self._written[node] = next(results)
+                self._emitted[node] = next(results)
             else:
                 items = [next(results) if isinstance(item, Tensor) else item for item in example(node)]
-                self._written[node] = self.graph.call_function(tuple, (items,))
+                self._emitted[node] = self.graph.call_function(tuple, (items,))
 
-    def _tensor_of(self, node: fx.Node, number: int) -> fx.Node:
-        value = self._value_of(node)
-        if isinstance(example(node), Tensor):
+    def _tensor_of(self, wanted: Input) -> fx.Node:
+        value = self._value_of(wanted.source)
+        if isinstance(example(wanted.source), Tensor):
             return value
-        return self.graph.call_function(operator.getitem, (self.graph.call_function(tensors_in, (value,)), number))
+        tensors = self.graph.call_function(tensors_in, (value,))
+        return self.graph.call_function(operator.getitem, (tensors, wanted.number))

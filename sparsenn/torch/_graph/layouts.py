@@ -18,11 +18,11 @@ from .sizes import hint
 # Whatever their operands' strides are.
 _ALWAYS_CONTIGUOUS = frozenset(["linear", "addmm", "mm", "bmm", "matmul", "conv1d", "conv_transpose1d", "embedding"])
 _ALWAYS_CONTIGUOUS |= {"layer_norm", "softmax", "log_softmax", "contiguous"}
-_EXACT = frozenset(["conv2d", "conv3d"])  # their fakes ask the real backend, and trying them would be slow
+_EXACTLY_FAKED = frozenset(["conv2d", "conv3d"])  # their fakes ask the real backend, and trying them would be slow
 
 
 class Layout(NamedTuple):
-    """A tensor's, in the call that is being captured."""
+    """A tensor's type, shape and strides, in the call that is being captured."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -43,60 +43,65 @@ class Layout(NamedTuple):
         return self._is_dense_in(list(range(len(self.shape))))
 
     @property
-    def is_dense(self) -> bool:
+    def has_no_gaps(self) -> bool:
         return self._is_dense_in(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
 
 
-def _described(value: Any) -> Hashable:
+def _with_layouts(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
-        return tuple(map(_described, value))
+        return tuple(map(_with_layouts, value))
     return Layout.of(value) if isinstance(value, Tensor) else hint(value)
 
 
-def _real(described: Any) -> Any:
+def _with_zeros(described: Any) -> Any:
     if isinstance(described, Layout):
-        strides = [stride or size == 1 for size, stride in zip(described.shape, described.strides, strict=True)]
+        pairs = zip(described.shape, described.strides, strict=True)
+        strides = [1 if size == 1 else stride for size, stride in pairs]
         cells = torch.zeros(span(described.shape, strides), dtype=described.dtype, device="cpu")
-        return cells.as_strided(described.shape, list(map(int, strides)))
-    return list(map(_real, described)) if isinstance(described, tuple) else described
+        return cells.as_strided(described.shape, strides)
+    return list(map(_with_zeros, described)) if isinstance(described, tuple) else described
 
 
 @lru_cache(maxsize=1024)
 def _real_layouts(op: Any, arguments: tuple[tuple[str, Hashable], ...]) -> list[Layout] | None:
     try:
-        return [Layout.of(result) for result in tensors_in(op(**{name: _real(value) for name, value in arguments}))]
+        return [
+            Layout.of(result) for result in tensors_in(op(**{name: _with_zeros(value) for name, value in arguments}))
+        ]
     except (RuntimeError, IndexError):  # zeros don't suit it
         return None
 
 
-def _is_foreseen(call: AtenCall, *, operands_are: bool) -> bool:
+def _has_known_strides(call: AtenCall, *, operands_are_known: bool) -> bool:
+    """Return whether the real call's results will have the strides of the fake ones."""
     if any(tensor.layout != torch.strided for tensor in (*call.operands, *tensors_in(call.result))):
         return False
     results = [Layout.of(result) for result in tensors_in(call.result)]
     if call.name in _ALWAYS_CONTIGUOUS and results[0].is_contiguous:
         return True
-    if not operands_are:
+    if not operands_are_known:
         return False
-    if call.may_return_a_view or call.name in _EXACT or all(Layout.of(x).is_contiguous for x in call.operands):
+    if call.may_return_a_view or call.name in _EXACTLY_FAKED or all(Layout.of(x).is_contiguous for x in call.operands):
         return True
-    if call.result is call.first or (call.name.endswith("dropout") and not call.arguments.get("train", True)):
+    is_idle_dropout = call.name.endswith("dropout") and not call.arguments.get("train", True)
+    if call.result is call.first or is_idle_dropout:  # it returns its operand
         return True
     is_random = torch.Tag.nondeterministic_seeded in call.op.tags
     if call.name == "scaled_dot_product_attention":
         is_random = bool(call.arguments.get("dropout_p"))
-    if is_random or call.op.namespace != "aten":
+    if is_random or call.op.namespace != "aten":  # trying it would have effects
         return False
-    return results == _real_layouts(call.op, tuple([(name, _described(x)) for name, x in call.arguments.items()]))
+    return results == _real_layouts(call.op, tuple([(name, _with_layouts(x)) for name, x in call.arguments.items()]))
 
 
-def foreseen_nodes(graph: fx.Graph, calls: dict[fx.Node, NodeCalls]) -> set[fx.Node]:
+def nodes_with_known_strides(graph: fx.Graph, calls: dict[fx.Node, NodeCalls]) -> set[fx.Node]:
     """Return the nodes whose strides are known. Dynamo guards those of the inputs."""
     foreseen = {node for node in graph.nodes if node.op in ("placeholder", "get_attr")}
     for node, found in calls.items():
         unknown = {id(x) for used in node.all_input_nodes if used not in foreseen for x in tensors_in(example(used))}
         for call in found.calls:
             try:
-                is_known = _is_foreseen(call, operands_are=unknown.isdisjoint(map(id, call.operands)))
+                is_known = _has_known_strides(call, operands_are_known=unknown.isdisjoint(map(id, call.operands)))
             except ValueError:  # a size depends on the data
                 is_known = False
             if not is_known:

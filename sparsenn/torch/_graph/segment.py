@@ -47,7 +47,7 @@ def _allocate(dtype: types.DType, shape: Sizes, strides: Sizes) -> TensorRef:
 class _Parameters(NamedTuple):
     """A model's small tensors. Programs read them where they lie, so a write to one takes effect."""
 
-    addresses: tuple[int, ...]
+    identity: list[Any]  # their addresses, shapes and strides, any of which a new `.data` may change
     references: list[TensorRef]
     layouts: str  # a string, whose hash is computed only once
 
@@ -61,7 +61,7 @@ class _Bound:
 
 
 class Segment:
-    """It holds no weight: those are arguments, and the running model's session holds what is made of them."""
+    """A graph of the runtime, callable on tensors. Its weights are arguments, so it keeps no model alive."""
 
     def __init__(
         self,
@@ -69,24 +69,21 @@ class Segment:
         *,
         symbols: list[str],
         weights: list[str],
-        parameter_count: int,
         padding_threshold: float | None,
     ) -> None:
         self._graph = graph
         self._symbols = symbols
         self._weights = weights
         self._padding_threshold = padding_threshold
-        self._first_weight = len(symbols)
-        self._first_input = len(symbols) + len(weights)
-        self._first_parameter = self._first_input + len(graph.inputs) - parameter_count
 
-    def run(self, *values: Any) -> list[Tensor]:
-        """Take the symbols' values, the weights, the inputs that vary and the parameters. Return the outputs."""
-        sizes = values[: self._first_weight]
-        key = (self, *map(_held, values[self._first_weight : self._first_input]))
+    def run(
+        self, sizes: Sizes, weights: Sequence[Tensor], varying: Sequence[Tensor], small_parameters: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Return the outputs. `sizes` are the values of the symbols."""
+        key = (self, *map(_held, weights))
         bound = current.session.models.get(key) or self._bind(key)
-        parameters = self._parameters(bound, values[self._first_parameter :])
-        inputs = [_reference_to(x) for x in values[self._first_input : self._first_parameter]]
+        parameters = self._parameters(bound, small_parameters)
+        inputs = [_reference_to(x) for x in varying]
         layouts = (sizes, parameters.layouts, *[(x.shape, x.strides) for x in inputs])
         bindings = dict(zip(self._symbols, sizes, strict=True))
         try:
@@ -106,12 +103,13 @@ class Segment:
         return bound
 
     def _parameters(self, bound: _Bound, tensors: Sequence[Tensor]) -> _Parameters:
-        addresses = tuple(map(Tensor.data_ptr, tensors))
+        """Return references to the small tensors, which are made anew only if one has moved."""
+        identity = [*map(Tensor.data_ptr, tensors), *map(Tensor.size, tensors), *map(Tensor.stride, tensors)]
         known = bound.parameters
-        if known is None or known.addresses != addresses:
+        if known is None or known.identity != identity:
             expected = [node.type for node in self._graph.inputs[len(self._graph.inputs) - len(tensors) :]]
             if [(DTYPES.get(x.dtype), x.shape) for x in tensors] != expected:  # Dynamo doesn't see a change of `.data`
                 raise ValueError(f"a frozen model's parameter has another shape or type than it had; {ADVICE}")
             references = [_reference_to(x.detach()) for x in tensors]
-            bound.parameters = known = _Parameters(addresses, references, repr([x.strides for x in references]))
+            bound.parameters = known = _Parameters(identity, references, repr([x.strides for x in references]))
         return known

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from ..._model import sizes
+from ..._model.graph import Graph
 from ..._model.sizes import Shape, Size
 from .aten import example, tensors_in
 
@@ -46,7 +47,19 @@ class _NotIntegral(Exception):
     pass
 
 
-class Sizes:
+def symbols_in(graph: Graph) -> frozenset[str]:
+    return frozenset().union(*[sizes.symbols_of(node.shape) | node.op.symbols for node in graph.nodes])
+
+
+def unbound_symbols(graph: Graph) -> frozenset[str]:
+    """Return the symbols that aren't an axis of some input, so that a call must be given their values."""
+    axes = {size.name for node in graph.inputs for size in node.shape if isinstance(size, sizes.Expression)}
+    return symbols_in(graph).difference(axes)
+
+
+class SizeTranslator:
+    """Translates the sizes of one captured graph, and knows where each symbol's value can be read."""
+
     def __init__(self, graph: fx.Graph) -> None:
         self.origins: dict[str, Origin] = {}
         self.hints: dict[str, int] = {}  # of those symbols, and of the opaque ones

@@ -18,7 +18,7 @@ from .._frozen.weights import FrozenWeight
 from .aten import AtenCall, NodeCalls, example, layer_of, tensors_in
 from .rules import Declined, Site, require, rule_for
 from .segment import DTYPES, HALVES
-from .sizes import Sizes
+from .sizes import SizeTranslator
 
 _signature = cache(inspect.signature)
 
@@ -27,10 +27,18 @@ class Context(NamedTuple):
     """What holds for all the nodes of one captured graph."""
 
     calls: dict[fx.Node, NodeCalls]
-    sizes: Sizes
+    sizes: SizeTranslator
     halves: frozenset[torch.dtype]  # the 16-bit types of its inputs, whose values are computed in float32
     skips_padding: bool
-    rescaled: set[fx.Node]  # which don't hold the model's own features, since a product or a norm lies between
+    raw: set[fx.Node]  # which follow from the model's input with no product or norm between
+
+
+class Input(NamedTuple):
+    """An input of the runtime's graph, and the tensor that it stands for."""
+
+    value: Node
+    source: fx.Node
+    number: int  # among the source's tensors, in case it has several
 
 
 def is_weight(node: fx.Node) -> bool:
@@ -43,11 +51,11 @@ def is_empty_literal(node: fx.Node) -> bool:
 
 
 class Translation:
-    """The nodes for which `is_inside` holds are translated when they are needed. Any other is an input."""
+    """One graph of the runtime. Nodes for which `is_inside` holds are translated on demand. Any other is an input."""
 
     def __init__(self, context: Context, is_inside: Callable[[fx.Node], bool]) -> None:
         self.graph = Graph()
-        self.inputs: list[tuple[fx.Node, int]] = []  # each with the number of the tensor, in case it has several
+        self.inputs: list[Input] = []
         self.weights: list[fx.Node] = []
         self._context = context
         self._is_inside = is_inside
@@ -85,9 +93,10 @@ class Translation:
 
     def _input(self, node: fx.Node, number: int, tensor: Tensor) -> Node:
         shape = self._shape(tensor)
-        self.inputs.append((node, number))
-        is_raw = node not in self._context.rescaled
-        return self.graph.add_input(f"{node.name}.{number}", DTYPES[tensor.dtype], shape, is_raw=is_raw)
+        is_raw = node in self._context.raw
+        value = self.graph.add_input(f"{node.name}.{number}", DTYPES[tensor.dtype], shape, is_raw=is_raw)
+        self.inputs.append(Input(value, node, number))
+        return value
 
     def _translate(self, node: fx.Node) -> list[Node]:
         found = self._context.calls[node]
@@ -121,6 +130,7 @@ class Translation:
         dtype = results[0].dtype
         require(dtype not in HALVES or dtype in self._context.halves, "it rounds to 16 bits within a wider model")
         site = Site(self.graph, call, shapes, FLOAT32 if dtype in HALVES else DTYPES[dtype], self._context.sizes)
+        # The first argument goes by position, since schemas call it `self` or `input`.
         (_, first), *others = [(name, self._argument(value, values)) for name, value in call.arguments.items()]
         try:
             bound = _signature(rule).bind(site, first, **dict(others))

@@ -18,7 +18,7 @@ Operand = Node | float
 
 
 def _require_plain_broadcasting(site: Site, operands: tuple[Operand, ...]) -> None:
-    """The runtime stretches only a literal 1, so a size that happens to be 1 now must not need stretching later."""
+    """Decline to broadcast a symbolic size that happens to be 1. The runtime broadcasts only a literal 1."""
     for operand in operands:
         for own, result in zip(reversed(getattr(operand, "shape", ())), reversed(site.shape), strict=False):
             may_stretch = isinstance(own, Expression) and own != result and site.hint(own) == 1
@@ -115,7 +115,7 @@ def _masked_fill(site: Site, x: Node, mask: Node, value: Operand) -> Node:
 
 
 def _comparison(name: str, site: Site, x: Node, other: Operand, *, is_swapped: bool = False) -> Node:
-    """PyTorch rounds a number to a 16-bit tensor's type before it compares, so that is left to it."""
+    """Compare float32 values. PyTorch rounds a number to a 16-bit tensor's type first, so those are left to it."""
     operands = site.call.operands
     are_exact = all(each.dtype in (torch.float32, torch.bool) for each in operands)
     require(are_exact and site.dtype == BOOL, "it doesn't compare float32")
@@ -125,7 +125,7 @@ def _comparison(name: str, site: Site, x: Node, other: Operand, *, is_swapped: b
 
 
 def _logical(name: str, site: Site, x: Node, other: Node) -> Node:
-    """Truth values are 0 and 1 to the kernel, so "and" is their minimum."""
+    """Combine truth values. They are 0 and 1 to the kernel, so "and" is their minimum."""
     require(all(isinstance(each, Node) and each.dtype == BOOL for each in (x, other)), "it isn't on truth values")
     _require_plain_broadcasting(site, (x, other))
     return compose.cast(site.graph, compose.apply(site.graph, name, site.floats(x), site.floats(other)), BOOL)
@@ -137,7 +137,7 @@ def _not(site: Site, x: Node) -> Node:
 
 
 def _converted(site: Site, x: Node, **options: Any) -> Node:
-    """The result's own type and strides say all that the options do."""
+    """Convert or copy. The result's own type and strides say all that the options do."""
     if site.call.result.dtype == site.call.first.dtype:
         return x
     require(site.dtype in (FLOAT32, BOOL), "it isn't on floats")
@@ -157,7 +157,7 @@ def is_pointwise(call: AtenCall) -> bool:
 
 
 def on_kept_tokens(site: Site, first: Any, **others: Any) -> Node:
-    """PyTorch computes it between two programs, but only for the tokens that aren't padding."""
+    """Add a pointwise call that PyTorch makes between two programs, on the tokens that aren't padding."""
     arguments = dict(zip(site.call.arguments, [first, *others.values()], strict=True))
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Node)}
     settings = {name: value for name, value in arguments.items() if name not in tensors}

@@ -23,12 +23,13 @@ def linear(site: Site, x: Node, weight: Node, bias: Node | None = None) -> Node:
 
 
 def _matmul(site: Site, x: Node, other: Node | None = None, mat2: Node | None = None) -> Node:
-    right = other or mat2
+    right = other or mat2  # `matmul` and `mm` name it differently
     assert right is not None
     if right.rank == 2 and is_constant(right):
         return site.add(Linear(is_flipped=True), x, right)
     require(site.dtype == FLOAT32, "it isn't on floats")
-    require(max(x.rank, right.rank) > 2 and min(x.rank, right.rank) > 2, _COMPUTED_WEIGHT)
+    require(right.rank != 2, _COMPUTED_WEIGHT)
+    require(min(x.rank, right.rank) > 2, "it isn't a product of two batches of matrices")
     return compose.matmul(site.graph, site.floats(x), site.floats(right))
 
 
@@ -85,7 +86,7 @@ def _convolution(
 
 
 def _weight_norm(site: Site, v: Node, g: Node, dim: int = 0) -> Node:
-    """Of frozen weights, it is folded once."""
+    """Spell out `v * g / |v|`, which a pass folds once."""
     require(is_constant(v) and is_constant(g) and dim >= 0, _COMPUTED_WEIGHT)
     apply = partial(compose.apply, site.graph)
     squares = site.add(Reduce("sum", tuple([axis for axis in range(v.rank) if axis != dim])), apply("multiply", v, v))
@@ -204,20 +205,20 @@ def _reduce(kind: Any, site: Site, x: Node, dim: Any = None, keepdim: bool = Fal
 def _variance(
     site: Site, x: Node, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None
 ) -> Node:
-    lost = int(unbiased) if correction is None else correction
+    lost_degrees = int(unbiased) if correction is None else correction
     variance = _reduce("variance", site, x, dim)
-    if not lost:
+    if not lost_degrees:
         return variance
     count = number(product(x.shape) // product(site.shape))
-    require(count > lost, "it has too few values")
-    return compose.apply(site.graph, "multiply", variance, count / (count - lost))
+    require(count > lost_degrees, "it has too few values")
+    return compose.apply(site.graph, "multiply", variance, count / (count - lost_degrees))
 
 
-def _deviation(site: Site, x: Node, **options: Any) -> Node:
+def _std(site: Site, x: Node, **options: Any) -> Node:
     return compose.apply(site.graph, "sqrt", _variance(site, x, **options))
 
 
-def _length(site: Site, x: Node, ord: float = 2, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Node:
+def _vector_norm(site: Site, x: Node, ord: float = 2, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Node:
     require(ord == 2 and p == 2 and site.dtype == FLOAT32, "it isn't the Euclidean norm")
     squares = compose.apply(site.graph, "multiply", site.floats(x), site.floats(x))
     return compose.apply(site.graph, "sqrt", _reduce("sum", site, squares, dim))
@@ -252,8 +253,8 @@ RULES: dict[str, Rule] = {
     "amax": partial(_reduce, "max"),
     "amin": partial(_reduce, "min"),
     "var": _variance,
-    "std": _deviation,
-    **dict.fromkeys(["linalg_vector_norm", "norm"], _length),
+    "std": _std,
+    **dict.fromkeys(["linalg_vector_norm", "norm"], _vector_norm),
     "softmax": _softmax,
     "log_softmax": _log_softmax,
 }

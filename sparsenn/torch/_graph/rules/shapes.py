@@ -71,7 +71,7 @@ def _select(site: Site, x: Node, dim: int, index: Size) -> Node:
 
 
 def _split(site: Site, x: Node, dim: int = 0, **sizes: Any) -> list[Node]:
-    """Also `unbind`, whose parts have lost the axis."""
+    """Slice `x` into the call's results. Those of `unbind` have lost the axis."""
     axis = axis_of(x, dim)
     parts = []
     start: Size = 0
@@ -94,7 +94,7 @@ def _stack(site: Site, tensors: list[Node], dim: int = 0) -> Node:
 
 
 def _repeat(site: Site, x: Node, repeats: list[Size]) -> Node:
-    """Each axis is split in two, of which the first is expanded."""
+    """Tile `x`: put a new axis before each of its own, expand those, and merge the pairs."""
     require(site.dtype == FLOAT32, "it isn't on floats")
     sizes = (1,) * (len(repeats) - x.rank) + x.shape
     spaced = compose.reshape(site.graph, x, [each for size in sizes for each in (1, size)])
@@ -115,14 +115,15 @@ def _roll(site: Site, x: Node, shifts: list[int], dims: list[int]) -> Node:
 
 def _pad(site: Site, x: Node, pad: list[Size], mode: str = "constant", value: float | None = None) -> Node:
     require(mode == "constant", "it doesn't pad with a constant")
-    widths = [*[(0, 0)] * (x.rank - len(pad) // 2), *zip(pad[-2::-2], pad[::-2], strict=True)]  # from the last axis
-    is_positive = all(isinstance(width, int) or width.name or site.hint(width) > 0 for width in pad)
-    require(is_positive, "it may crop")
+    pairs = list(zip(pad[::2], pad[1::2], strict=True))  # (before, after), from the last axis backwards
+    widths = [(0, 0)] * (x.rank - len(pairs)) + pairs[::-1]
+    computed = [width for width in pad if isinstance(width, Expression) and not width.name]  # not bare symbols
+    require(all(site.hint(width) > 0 for width in computed), "it may crop")
     return site.add(Pad(tuple(widths), number(value or 0)), x)
 
 
 def _embedding(site: Site, weight: Node, indices: Node, **options: Any) -> Node:
-    """Its options only affect gradients."""
+    """Gather a table's rows. The options only affect gradients."""
     require(not is_constant(weight), "its table is tied to a linear layer, and is read from the packed weight")
     return site.graph.add(Gather(0, negative="error"), weight, indices)
 
@@ -149,12 +150,12 @@ def _source_ratio(length: int, size: int, factor: float | None) -> np.float32:
     return np.float32(1 / factor) if factor else np.float32(length) / np.float32(size)
 
 
-def _nearest(factor: float | None, offset: float, length: int, size: int) -> tuple[Array, Array]:
+def _nearest_taps(factor: float | None, offset: float, length: int, size: int) -> tuple[Array, Array]:
     positions = (np.arange(size, dtype=FLOAT32) + np.float32(offset)) * _source_ratio(length, size, factor)
     return nearest_taps(np.floor(positions), length)
 
 
-def _linear(factor: float | None, aligns_corners: bool, length: int, size: int) -> tuple[Array, Array]:
+def _linear_taps(factor: float | None, aligns_corners: bool, length: int, size: int) -> tuple[Array, Array]:
     steps = np.arange(size, dtype=FLOAT32)
     if size == length:
         return nearest_taps(steps, length)
@@ -163,21 +164,21 @@ def _linear(factor: float | None, aligns_corners: bool, length: int, size: int) 
     return linear_taps((steps + 0.5) * _source_ratio(length, size, factor) - 0.5, length)
 
 
-def _resized(site: Site, x: Node, scale_factors: list[float] | None, finder: Any, setting: Any) -> Node:
+def _resized(site: Site, x: Node, scale_factors: list[float] | None, find_taps: Any, setting: Any) -> Node:
     factors = [number(factor) for factor in scale_factors or []] or [None] * (x.rank - 2)  # type: ignore[list-item]
     for axis in reversed(range(2, x.rank)):
-        x = site.add(Resize(axis, site.shape[axis], partial(finder, factors[axis - 2], setting)), x)
+        x = site.add(Resize(axis, site.shape[axis], partial(find_taps, factors[axis - 2], setting)), x)
     return x
 
 
 def _upsample_nearest(offset: float, site: Site, x: Node, output_size: Any, scale_factors: list[float] | None) -> Node:
-    """With a factor that isn't whole, PyTorch's kernels disagree on the lengths that they treat specially."""
+    """Resize by whole factors, or to a size. For other factors, PyTorch's own kernels disagree with each other."""
     require(all(number(factor).is_integer() for factor in scale_factors or []), "its factor isn't whole")
-    return _resized(site, x, scale_factors, _nearest, offset)
+    return _resized(site, x, scale_factors, _nearest_taps, offset)
 
 
 def _upsample_linear(site: Site, x: Node, output_size: Any, align_corners: bool, scale_factors: Any) -> Node:
-    return _resized(site, x, scale_factors, _linear, align_corners)
+    return _resized(site, x, scale_factors, _linear_taps, align_corners)
 
 
 _RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")

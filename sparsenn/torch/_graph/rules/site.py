@@ -9,7 +9,7 @@ from ...._model.ops import Opaque
 from ...._model.sizes import Shape, Size, evaluate
 from ...._model.types import FLOAT32, DType
 from ..aten import AtenCall
-from ..sizes import Sizes
+from ..sizes import SizeTranslator
 
 Rule = Callable[..., Node | list[Node]]
 
@@ -30,7 +30,7 @@ class Site(NamedTuple):
     call: AtenCall
     shapes: list[Shape]  # of its results
     dtype: DType  # in which the runtime holds them: float32, also for 16-bit floats
-    sizes: Sizes
+    sizes: SizeTranslator
 
     @property
     def shape(self) -> Shape:

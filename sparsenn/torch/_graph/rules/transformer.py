@@ -11,6 +11,7 @@ from ...._model.types import BOOL
 from .layers import layer_norm, linear
 from .site import Rule, Site, number, require
 
+_PROJECTIONS = ("qkv_weight", "qkv_bias", "proj_weight", "proj_bias")
 _PADS_KEYS = 1  # a fused call's `mask_type`, for a mask of (samples, keys)
 
 
@@ -46,20 +47,20 @@ def _named(site: Site, name: str) -> Site:
 def _self_attention(
     site: Site, x: Node, heads: int, projections: list[Node], mask: Node | None, mask_type: Any
 ) -> Node:
-    """The fused calls take any nonzero in a mask for True, which excludes."""
+    """Spell out fused self-attention. In its mask, any nonzero excludes."""
     graph = site.graph
     samples, length, width = x.shape
     if mask is not None:
         mask = compose.apply(_named(site, "eq").graph, "equal", site.floats(mask), 0)
         mask = compose.reshape(graph, mask, (samples, 1, 1, length)) if mask_type == _PADS_KEYS else mask
-    joint = linear(_named(site, "linear"), x, *projections[:2])
-    all_heads = compose.swap_axes(
-        graph, compose.reshape(graph, joint, (samples, length, 3 * heads, width // heads)), 1, 2
-    )
+    qkv_weight, qkv_bias, out_weight, out_bias = projections
+    joint = linear(_named(site, "linear"), x, qkv_weight, qkv_bias)
+    by_token = compose.reshape(graph, joint, (samples, length, 3 * heads, width // heads))
+    all_heads = compose.swap_axes(graph, by_token, 1, 2)  # (samples, 3 * heads, length, head width)
     query, key, value = (graph.add(Slice(1, start, heads), all_heads) for start in (0, heads, 2 * heads))
     attended = _attention(_named(site, "scaled_dot_product_attention"), query, key, value, mask)
     rows = compose.reshape(graph, compose.swap_axes(graph, attended, 1, 2), x.shape)
-    return linear(_named(site, "linear"), rows, *projections[2:])
+    return linear(_named(site, "linear"), rows, out_weight, out_bias)
 
 
 def _multi_head_attention(
@@ -76,7 +77,7 @@ def _multi_head_attention(
     **projections: Node,
 ) -> Node:
     require(query is key is value and not need_weights, "it isn't self-attention, or returns its weights")
-    return _self_attention(site, query, num_head, list(projections.values()), mask, mask_type)
+    return _self_attention(site, query, num_head, [projections[name] for name in _PROJECTIONS], mask, mask_type)
 
 
 def _encoder_layer(
@@ -92,7 +93,7 @@ def _encoder_layer(
     **weights: Node,
 ) -> Node:
     def attend(x: Node) -> Node:
-        projections = [weights[name] for name in ("qkv_weight", "qkv_bias", "proj_weight", "proj_bias")]
+        projections = [weights[name] for name in _PROJECTIONS]
         return _self_attention(site, x, num_heads, projections, mask, mask_type)
 
     def feed_forward(x: Node) -> Node:

@@ -11,7 +11,7 @@ from ..._planning.trace import Decision, record
 from .aten import layer_of, name_of
 
 
-class Left(NamedTuple):
+class EagerCall(NamedTuple):
     """A call that is left to PyTorch."""
 
     name: str
@@ -19,12 +19,12 @@ class Left(NamedTuple):
     reason: str
 
     @classmethod
-    def of(cls, node: fx.Node, reason: str) -> "Left":
+    def of(cls, node: fx.Node, reason: str) -> "EagerCall":
         return cls(name_of(node), layer_of(node), reason)
 
 
 class _Timing(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, left: dict[fx.Node, Left]) -> None:
+    def __init__(self, module: fx.GraphModule, left: dict[fx.Node, EagerCall]) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self._left = left
@@ -39,5 +39,5 @@ class _Timing(fx.Interpreter):
         return value
 
 
-def run_traced(module: fx.GraphModule, left: dict[fx.Node, Left], values: Sequence[Any]) -> Any:
+def run_traced(module: fx.GraphModule, left: dict[fx.Node, EagerCall], values: Sequence[Any]) -> Any:
     return _Timing(module, left).run(*values)
