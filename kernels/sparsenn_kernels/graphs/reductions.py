@@ -61,7 +61,7 @@ def _sum_block(
 
 @inlined
 def _sum_column(spans: Spans, messages: Messages, table: Pointer, out: Pointer, block: _Block) -> None:
-    """For features that are one number to a node."""
+    """Sum features of width 1."""
     for span in range(block.first_span, block.last_span):
         start = spans.starts[span]
         count = spans.stops[span] - start
@@ -125,7 +125,7 @@ def scatter_edges(
     first: int,
     last: int,
 ) -> None:
-    """The weighted sum of one number to a node. Each part of the edges, unsorted, adds to float64 totals of its own.
+    """Scatter-add `weight[e] * x[s]`, for features of width 1. Each part of the edges has float64 totals of its own.
 
     Such small tables stay in cache, and a loop over each node's few edges would mispredict its end every time.
     """
@@ -242,17 +242,20 @@ def is_winner(message: Any, extreme: Any) -> Any:
 
 
 def _extremes(name: str, beats: Callable[[Any, Any], Any], worst: float) -> RangeKernel:
-    """Tables: x. Results: the extreme."""
+    """Make the kernel of a maximum or a minimum. Its one table is x."""
 
     def step(messages: Messages, weight: Vector, features: Vectors, state: Vectors) -> Vectors:
         message = features[0] * weight
         return [select(beats(message, state[0]) | (message != message), message, state[0])]
 
-    return _reduction(name, _Fold(1, (worst,), step))
+    return _reduction(name, _Fold(gathered=1, initial=(worst,), step=step))
 
 
 def _shares(name: str, beats: Callable[[Any, Any], Any], worst: float) -> RangeKernel:
-    """Tables: x, and the node's dy. Results: the extreme, and each winner's share of dy; unfinished, their count."""
+    """Make the first kernel of a maximum's or a minimum's gradient, which finds `y[t]` and `dy[t] / ties[t]`.
+
+    Its tables are x and the node's dy. For a part of a hub, the second result is the number of ties instead.
+    """
 
     def step(messages: Messages, weight: Vector, features: Vectors, state: Vectors) -> Vectors:
         message = features[0] * weight
@@ -263,9 +266,11 @@ def _shares(name: str, beats: Callable[[Any, Any], Any], worst: float) -> RangeK
         return [extreme, select(is_winner(message, extreme), winners + 1, winners)]
 
     def finish(own: Vectors, state: Vectors) -> Vectors:
-        return [state[0], own[0] / state[1]]
+        (dy,) = own
+        extreme, winners = state
+        return [extreme, dy / winners]
 
-    return _reduction(name, _Fold(1, (worst, 0.0), step, finish))
+    return _reduction(name, _Fold(gathered=1, initial=(worst, 0.0), step=step, finish=finish))
 
 
 def _add_won_share(messages: Messages, weight: Vector, features: Vectors, state: Vectors) -> Vectors:
@@ -280,10 +285,11 @@ def _add_leaky_slope(messages: Messages, weight: Vector, features: Vectors, stat
 
 EXTREMES = {"max": _extremes("max_edges", operator.gt, -math.inf), "min": _extremes("min_edges", operator.lt, math.inf)}
 SHARES = {"max": _shares("max_shares", operator.gt, -math.inf), "min": _shares("min_shares", operator.lt, math.inf)}
-# By source. Tables: the targets' extremes and shares, and the node's x. Result: dx.
-sum_won_shares = _reduction("sum_won_shares", _Fold(2, (0.0,), _add_won_share))
+# dx[s] is the sum of w[e] * dy[t] / ties[t], over the edges whose w[e] * x[s] is y[t].
+# It runs by source. Tables: the targets' extremes and shares, and the node's x.
+sum_won_shares = _reduction("sum_won_shares", _Fold(gathered=2, initial=(0.0,), step=_add_won_share))
 # Tables: the other end's features, and the node's. Result: the weighted sum of the leaky ReLU's slopes at their sum.
-sum_leaky_slopes = _reduction("sum_leaky_slopes", _Fold(1, (0.0,), _add_leaky_slope))
+sum_leaky_slopes = _reduction("sum_leaky_slopes", _Fold(gathered=1, initial=(0.0,), step=_add_leaky_slope))
 
 
 @range_kernel

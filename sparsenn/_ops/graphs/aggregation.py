@@ -130,7 +130,9 @@ def _extreme_gradients(
                 tables = (features, *winners)
                 launches.score_edges(scores.dot_won_shares, buffer, edges._by_target, messages, tables, seconds)
 
-            return dx and filled(dx, fill_dx)(None), dweight and filled(dweight, fill_dweight)(None)
+            dx_array = None if dx is None else filled(dx, fill_dx)(out)
+            dweight_array = None if dweight is None else filled(dweight, fill_dweight)(out)
+            return dx_array, dweight_array
 
         return run
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..._planning.costs import Work, add_work
 from ..._planning.dispatch import Choice, Request, Route, Run
 from ..._storage.convert import to_dense
 from ..._storage.forms import Form
@@ -49,6 +50,7 @@ def as_gradient(result: Result, fill: Callable[..., None]) -> Gradient:
 
 def both_gradients(request: Request, first: Choice | None, second: Choice | None) -> Choice:
     """Plan a backward op that returns two results, each of which is prepared as a `Gradient`."""
+    # `Request.gradients` expects a layer's three, so it gets an empty third, whose result is dropped.
     no_bias = request.choose((), Route("sparse", BY_EDGES, {}, 0, lambda seconds: lambda operands: None))
     choice = request.gradients(first, second, no_bias)
 
@@ -66,17 +68,17 @@ def dots_route(
     width = math.prod(source.shape[1:])
     channels = width // max(heads, 1)
     follows_entries = source.ndim == 2 and heads == 1 and width > 0 and graph.edges > 0 and request.path != "dense"
-    work: dict[str, float] = {"edges": 2 * graph.edges * heads}
+    work: Work = {"edges": 2 * graph.edges * heads}
     nbytes = held_bytes
     for side in (source, target):
         if follows_entries and side.is_sparse:
-            work["scored_entries"] = graph.edges * side.entries // side.rows
+            work = add_work(work, {"scored_entries": graph.edges * side.entries // side.rows})
             nbytes += side.csr_copy_bytes(dtype) + (graph.edges + width) * dtype.itemsize
         else:
-            work |= densifying_work(side, dtype)
+            work = add_work(work, densifying_work(side, dtype))
             nbytes += dense_bytes(dtype, side)
     if "scored_entries" not in work:
-        work["scored_cells"] = scaled(dtype, graph.edges * width)
+        work = add_work(work, {"scored_cells": scaled(dtype, graph.edges * width)})
 
     def readable(side: Operand) -> Operand:
         return side if follows_entries and isinstance(side, Sparse) else to_dense(side, dtype)

@@ -65,7 +65,11 @@ def _scores(seconds: float, source: Array, target: Array, attention: Array, edge
 def _gradients(
     seconds: float, dy: Array, source: Array, target: Array, attention: Array, edges: EdgeMap, slope: float
 ) -> tuple[Array, ...]:
-    """Since `leaky_relu(z)` is its slope times `z`, all three follow from each node's sum of `dy` times that slope."""
+    """Return `(dsource, dtarget, dattention)`.
+
+    Let `S[n]` be the sum of `dy[e]` times the leaky ReLU's slope, over a node's edges. That node's gradient is
+    `S[n] * attention`. Since `leaky_relu(z)` is its slope times `z`, `dattention` sums `S[n] * x[n]` over both ends.
+    """
     heads, channels = attention.shape
     dattention = np.zeros(attention.shape, FLOAT64)
     gradients = []

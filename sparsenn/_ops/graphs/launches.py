@@ -23,9 +23,9 @@ from ..._storage.sparse import Array, Operand, Sparse
 from ..products.entries import sample_lists
 from .sorting import LONGEST_SPAN, Hubs, SortedEdges
 
-_MOST_PARTS = 16  # of a scatter. Each has totals of its own, and so at least these edges, and so many to a node:
-_PART_EDGES = 1 << 14
-_PART_DEGREE = 4
+_MOST_PARTS = 16  # of a scatter, each with totals of its own
+_PART_EDGES = 1 << 14  # the fewest edges in a part
+_PART_DEGREE = 4  # the fewest edges per node in a part
 _JOINS: dict[str, Any] = {"max": np.maximum, "min": np.minimum}
 
 
@@ -36,7 +36,7 @@ def _ones(dtype: DType) -> Array:
 
 def messages_of(edges: SortedEdges, weight: Array | None, heads: int, channels: int, dtype: DType) -> Messages:
     """Describe features of `heads` × `channels`, with no weight or one of (edges, heads) in the caller's order."""
-    if weight is None:
+    if weight is None:  # every span reads the same ones
         return Messages(heads, channels, _ones(dtype), edge_stride=0, head_stride=0)
     return Messages(
         heads, channels, edges.sort(weight.reshape(edges.edges, heads)), edge_stride=1, head_stride=edges.edges
@@ -94,7 +94,7 @@ def sum_edges(
 
 
 def scatter_edges(out: Array, edges: SortedEdges, weight: Array, x: Array, seconds: float) -> None:
-    """Sum one weighted number to a node, in the caller's order: sorting the weights would take as long as the sum."""
+    """Sum weighted features of width 1 in the caller's order, since sorting the weights would take as long."""
     most_parts = min(edges.edges // max(_PART_DEGREE * edges.nodes, _PART_EDGES), _MOST_PARTS)
     parts = 1 << max(most_parts.bit_length() - 1, 0)  # a power of two, which threads share evenly
     totals = np.empty((parts, edges.nodes), FLOAT64)

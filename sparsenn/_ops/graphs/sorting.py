@@ -56,10 +56,11 @@ class SortedEdges:
         self.edges = edges = len(keys)
         self.indptr = np.empty(nodes + 1, np.int64)
         lists = np.empty((2, edges + LIST_PADDING), keys.dtype)  # as one array, which sooner gets huge pages
-        lists[:, edges:] = 0
+        lists[:, edges:] = 0  # the kernels look that far ahead, to prefetch
         self.numbers = lists[0]
         self.neighbors = lists[1]
 
+        # A counting sort. Each part has a count for every node, so there are no more parts than edges per node.
         parts = max(min(kernel_threads(edges * _PLACE_SECONDS), edges // (nodes + 1)), 1)
         counts = np.zeros((parts, nodes), keys.dtype)
         run_kernel(kernels.count_edges, (keys, edges, counts, nodes, parts), parts, edges * _COUNT_SECONDS)

@@ -51,6 +51,7 @@ def has_sparse_operand(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 
 def _linear_operands(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Any, Any, Any]:
+    """Bind the arguments of `functional.linear`, which may come as keywords."""
     return input, weight, bias
 
 
@@ -64,6 +65,7 @@ def read_product(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 
 def require_takeable(product: SparseProduct) -> None:
+    """Raise `Declined` unless `multiply` gives what PyTorch would."""
     function, x, right, bias = product
     sparse, dense = (x, right) if product.is_x_sparse else (right, x)
     if reason := why_not([tensor for tensor in (dense, sparse, bias) if tensor is not None], sparse=sparse):
@@ -103,12 +105,12 @@ def _twins_of(product: SparseProduct) -> Twins:
             path="sparse",
         )
         if wanted[1] and not is_plain_weight:
-            factors = (x.T, dy.T) if is_flipped else (dy.T, x.T)
+            factors = (x.T, dy.T) if is_flipped else (dy.T, x.T)  # for x.T @ dy, or dy.T @ x
             dright = linear(*factors, path="sparse" if is_x_sparse else "auto")
         return dx, dright, dbias
 
     def needed(wanted: Sequence[bool]) -> list[bool]:
-        """A sparse operand always is, since a gradient's layout may follow from it."""
+        """Return which operands to save. A sparse one always is, since a gradient's layout may follow from it."""
         return [is_x_sparse or wanted[1], not is_x_sparse or wanted[0], False][: len(wanted)]
 
     return Twins(forward, backward, product.function, needed, has_dense_gradients=not is_on_pattern)

@@ -38,13 +38,13 @@ def reduction_of(layer: Any) -> str | None:
 
 
 def is_templated(layer: Any, method: str) -> bool:
-    """Return whether a method is the generated one. It reads a pair of features in another way than the original."""
+    """Return whether a method is the generated one, which takes a pair's first as the source under either flow."""
     return bool(getattr(layer, method).__module__.startswith(type(layer).__module__))
 
 
 @lru_cache(maxsize=256)
 def _is_as_written(function: Any, name: str) -> bool:
-    """`functools.wraps` can't copy what is checked here."""
+    """Return whether a function is PyTorch Geometric's own, by marks that `functools.wraps` can't copy."""
     code = getattr(function, "__code__", None)
     home = getattr(function, "__globals__", {}).get("__name__", "")
     return code is not None and code.co_name == name and home.startswith(_PACKAGE)
@@ -66,8 +66,8 @@ def _why_not_aggregation(layer: Any) -> str | None:
     aggregation = layer.aggr_module
     if reduction_of(layer) is None:
         return f"its aggregation, {type(aggregation).__name__}, isn't a plain sum, mean, maximum or minimum"
-    everyones = vars(nn.modules.module)
-    if any(getattr(aggregation, hooks) or everyones[f"_global{hooks}"] for hooks in _MODULE_HOOKS):
+    global_hooks = vars(nn.modules.module)
+    if any(getattr(aggregation, hooks) or global_hooks[f"_global{hooks}"] for hooks in _MODULE_HOOKS):
         return "a hook must see its aggregation"
     forward = vars(aggregation).get("forward")
     is_wrapped = (forward.previous if isinstance(forward, Forward) else forward) is not None

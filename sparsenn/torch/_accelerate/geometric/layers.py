@@ -61,7 +61,7 @@ def _matrix_weights(passing: _Passing, matrix: Tensor, x: Tensor) -> tuple[Tenso
     if not layer.fuse or {"add": "sum"}.get(layer.aggr, layer.aggr) != passing.reduce:
         raise Declined("it has a sparse matrix, and an aggregation that isn't given by name")
     if x.dim() != 2:
-        raise Declined("it has a sparse matrix, and features that aren't one")
+        raise Declined("it has a sparse matrix, and features that aren't 2-D")
     if matrix.layout != torch.sparse_coo:
         return matrix, matrix.values()
     matrix = matrix.coalesce()
@@ -69,7 +69,11 @@ def _matrix_weights(passing: _Passing, matrix: Tensor, x: Tensor) -> tuple[Tenso
 
 
 def _must_copy(passing: _Passing, ends: Ends, weight: Tensor | None) -> bool:
-    """Return whether we would save the caller's features where the layer doesn't, so that they may be overwritten."""
+    """Return whether to clone the features before autograd saves them.
+
+    PyTorch Geometric saves only the rows that it gathers, so its caller may overwrite x before the backward pass. A
+    trained root projection saves x itself, and then that already raises.
+    """
     layer = passing.layer
     is_weight_trained = weight is not None and weight.requires_grad
     is_saved = is_weight_trained or (ends.source.requires_grad and passing.reduce in ("max", "min"))
