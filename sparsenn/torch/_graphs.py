@@ -22,7 +22,7 @@ from .._planning.dispatch import Path
 from .._planning.spec import Op
 from .._tools.estimates import quote
 from . import _context, _twins
-from ._tensors import check, to_array
+from ._tensors import check, result_type, to_array
 from ._twins import Twins
 
 
@@ -48,7 +48,12 @@ def _call(op: Op, twins: Twins, tensors: dict[str, Tensor], options: dict[str, A
         return _twins.run(twins, *given)
     shapes_alone = {name: np.broadcast_to(np.float32(0), tuple(map(int, x.shape))) for name, x in tensors.items()}
     quote(op, **shapes_alone, **options)  # which checks the arguments
-    return twins.in_pytorch(*given)
+    dtype = result_type(given, keeps_integers=False)
+    return twins.in_pytorch(*[tensor.to(dtype) for tensor in given])
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()  # which `vmap` would warn of
 
 
 def _ends(edges: EdgeMap) -> tuple[Tensor, Tensor]:
@@ -67,32 +72,38 @@ def _reduce_by_target(rows: Tensor, edges: EdgeMap, reduce: str) -> Tensor:
     if reduce in ("sum", "mean"):
         totals = rows.new_zeros(shape).index_add(0, targets, rows)
         return totals if reduce == "sum" else totals / degrees.clamp(min=1)
-    worst = rows.new_full(shape, -math.inf if reduce == "max" else math.inf)  # a start of 0 would take part in ties
-    extremes = worst.scatter_reduce(0, _by_row(targets, rows).expand_as(rows), rows, f"a{reduce}")
-    return torch.where(degrees > 0, extremes, 0)
+    # The gradient of `scatter_reduce` counts its start among the ties, and has no winner for NaN.
+    values = rows.detach()
+    worst = values.new_full(shape, -math.inf if reduce == "max" else math.inf)
+    extremes = worst.scatter_reduce(0, _by_row(targets, rows).expand_as(rows), values, f"a{reduce}")
+    is_winner = (values == extremes[targets]) | values.isnan()
+    ties = _reduce_by_target(is_winner.to(rows.dtype), edges, "sum")
+    return _reduce_by_target(torch.where(is_winner, rows, 0) / ties[targets], edges, "sum")
 
 
 def _aggregate_in_pytorch(x: Tensor, weight: Tensor | None = None, *, edges: EdgeMap, reduce: str) -> Tensor:
     if weight is None and edges._weight is not None:
         weight = torch.tensor(edges._weight, dtype=x.dtype)
-    messages = x.to_dense()[_ends(edges)[0]]
-    return _reduce_by_target(messages if weight is None else messages * _by_row(weight, x), edges, reduce)
+    messages = _dense(x)[_ends(edges)[0]]
+    return _reduce_by_target(messages if weight is None else messages * _by_row(_dense(weight), x), edges, reduce)
 
 
 def _scores_in_pytorch(source: Tensor, target: Tensor, *, edges: EdgeMap, combine: str) -> Tensor:
     sources, targets = _ends(edges)
     if combine == "add":
-        return source.to_dense()[sources] + target.to_dense()[targets]
-    products = source.to_dense()[sources] * target.to_dense()[targets]
+        return _dense(source)[sources] + _dense(target)[targets]
+    products = _dense(source)[sources] * _dense(target)[targets]
     return products.sum(-1) if products.dim() > 1 else products
 
 
 def _softmax_in_pytorch(scores: Tensor, *, edges: EdgeMap) -> Tensor:
+    scores = _dense(scores)
     targets = _ends(edges)[1]
     peaks = _reduce_by_target(scores.detach(), edges, "max")
     weights = (scores - torch.where(peaks == -math.inf, 0, peaks)[targets]).exp()
     totals = _reduce_by_target(weights, edges, "sum")
-    return weights / torch.where(totals == 0, 1, totals)[targets]
+    y = weights / torch.where(totals == 0, 1, totals)[targets]
+    return torch.where(y == 0, 0, y)  # such an edge takes no part in the gradient, whatever its dy
 
 
 @_context.never_compiled
@@ -106,7 +117,8 @@ def aggregate(
         return graphs.aggregate_backward(*arrays, need_dx=wanted[0], need_dweight=any(wanted[1:]), **options)
 
     def needed(wanted: Sequence[bool]) -> list[bool]:
-        return [reduce in ("max", "min") or any(wanted[1:]), True][: len(wanted)]
+        finds_winners = reduce in ("max", "min")
+        return [finds_winners or any(wanted[1:]), finds_winners or wanted[0]][: len(wanted)]
 
     in_pytorch = partial(_aggregate_in_pytorch, edges=edges, reduce=reduce)
     twins = Twins(partial(graphs.aggregate, **options), backward, in_pytorch, needed)

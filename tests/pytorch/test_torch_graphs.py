@@ -106,3 +106,31 @@ def test_pytorch_geometric_is_never_imported():
         print("torch_geometric" in sys.modules)
     """
     assert python(code) == "False"
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_gradients_at_values_that_arent_finite(create_graph):
+    edges = sparsenn.torch.edge_map(torch.tensor([[0, 1, 2], [0, 0, 1]]))
+    x = torch.tensor([torch.nan, 1, -torch.inf], requires_grad=True)
+    y = sparsenn.torch.aggregate(x, edges=edges, reduce="max")
+    assert torch.autograd.grad(y, x, torch.ones(3), create_graph=create_graph)[0].tolist() == [1, 0, 1]
+
+    scores = torch.tensor([0, -torch.inf, 0], requires_grad=True)
+    y = sparsenn.torch.edge_softmax(scores, edges=edges)
+    dy = torch.tensor([1, torch.inf, 1])
+    assert torch.autograd.grad(y, scores, dy, create_graph=create_graph)[0].tolist() == [0, 0, 0]
+
+
+def test_integer_features_become_floats_under_a_transform():
+    edges = sparsenn.torch.edge_map(torch.tensor([[0, 0.5], [0.25, 0]]).to_sparse())
+    y = torch.vmap(lambda x: sparsenn.torch.aggregate(x, edges=edges))(torch.tensor([[4, 8]]))
+    assert y.tolist() == [[4, 1]]
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_weight_that_no_gradient_reads_may_be_overwritten(create_graph):
+    leaf = torch.ones(2, requires_grad=True)
+    weight = 1 * leaf
+    y = sparsenn.torch.aggregate(torch.tensor([3.0, 5.0]), weight, edges=sparsenn.edge_map([[0, 1], [1, 1]]))
+    weight.zero_()
+    assert torch.autograd.grad(y.sum(), leaf, create_graph=create_graph)[0].tolist() == [3, 5]

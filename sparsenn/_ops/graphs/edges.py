@@ -41,11 +41,13 @@ class EdgeMap:
     __module__ = "sparsenn"  # by which a pickle names it
 
     def __init__(self, ends: tuple[Array, Array], num_nodes: tuple[int, int], weight: Array | None = None) -> None:
-        """`ends` are the sources and the targets, known to be in range. All are copied."""
+        """`ends` are the sources and the targets. The kernels trust them, so they are checked and copied."""
         self._sizes = sizes = GraphSizes(*num_nodes, len(ends[0]))
         index = np.dtype(index_type(max(sizes)))
         nbytes = (sizes.sources + sizes.targets) * _NODE_BYTES + sizes.edges * _INDICES_PER_EDGE * index.itemsize
         require_memory(f"a map of {sizes.edges} edges, from {sizes.sources} nodes to {sizes.targets},", nbytes)
+        _require_in_range("source", np.asarray(ends[0]), sizes.sources)
+        _require_in_range("target", np.asarray(ends[1]), sizes.targets)
         self._ends = np.empty((2, sizes.edges), index)
         self._ends[0] = ends[0]
         self._ends[1] = ends[1]
@@ -136,8 +138,6 @@ def _of_indices(indices: Array, num_nodes: Any) -> EdgeMap:
     if num_nodes is None:
         num_nodes = max(int(indices.max()) + 1, 0) if indices.size else 0
     sources, targets = _node_counts(num_nodes)
-    _require_in_range("source", indices[0], sources)
-    _require_in_range("target", indices[1], targets)
     return EdgeMap((indices[0], indices[1]), (sources, targets))
 
 

@@ -280,3 +280,8 @@ def test_dask_arrays_are_refused():
     ):
         with pytest.raises(TypeError, match="map over whole graphs"):
             call()
+
+
+def test_the_class_checks_its_indices_too():
+    with pytest.raises(ValueError, match="edge 1 has source 2"):
+        sparsenn.EdgeMap(np.array([[0, 2], [1, 1]]), (2, 2))
