@@ -1,6 +1,7 @@
 """Finds attention that a model spells out, and takes apart the masks of any attention."""
 
 import dataclasses
+from functools import partial, reduce
 from typing import NamedTuple
 
 from ..compose import apply, reshape, swap_axes
@@ -56,23 +57,29 @@ def _scores(rewriter: Rewriter, node: Node, *, may_add: int = 2) -> _Scores | No
         query, query_scale = _unscaled(rewriter, unscaled.operands[0])
         key_columns, key_scale = _unscaled(rewriter, unscaled.operands[1])
         return _Scores(query, key_columns, scale * query_scale * key_scale, [])
-    for rest, addend in _as_sums(rewriter, node) if may_add else []:
+    if not may_add:
+        return None
+    if function_of(node) == "where":
+        return _filled_scores(rewriter, node, may_add)
+    for rest, addend in operand_orders(node, "add"):
         scores = _scores(rewriter, rest, may_add=may_add - 1) if rest.shape == node.shape else None
         if scores is not None:
             return scores._replace(addends=[*scores.addends, addend])
     return None
 
 
-def _as_sums(rewriter: Rewriter, node: Node) -> list[tuple[Node, Node]]:
-    """Return the ways to see a node as scores plus a mask."""
-    if function_of(node) != "where":
-        return operand_orders(node, "add")
-    condition, if_true, if_false = node.operands
-    if (rewriter.graph.number_of(if_false) or 0) <= _ABSORBING:
-        return [(if_true, apply(rewriter.graph, "where", condition, 0.0, if_false))]
-    if (rewriter.graph.number_of(if_true) or 0) <= _ABSORBING:
-        return [(if_false, apply(rewriter.graph, "where", condition, if_true, 0.0))]
-    return []
+def _filled_scores(rewriter: Rewriter, node: Node, may_add: int) -> _Scores | None:
+    """Match `where(condition, scores, fill)`, either way round. The fill absorbs the product and replaces masks."""
+    graph = rewriter.graph
+    condition, *choices = node.operands
+    for kept, rest in enumerate(choices):
+        is_filled = (graph.number_of(choices[1 - kept]) or 0) <= _ABSORBING and rest.shape == node.shape
+        scores = _scores(rewriter, rest, may_add=may_add) if is_filled else None
+        if scores is not None:
+            masks: list[Node | float] = list(choices)
+            masks[kept] = reduce(partial(apply, graph, "add"), scores.addends) if scores.addends else 0.0
+            return scores._replace(addends=[apply(graph, "where", condition, *masks)])
+    return None
 
 
 def _without_nan_guard(rewriter: Rewriter, weights: Node) -> Node:
