@@ -37,6 +37,9 @@ class Assumptions:
         other._subjects = dict(self._subjects)
         return other
 
+    def update(self, other: "Assumptions") -> None:
+        self._subjects |= other._subjects
+
     def _add(self, assumption: _Assumption, subject: str) -> None:
         if isinstance(assumption.left, Expression) or isinstance(assumption.right, Expression):
             self._subjects.setdefault(assumption, subject)

@@ -58,6 +58,17 @@ def test_the_input_is_followed_through_pytorchs_own_calls():
     assert sorted(step.partition(", ")[2] for step in steps if "linear" in step) == [READS_INPUT] * 2 + ["in int16"]
 
 
+def test_the_input_is_followed_through_a_write():
+    def padded(m, x):
+        wide = torch.zeros(3, 16)
+        wide[:, :12] = x
+        return m.layer(wide)
+
+    frozen = freeze(Formula(padded, layer=nn.Linear(16, 16)), precision="int16")
+    for x in (torch.randn(3, 12), nn.Parameter(torch.randn(3, 12), requires_grad=False)):
+        assert steps_of(frozen, x) == [f"linear, {READS_INPUT}"]
+
+
 @pytest.mark.parametrize("is_a_module", [True, False])
 def test_a_tied_table_stays_float32(is_a_module):
     def look_up_and_score(m, ids):

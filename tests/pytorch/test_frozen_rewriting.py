@@ -116,3 +116,90 @@ def test_new_data_at_the_same_address_takes_effect():
     for model in (frozen, stock):
         model[0].weight.data = model[0].weight.data.t()
     assert "embedding" in assert_same(frozen, stock, ids)
+
+
+def scaled_by_its_old_maximum(m, x):
+    weight = m.a.weight.clone()
+    top = weight.abs().amax(1)
+    weight.sign_()
+    return m.a(F.linear(x, weight) * top)
+
+
+def summed_before_a_write(m, x):
+    weight = m.a.weight.clone()
+    total = weight.sum(0)
+    weight.relu_()
+    return m.a(x), weight, total
+
+
+def orthogonalised(m, x):
+    weight = m.a.weight
+    for _ in range(15):
+        weight = 1.5 * weight - 0.5 * (weight @ weight.t() @ weight)
+    return F.linear(x, weight / 2)
+
+
+@pytest.mark.parametrize("function", [scaled_by_its_old_maximum, summed_before_a_write, orthogonalised])
+def test_values_that_follow_from_weights_alone(function):
+    stock = Formula(function, a=nn.Linear(8, 8))
+    assert "linear" in assert_same(freeze(stock), stock, torch.randn(3, 8))
+
+
+def test_a_product_of_weights_stays_out_of_a_later_autocast():
+    def squared(m, x):
+        square = m.a.weight @ m.a.weight
+        with torch.autocast("cpu"):
+            y = square.cumsum(0)
+        return m.a(x) @ y
+
+    stock = Formula(squared, a=nn.Linear(8, 8))
+    x = torch.randn(3, 8)
+    torch.testing.assert_close(freeze(stock)(x), stock(x))
+
+
+def test_a_view_of_a_weight_that_leaves_a_graph_refuses_writes():
+    frozen = freeze(Formula(lambda m, x: (m.a(x), m.a.weight[0]), a=nn.Linear(8, 8)))
+    _, row = frozen(torch.randn(3, 8))
+    assert torch.equal(row, frozen.a.weight[0])
+    with pytest.raises(ValueError, match="can't be written to"):
+        row.zero_()
+
+
+def test_padding_that_turns_into_cropping():
+    stock = Formula(lambda m, x: F.pad(m.a(x), (0, 0, 0, 16 - x.shape[1])), a=nn.Linear(8, 8))
+    frozen = freeze(stock)
+    assert "pad" in assert_same(frozen, stock, torch.randn(2, 10, 8))
+    assert_same(frozen, stock, torch.randn(2, 20, 8))
+    assert "pad" in assert_same(frozen, stock, torch.randn(2, 11, 8))
+
+
+def test_sizes_that_were_equal_by_accident():
+    stock = Formula(lambda m, x, index: m.a(x).gather(2, index), a=nn.Linear(8, 8))
+    frozen = freeze(stock)
+    for length, picked in [(5, 5), (6, 4)]:
+        assert_same(frozen, stock, torch.randn(2, length, 8), torch.randint(8, (2, picked, 3)))
+
+
+@pytest.mark.parametrize("causal_fill", [torch.finfo(torch.float32).min, -torch.inf])
+def test_a_mask_that_replaces_another_for_queries_with_no_key(causal_fill):
+    def attend(m, x, future, is_padding):
+        y = m.a(x)
+        scores = (y @ y.mT).masked_fill(future, causal_fill)
+        return scores.masked_fill(is_padding[:, None], torch.finfo(torch.float32).min).softmax(-1) @ y
+
+    stock = Formula(attend, a=nn.Linear(8, 8))
+    future = torch.ones(6, 6, dtype=torch.bool).triu(1)
+    is_padding = torch.arange(6) < torch.tensor([[0], [3]])
+    assert "attention" in assert_same(freeze(stock), stock, torch.randn(2, 6, 8), future, is_padding)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "message"),
+    [
+        (lambda m, x: m.a(x).masked_fill(x > 0, -1e9), torch.float16, "overflow"),
+        (lambda m, x: (y := m.a(x))[1:].add_(y[:-1]), torch.float32, "single memory location"),
+    ],
+)
+def test_pytorchs_errors_are_kept(function, dtype, message):
+    with pytest.raises(RuntimeError, match=message):
+        freeze(Formula(function, a=nn.Linear(8, 8)).to(dtype))(torch.ones(3, 8, dtype=dtype))

@@ -90,6 +90,6 @@ def test_a_bfloat16_transformer_skips_padding():
 
 
 def test_a_rounding_that_a_float32_model_asks_for_is_kept():
-    stock = Formula(lambda m, x: m.a(x.relu().bfloat16().float()), a=nn.Linear(16, 16))
+    stock = Formula(lambda m, x, half: m.a(x.relu().bfloat16().float() + half), a=nn.Linear(16, 16))
     x = torch.randn(3, 16)
-    torch.testing.assert_close(freeze(stock)(x), stock(x), rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(freeze(stock)(x, x.bfloat16()), stock(x, x.bfloat16()), rtol=1e-5, atol=1e-6)

@@ -101,7 +101,7 @@ def _compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., A
     current.has_compiled_a_graph = True
     compiled: Any = backend(module, inputs)
     obstacle = compiled.obstacle
-    writes_to_weights = compiled.writes_to_weights
+    exposes_weights = compiled.exposes_weights
 
     def run(*values: Any) -> Any:
         current.has_run_a_graph = True
@@ -109,7 +109,7 @@ def _compile_graph(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., A
             current.has_run_a_step = True
         elif current.obstacle is None:
             current.obstacle = obstacle
-        current.views_may_be_plain = not writes_to_weights  # or else views of weights must refuse writes
+        current.views_may_be_plain = not exposes_weights  # or else views of weights must refuse writes
         try:
             return compiled(*values)
         finally:

@@ -29,7 +29,7 @@ class _Current(threading.local):
         self.session: Any = session  # None outside a call
         self.skips_padding = skips_padding
         self.is_captured = False  # whether the call goes through Dynamo
-        self.views_may_be_plain = False  # of frozen weights: a graph is running that writes to none
+        self.views_may_be_plain = False  # of frozen weights: a graph is running that neither writes nor returns one
         self.has_compiled_a_graph = False  # for the frame that is being captured
         self.has_run_a_graph = False  # a captured one, even if all its calls are PyTorch's
         self.has_run_a_step = False  # one of our kernels. A model whose first call runs none warns

@@ -20,7 +20,7 @@ from .cutting import Cutter
 from .effects import Effects
 from .partition import Partition
 from .reporting import EagerCall, run_traced
-from .sizes import SizeTranslator
+from .sizes import SizeCheck, SizeTranslator
 
 
 class Compiled:
@@ -34,41 +34,49 @@ class Compiled:
             self._why_padding_is_computed = "its graph breaks, so not every use of a token can be seen"
             skips_padding = False
 
-        self.writes_to_weights = True  # whether PyTorch's calls may, through a view
+        self.exposes_weights = True  # whether a view of a weight may be written to, or outlive the call
         self.obstacle: str | None = None  # why it has no step of ours, if so
+        self._captured = module
+        self._cut: fx.GraphModule | None = None  # with segments in place of the nodes that the runtime takes
+        has_attention = False
         try:
             calls = find_calls(module.graph)
         except ChangesShapes:
             self.obstacle = "the graph has an `out=` or an in-place call that may change a tensor's shape"
-            self._left = {
-                node: EagerCall.of(node, self.obstacle) for node in module.graph.nodes if node.op.startswith("call")
-            }
-            graph = module.graph
-            has_attention = False
         else:
             effects = Effects(module.graph, calls)
-            partition = Partition(
-                module.graph, calls, effects, SizeTranslator(module.graph), skips_padding=skips_padding
-            )
+            sizes = SizeTranslator(module.graph)
+            partition = Partition(module.graph, calls, effects, sizes, skips_padding=skips_padding)
             cutter = Cutter(module.graph, partition)
-            self.writes_to_weights = effects.writes_to_weights
+            self.exposes_weights = effects.exposes_weights
             self.obstacle = None if partition.taken else partition.main_reason
+            self._cut = fx.GraphModule(module, cutter.graph)
             self._left = cutter.left
-            graph = cutter.graph
+            self._size_check = SizeCheck(module.graph, sizes.origins, cutter.assumptions)
             has_attention = cutter.has_attention
         if skips_padding and not has_attention:
             self._why_padding_is_computed = "it has no attention that sparsenn runs"
-        self._module = fx.GraphModule(module, graph)
-        self._forward = self._module.forward
 
     def __call__(self, *values: Any) -> Any:
-        if not is_tracing():
-            return self._forward(*values)
+        if is_tracing():
+            self._report()
+        if self._cut is None:
+            return self._run_in_pytorch(values, str(self.obstacle))
+        if failure := self._size_check.failure(values):
+            return self._run_in_pytorch(values, failure)
+        return run_traced(self._cut, self._left, values) if is_tracing() else self._cut.forward(*values)
+
+    def _report(self) -> None:
         if self._interruption:
             record(Decision("forward", "torch", None, f"the graph breaks off: {self._interruption}"))
         if self._why_padding_is_computed:
             record(Decision("skip_padding", "dense", None, f"nothing is skipped: {self._why_padding_is_computed}"))
-        return run_traced(self._module, self._left, values)
+
+    def _run_in_pytorch(self, values: tuple[Any, ...], reason: str) -> Any:
+        if not is_tracing():
+            return self._captured.forward(*values)
+        calls = [node for node in self._captured.graph.nodes if node.op.startswith("call")]
+        return run_traced(self._captured, {node: EagerCall.of(node, reason) for node in calls}, values)
 
 
 def backend(module: fx.GraphModule, inputs: list[Any]) -> Compiled:

@@ -118,7 +118,8 @@ def is_parameter(node: fx.Node) -> bool:
     value = example(node)
     if node.op != "placeholder" or not isinstance(value, Tensor) or any(type(size) is not int for size in value.shape):
         return False
-    return isinstance(value, torch.nn.Parameter) or "_buffers_" in node.name
+    is_registered = isinstance(value, torch.nn.Parameter) and "_parameters_" in node.name  # and not an argument
+    return is_registered or "_buffers_" in node.name
 
 
 def _is_builtin_call(node: fx.Node) -> bool:

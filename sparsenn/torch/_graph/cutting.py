@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ..._model.assumptions import Assumptions
 from ..._model.ops import Attention, Softmax
 from ..._model.sizes import Shape, evaluate, symbols_of
 from .aten import example, is_parameter, is_size_arithmetic, reads_sizes, tensors_in
@@ -29,6 +30,7 @@ class Cutter:
         self.graph = fx.Graph()
         self.left: dict[fx.Node, EagerCall] = {}  # what `trace` says of the new graph's nodes
         self.has_attention = False
+        self.assumptions = Assumptions()  # of all the segments
         self._partition = partition
         self._sizes = partition.context.sizes
         self._emitted: dict[fx.Node, fx.Node] = {}  # from the captured graph's nodes to the new one's
@@ -135,6 +137,7 @@ class Cutter:
 
     def _call_segment(self, translation: Translation, returned: list[fx.Node], *, skips_padding: bool) -> None:
         graph = translation.graph
+        self.assumptions.update(graph.assumptions)
         parameters = [each for each in translation.inputs if is_parameter(each.source)]
         varying = [each for each in translation.inputs if not is_parameter(each.source)]
         graph.inputs = [each.value for each in varying + parameters]

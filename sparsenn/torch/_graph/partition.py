@@ -36,9 +36,8 @@ class Partition:
         *,
         skips_padding: bool,
     ) -> None:
-        inputs = [x for node in graph.find_nodes(op="placeholder") for x in tensors_in(example(node))]
-        halves = frozenset(x.dtype for x in inputs if x.dtype in HALVES)
-        self.context = Context(calls, sizes, halves, skips_padding, raw_nodes(graph, calls))
+        halves = _half_types(graph)
+        self.context = Context(calls, sizes, halves, skips_padding, raw_nodes(graph, calls, effects))
         self.effects = effects
         self.taken: set[fx.Node] = set()
         self.lazy = {node for node in graph.nodes if is_size_arithmetic(node)}
@@ -46,6 +45,8 @@ class Partition:
         self.reasons: dict[fx.Node, str] = {}
         self._anchors: set[fx.Node] = set()  # the products, attentions and norms, which gain even alone
         self._known_strides = nodes_with_known_strides(graph, calls)
+        # A constant is made where PyTorch first needs it, which autocast could change the result of.
+        self._has_autocast = any(name_of(node) == "_enter_autocast" for node in graph.nodes)
         self._growing = self._growing_symbols()
         for node in calls:
             if is_empty_literal(node):
@@ -104,7 +105,8 @@ class Partition:
             self._check_results(node)
             translation.add_outputs(node, is_read_on=False)
         self._check_sizes(graph)
-        if is_constant and not self.effects.is_ever_written(node):
+        can_move = node in self.effects.views or not self._has_autocast
+        if is_constant and can_move and not self.effects.is_ever_written(node):
             self.constants.add(node)
             self.lazy.add(node)
             return
@@ -151,6 +153,13 @@ class Partition:
             elif node in self.taken:
                 self.taken.remove(node)
                 self.reasons[node] = _ALONE
+
+
+def _half_types(graph: fx.Graph) -> frozenset[torch.dtype]:
+    """Return the 16-bit types that the model is of: its parameters', or if it has none, its inputs'."""
+    inputs = [x for node in graph.find_nodes(op="placeholder") for x in tensors_in(example(node))]
+    parameters = [x for x in inputs if isinstance(x, torch.nn.Parameter)]
+    return frozenset(x.dtype for x in parameters or inputs if x.dtype in HALVES)
 
 
 def _is_matrix_parameter(node: fx.Node) -> bool:

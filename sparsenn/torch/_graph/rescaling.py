@@ -9,6 +9,7 @@ import re
 from torch import fx
 
 from .aten import NodeCalls, example, is_parameter, is_size_arithmetic, tensors_in
+from .effects import Effects
 
 _PRODUCTS_AND_NORMS = re.compile(
     r"linear|matmul|(add|b|baddb)?mm|conv\w+|\w+_attention|(layer|rms|batch|group|instance)_norm"
@@ -16,7 +17,7 @@ _PRODUCTS_AND_NORMS = re.compile(
 _GATHERS = ("embedding", "index", "index_select", "gather")
 
 
-def raw_nodes(graph: fx.Graph, calls: dict[fx.Node, NodeCalls]) -> set[fx.Node]:
+def raw_nodes(graph: fx.Graph, calls: dict[fx.Node, NodeCalls], effects: Effects) -> set[fx.Node]:
     raw: set[fx.Node] = set()
     for node in graph.nodes:
         last_call = calls[node].calls[-1].name if node in calls and calls[node].calls else ""
@@ -29,7 +30,7 @@ def raw_nodes(graph: fx.Graph, calls: dict[fx.Node, NodeCalls]) -> set[fx.Node]:
         else:
             is_raw = not raw.isdisjoint(node.all_input_nodes)
         if is_raw:
-            raw.add(node)
+            raw.update([node, *effects.changed_by(node)])
     return raw
 
 

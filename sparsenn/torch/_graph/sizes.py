@@ -4,13 +4,15 @@ Only integer arithmetic is translated. SymPy regroups floats, so `int(n - n * 0.
 computes. A size of that kind is an opaque symbol, which is read off a real tensor that has it.
 """
 
-from functools import reduce
+from collections.abc import Sequence
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from ..._model import sizes
+from ..._model.assumptions import Assumptions, SizeError
 from ..._model.graph import Graph
 from ..._model.sizes import Shape, Size
 from .aten import example, tensors_in
@@ -109,3 +111,28 @@ class SizeTranslator:
 
     def opaque_symbols(self, value: Any) -> frozenset[str]:
         return sizes.symbols_of(value).difference(self.origins)
+
+
+class SizeCheck:
+    """Checks a call against what the segments assume of its sizes, before any of the graph runs.
+
+    Dynamo doesn't guard all of that: a width of padding may turn negative, for one, which PyTorch takes as cropping.
+    """
+
+    def __init__(self, graph: fx.Graph, origins: dict[str, Origin], assumptions: Assumptions) -> None:
+        positions = {node: position for position, node in enumerate(graph.find_nodes(op="placeholder"))}
+        self._names = list(origins)
+        self._places = [(positions[node], axis) for node, axis in origins.values()]
+        self._assumptions = assumptions
+        self._check = lru_cache(maxsize=1024)(self._failure_at)
+
+    def failure(self, inputs: Sequence[Any]) -> str | None:
+        """Return the assumption that a call's inputs break, if any."""
+        return self._check(*[inputs[at] if axis is None else inputs[at].size(axis) for at, axis in self._places])
+
+    def _failure_at(self, *values: int) -> str | None:
+        try:
+            self._assumptions.check(dict(zip(self._names, values, strict=True)))
+        except SizeError as error:
+            return f"for sparsenn's steps, {error}"
+        return None

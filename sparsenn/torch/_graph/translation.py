@@ -28,7 +28,7 @@ class Context(NamedTuple):
 
     calls: dict[fx.Node, NodeCalls]
     sizes: SizeTranslator
-    halves: frozenset[torch.dtype]  # the 16-bit types of its inputs, whose values are computed in float32
+    halves: frozenset[torch.dtype]  # the model's own 16-bit types, whose values are computed in float32
     skips_padding: bool
     raw: set[fx.Node]  # which follow from the model's input with no product or norm between
 

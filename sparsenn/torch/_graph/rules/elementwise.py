@@ -1,5 +1,6 @@
 """The rules of elementwise functions, comparisons and conversions."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -106,6 +107,9 @@ def _addcmul(site: Site, x: Node, tensor1: Node, tensor2: Node, value: float = 1
 def _where(site: Site, condition: Node, self: Operand, other: Operand) -> Node:
     require(site.dtype == FLOAT32 and condition.dtype == BOOL, "it isn't on floats")
     _require_plain_broadcasting(site, (condition, self, other))
+    largest = torch.finfo(site.call.result.dtype).max
+    numbers = [number(x) for x in (self, other) if not isinstance(x, Node)]
+    require(not any(largest < abs(x) < math.inf for x in numbers), "its number overflows its type")
     choices = [site.floats(x) if isinstance(x, Node) else site.graph.add_scalar(number(x)) for x in (self, other)]
     return compose.apply(site.graph, "where", condition, *choices)
 

@@ -117,8 +117,6 @@ def _pad(site: Site, x: Node, pad: list[Size], mode: str = "constant", value: fl
     require(mode == "constant", "it doesn't pad with a constant")
     pairs = list(zip(pad[::2], pad[1::2], strict=True))  # (before, after), from the last axis backwards
     widths = [(0, 0)] * (x.rank - len(pairs)) + pairs[::-1]
-    computed = [width for width in pad if isinstance(width, Expression) and not width.name]  # not bare symbols
-    require(all(site.hint(width) > 0 for width in computed), "it may crop")
     return site.add(Pad(tuple(widths), number(value or 0)), x)
 
 

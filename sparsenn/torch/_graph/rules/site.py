@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...._model import compose
-from ...._model.graph import Constant, Graph, Node, Op
+from ...._model.graph import Graph, Input, Node, Op
 from ...._model.ops import Opaque
 from ...._model.sizes import Shape, Size, evaluate
 from ...._model.types import FLOAT32, DType
@@ -72,6 +72,12 @@ def axis_of(x: Node, dim: Any) -> int:
 
 def is_constant(x: Node) -> bool:
     """Return whether a value follows from the frozen weights alone."""
-    if not x.inputs:
-        return isinstance(x.op, Constant)
-    return not x.op.symbols and not isinstance(x.op, Opaque) and all(map(is_constant, x.inputs))
+    seen = {x}
+    pending = [x]
+    while pending:
+        node = pending.pop()
+        if isinstance(node.op, Input | Opaque) or node.op.symbols:
+            return False
+        pending += set(node.inputs) - seen
+        seen.update(node.inputs)
+    return True
