@@ -69,6 +69,7 @@ def _reductions(sample: _Sample) -> Iterator[Node]:
     x = sample.input(4, 16)
     for kind in ("sum", "max", "min", "variance"):
         yield sample.add(ops.Reduce(kind, (1,)), x)
+    yield sample.add(ops.CumSum(1), x)
     yield sample.add(ops.Softmax(1), x)
     yield sample.add(ops.BatchNorm(1e-5), x, mean=sample.ones(16), variance=sample.ones(16))
     yield sample.add(ops.LayerNorm(1e-5), x)

@@ -71,6 +71,15 @@ def test_a_sum_of_nothing_is_left_to_numpy():
     check(lambda graph, x: graph.add(ops.Reduce("sum", (1,)), x), np.zeros((3, 0), FLOAT32), in_kernels=False)
 
 
+@pytest.mark.parametrize("shape", [(1,), (3, 1, 4), (2, 17, 16), (130, 33), (2, 5000), (0, 3)])
+def test_cumsum(rng, shape):
+    def build(graph, x):
+        return [graph.add(ops.CumSum(axis), x) for axis in range(len(shape))]
+
+    for x in layouts(normal(rng, *shape) + 3):
+        check(build, x)
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (3, 2), (2, 17, 33), (2, 700)])
 def test_softmax_and_norms(rng, shape):
     def build(graph, x):

@@ -51,7 +51,7 @@ def test_features_of_any_scale_and_rows_of_any_batch():
 
 def test_the_input_is_followed_through_pytorchs_own_calls():
     def both(m, x):
-        return m.first(x.cumsum(1)) + m.last(m.middle(x).cumsum(1))
+        return m.first(x.cumprod(1)) + m.last(m.middle(x).cumprod(1))
 
     stock = Formula(both, first=nn.Linear(16, 16), middle=nn.Linear(16, 16), last=nn.Linear(16, 16))
     steps = steps_of(freeze(stock, precision="int16"), torch.randn(3, 16))

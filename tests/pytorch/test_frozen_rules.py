@@ -40,6 +40,8 @@ def reductions(m, y, index):
         y.var(1),
         y.std(1, correction=0),
         y.norm(dim=1),
+        *[torch.cumsum(y, axis) for axis in (0, 1, 2, -1)],
+        (y > 0).cumsum(1, dtype=y.dtype),
         F.softmax(y, 1),
         F.log_softmax(y, -1),
         F.group_norm(y, 2, m.conv.bias, m.conv.bias),

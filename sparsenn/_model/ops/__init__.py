@@ -9,7 +9,7 @@ from .norms import BatchNorm, LayerNorm
 from .opaque import Opaque
 from .pools import Pool
 from .products import Conv, Linear, Product
-from .reductions import Reduce, Softmax
+from .reductions import CumSum, Reduce, Softmax
 from .shapes import Expand, Reshape, Slice, Transpose
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Cast",
     "Concat",
     "Conv",
+    "CumSum",
     "Elementwise",
     "Expand",
     "Formula",

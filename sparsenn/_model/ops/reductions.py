@@ -1,4 +1,4 @@
-"""Reductions over any axes, and softmax."""
+"""Reductions over any axes, running sums, and softmax."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from sparsenn_kernels.drivers.along import AlongKernels, Grid
+from sparsenn_kernels.model.cumsum import cumsum_axis
 from sparsenn_kernels.model.reduce import reducing
 from sparsenn_kernels.softmax.rows import softmax_dense_forward
 
@@ -77,6 +78,34 @@ def _reduce_run(
     arguments = (y, x, centre or y, length, inner, factor)
     run_kernel(reducing(kind), arguments, outer * ceil_divide(inner, lanes_for(FLOAT32)), moving_seconds(x) / 2)
     return y
+
+
+@dataclass(frozen=True)
+class CumSum(Op):
+    """Each position's sum includes its own value."""
+
+    axis: int
+
+    def result_type(self, assume: Assumptions, x: TensorType) -> TensorType:
+        require_axis(self.axis, x)
+        return x
+
+    def reference(self, x: Array) -> Array:
+        return np.cumsum(x, self.axis, x.dtype)
+
+    def launch(self, builder: Builder, shape: Sizes, x: View) -> View:
+        y = builder.new_in_order(shape, x.order)
+        x = builder.in_order(x, x.order)
+        outer, length, inner = around(x, [self.axis])
+        vectors = outer * ceil_divide(inner, lanes_for(FLOAT32))
+        run_kernel(cumsum_axis, (y, x, length, inner), vectors, moving_seconds(x))
+        return y
+
+    def independent_axes(self, node: Node, role: Role) -> AxisMap:
+        return axes_except(node.rank, [self.axis])
+
+    def may_give_zeros(self, node: Node, operands_may: list[bool]) -> bool:
+        return False
 
 
 def launch_on_rows(kernels: AlongKernels, y: View, x: View, *others: View | float) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from ...._model import compose
 from ...._model.graph import Node
-from ...._model.ops import BatchNorm, Conv, LayerNorm, Linear, Pool, Reduce, Softmax
+from ...._model.ops import BatchNorm, Conv, CumSum, LayerNorm, Linear, Pool, Reduce, Softmax
 from ...._model.ops.windows import Padding
 from ...._model.sizes import product
 from ...._model.types import FLOAT32
@@ -224,6 +224,10 @@ def _vector_norm(site: Site, x: Node, ord: float = 2, p: Any = 2, dim: Any = Non
     return compose.apply(site.graph, "sqrt", _reduce("sum", site, squares, dim))
 
 
+def _cumsum(site: Site, x: Node, dim: int, dtype: Any = None) -> Node:
+    return site.add(CumSum(axis_of(x, dim)), x)
+
+
 def _softmax(site: Site, x: Node, dim: int, dtype: Any = None) -> Node:
     return site.add(Softmax(axis_of(x, dim)), x)
 
@@ -255,6 +259,7 @@ RULES: dict[str, Rule] = {
     "var": _variance,
     "std": _std,
     **dict.fromkeys(["linalg_vector_norm", "norm"], _vector_norm),
+    "cumsum": _cumsum,
     "softmax": _softmax,
     "log_softmax": _log_softmax,
 }

@@ -1,0 +1,46 @@
+"""Running sums of contiguous `(outer, length, inner)` along its middle axis."""
+
+from ..lang.jit import inlined
+from ..lang.memory import cast, lanes_of, splat
+from ..lang.values import Pointer
+from ..lang.vector import minimum, quotient
+from ..runs import load_upto, store_upto
+from ..runtime.launch import range_kernel
+
+_RUN = 128  # so many terms are summed before they join the total, so that long float32 sums don't drift
+
+
+@inlined
+def _sum_row(y: Pointer, x: Pointer, length: int) -> None:
+    total = cast(x, 0)
+    for start in range(0, length, _RUN):
+        partial = cast(x, 0)
+        for at in range(start, minimum(start + _RUN, length)):
+            partial = partial + x[at]
+            y[at] = total + partial
+        total = total + partial
+
+
+@inlined
+def _sum_columns(y: Pointer, x: Pointer, length: int, inner: int, width: int) -> None:
+    total = splat(x, 0)
+    for start in range(0, length, _RUN):
+        partial = splat(x, 0)
+        for row in range(start, minimum(start + _RUN, length)):
+            partial = partial + load_upto(x + row * inner, width)
+            store_upto(y + row * inner, total + partial, width)
+        total = total + partial
+
+
+@range_kernel
+def cumsum_axis(y: Pointer, x: Pointer, length: int, inner: int, first: int, last: int) -> None:
+    """The range is of (outer, vectors along inner)."""
+    vectors = quotient(inner + lanes_of(x) - 1, lanes_of(x))
+    for number in range(first, last):
+        slab = quotient(number, vectors)
+        column = (number - slab * vectors) * lanes_of(x)
+        place = slab * length * inner + column
+        if inner == 1:
+            _sum_row(y + place, x + place, length)
+        else:
+            _sum_columns(y + place, x + place, length, inner, inner - column)
