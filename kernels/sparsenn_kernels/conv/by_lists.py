@@ -11,7 +11,8 @@ by a few strips of nr columns, and runs three loops around the microkernel:
                 microkernel                      sums (mr, nr) += inputs (mr, listed) @ weights (listed, nr)
                 after the last block, epilogue   target = activation(sums * scale + bias + residual)
 
-`list_jobs` has the sizes and the workspace, and `list_prefetch` all the prefetching.
+`list_jobs` has the sizes and the workspace. `list_prefetch` has all the prefetching, which changes no result: a reader
+may pass over `queues`, `next_block`, `prefetches` and `issued`.
 """
 
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ from .packing import (
 from .tiles import finish_tile, source_corner, stage_source
 
 _DENSE_STREAK = 7  # after a register tile with hardly any zeros, so many more are multiplied without a search
+_HARDLY_ANY = 16  # fewer than one input in so many is zero
 
 
 class Routines(NamedTuple):
@@ -74,6 +76,8 @@ class _Panel(NamedTuple):
 
 
 class _Workspace(NamedTuple):
+    """One thread's."""
+
     packed_block: Any  # (strips, kc, nr), if the weights are packed on the fly
     partial_sums: Any  # (mc, the job's outputs)
     queues: Any  # of prefetches
@@ -108,6 +112,7 @@ def _first_panel(operands: Operands, job: Job, block: int, workspace: _Workspace
 
 @inlined
 def _next_panel(panel: _Panel, packing: Packing, nr: int) -> _Panel:
+    """Return the panel of the next nr outputs. Weights that are packed on the fly have one strip in each chunk."""
     if panel.column + nr == packing.chunk:
         return _Panel(panel.chunk + panel.chunk_step, 0, panel.chunk_step)
     return _Panel(panel.chunk, panel.column + nr, panel.chunk_step)
@@ -156,16 +161,18 @@ def _multiply_job(
     partial_sums = workspace.partial_sums
     every_input = workspace.lists
     live_inputs = workspace.lists + LIST_CAPACITY
-    step = entry_step(address_of(operands.weights + operands.packing.chunk) - address_of(operands.weights))
+    panel_row_bytes = address_of(operands.weights + operands.packing.chunk) - address_of(operands.weights)
+    step = entry_step(panel_row_bytes)  # a list's entry holds an input's offset in its row, and its weights' offset
     finishes_at_once = has_channels_last(operands.gather)
     keeps_sums = blocks.number > 1 or not finishes_at_once  # otherwise one register tile's place is reused
 
     for block in range(blocks.number):  # kc of the depth at a time
-        depth = panel_segments(blocks, block)
-        inputs = values + segment_offset(depth, 0)
-        kc = list_every_input(every_input, depth, step)
+        runs = panel_segments(blocks, block)  # the contiguous runs of a row that hold this block's inputs
+        inputs = values + segment_offset(runs, 0)  # the entries' offsets count from the first
+        kc = list_every_input(every_input, runs, step)
         first_panel = _first_panel(operands, job, block, workspace)
         next_block = queue_next_block(operands, job, number, block, workspace.queues)
+        accumulates = block > 0  # the first block starts the sums
         is_last_block = block + 1 == blocks.number
         dense_streak = 0
 
@@ -178,8 +185,8 @@ def _multiply_job(
                 dense_streak -= 1
             elif blocking.skips_zeros:
                 entries = live_inputs
-                count = call(routines.list_live_inputs, entries, depth, values, starts, routines.compaction_table, step)
-                dense_streak = _DENSE_STREAK if 16 * count > 15 * kc else 0
+                count = call(routines.list_live_inputs, entries, runs, values, starts, routines.compaction_table, step)
+                dense_streak = _DENSE_STREAK if _HARDLY_ANY * (kc - count) < kc else 0
             prefetches = schedule_register_tile(operands, job, values, rows, block, row, count, next_block)
             panel = first_panel
 
@@ -188,8 +195,11 @@ def _multiply_job(
                 sums = partial_sums + (row * pitch + column) if keeps_sums else partial_sums
                 columns = minimum(job.outputs - column, nr)
                 microkernel = microkernel_for(routines.microkernels, sums, real_rows, columns)
-                issued = call(microkernel, inputs, starts, entries, count, weights, sums, pitch, block > 0, prefetches)
-                if is_last_block and routines.scale_sums:  # the scales follow the last input of the rows and the panel
+                issued = call(
+                    microkernel, inputs, starts, entries, count, weights, sums, pitch, accumulates, prefetches
+                )
+                if is_last_block and routines.scale_sums:
+                    # With int16, a row's scale is stored after its last input, and the columns' after the last weights.
                     column_scales = weights + kc * operands.packing.chunk
                     call(routines.scale_sums, sums, pitch, real_rows, columns, inputs + kc, starts, column_scales)
                 if is_last_block and finishes_at_once:
@@ -219,14 +229,16 @@ def gather_by_lists(
 ) -> None:
     """Compute jobs [first, last), which are numbered by (tile, group, part of the outputs).
 
-    While it skips zeros and packs on the fly, it sets `non_finite[0]` if it meets a weight that is NaN or `inf`.
+    While it skips zeros and packs on the fly, it sets `non_finite[0]` if it meets a weight that is NaN or `inf`. The
+    caller then multiplies in full, since a skipped zero would hide that weight.
+    `work`, `row_tables`, `queues` and `lists` are this thread's own workspaces.
     """
     operands = Operands(gather, source, weights, epilogue, target, packing, blocks, blocking, non_finite)
     staging = work
     packed_block = staging + blocking.staged
     partial_sums = packed_block + blocking.packed_block
     workspace = _Workspace(packed_block, partial_sums, queues, lists)
-    values = staging
+    values = staging  # which gives it a type; the first job sets it
 
     for number in range(first, last):
         job = numbered_job(gather, blocking, number)
@@ -241,4 +253,5 @@ def gather_by_lists(
 
         if not has_channels_last(gather):  # the whole job's sums are transposed together
             sums = Strided(partial_sums, blocking.sums_pitch, 1)
-            finish_tile(gather, job.tile, epilogue, target, first_channel(gather, job), job.outputs, sums, 0)
+            no_gap = 0  # between its lines of windows
+            finish_tile(gather, job.tile, epilogue, target, first_channel(gather, job), job.outputs, sums, no_gap)
