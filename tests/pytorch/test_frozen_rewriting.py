@@ -149,7 +149,7 @@ def test_a_product_of_weights_stays_out_of_a_later_autocast():
     def squared(m, x):
         square = m.a.weight @ m.a.weight
         with torch.autocast("cpu"):
-            y = square.cumsum(0)
+            y = square.cumprod(0)
         return m.a(x) @ y
 
     stock = Formula(squared, a=nn.Linear(8, 8))

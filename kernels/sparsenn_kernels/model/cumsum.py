@@ -6,16 +6,15 @@ from ..lang.values import Pointer
 from ..lang.vector import minimum, quotient
 from ..runs import load_upto, store_upto
 from ..runtime.launch import range_kernel
-
-_RUN = 128  # so many terms are summed before they join the total, so that long float32 sums don't drift
+from .reduce import TERMS_PER_RUN
 
 
 @inlined
 def _sum_row(y: Pointer, x: Pointer, length: int) -> None:
     total = cast(x, 0)
-    for start in range(0, length, _RUN):
+    for start in range(0, length, TERMS_PER_RUN):
         partial = cast(x, 0)
-        for at in range(start, minimum(start + _RUN, length)):
+        for at in range(start, minimum(start + TERMS_PER_RUN, length)):
             partial = partial + x[at]
             y[at] = total + partial
         total = total + partial
@@ -24,9 +23,9 @@ def _sum_row(y: Pointer, x: Pointer, length: int) -> None:
 @inlined
 def _sum_columns(y: Pointer, x: Pointer, length: int, inner: int, width: int) -> None:
     total = splat(x, 0)
-    for start in range(0, length, _RUN):
+    for start in range(0, length, TERMS_PER_RUN):
         partial = splat(x, 0)
-        for row in range(start, minimum(start + _RUN, length)):
+        for row in range(start, minimum(start + TERMS_PER_RUN, length)):
             partial = partial + load_upto(x + row * inner, width)
             store_upto(y + row * inner, total + partial, width)
         total = total + partial

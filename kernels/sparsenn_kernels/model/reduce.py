@@ -12,7 +12,7 @@ from ..lang.vector import first_lanes, halves, lane_count, minimum, quotient, se
 from ..runs import load_upto, store_upto
 from ..runtime.launch import RangeKernel, range_kernel
 
-_RUN = 128  # so many terms are combined before they join the total, so that long float32 sums don't drift
+TERMS_PER_RUN = 128  # are combined before they join the total, so that long float32 sums don't drift
 _IDENTITIES = {"sum": 0.0, "squares": 0.0, "max": -math.inf, "min": math.inf}
 
 
@@ -46,9 +46,9 @@ def reducing(kind: str) -> RangeKernel:
         whole = length & -lanes
         tail = term(load_first(x + whole, length - whole), centre)
         total = select(first_lanes(tail, length - whole), tail, identity)
-        for start in range(0, whole, _RUN * lanes):
+        for start in range(0, whole, TERMS_PER_RUN * lanes):
             partial = splat(x, identity)
-            for at in range(start, minimum(start + _RUN * lanes, whole), lanes):
+            for at in range(start, minimum(start + TERMS_PER_RUN * lanes, whole), lanes):
                 partial = combine(partial, term(load(x + at), centre))
             total = combine(total, partial)
         return combine_lanes(total)
@@ -56,9 +56,9 @@ def reducing(kind: str) -> RangeKernel:
     @inlined
     def reduce_columns(x: Pointer, length: int, inner: int, width: int, centre: Any) -> Any:
         total = splat(x, identity)
-        for start in range(0, length, _RUN):
+        for start in range(0, length, TERMS_PER_RUN):
             partial = splat(x, identity)
-            for row in range(start, minimum(start + _RUN, length)):
+            for row in range(start, minimum(start + TERMS_PER_RUN, length)):
                 partial = combine(partial, term(load_upto(x + row * inner, width), centre))
             total = combine(total, partial)
         return total

@@ -47,7 +47,7 @@ def dynamic_sources(frame_locals: Mapping[str, Any]) -> str:
     return ",".join(patterns)
 
 
-def signature(frame_locals: Mapping[str, Any], *, exact: bool) -> Hashable:
+def signature(frame_locals: Mapping[str, Any], *, exact: bool) -> tuple[Any, ...]:
     """Describe the kind of a frame's inputs. Only an exact signature tells sizes above 1 and integers apart."""
     parts = []
     for name in sorted(frame_locals):

@@ -41,7 +41,7 @@ def apply_once(module: nn.Module) -> None:
     """Replace each of a module's pruned weights by a frozen one."""
     for number, hook in list(module._forward_pre_hooks.items()):
         if _is_plain_pruning(hook) and isinstance(getattr(module, f"{hook._tensor_name}_orig"), FrozenWeight):
-            _freeze_pruned(module, hook._tensor_name, hook.apply_mask(module))
+            _freeze_pruned(module, hook._tensor_name, hook.apply_mask(module))  # type: ignore[no-untyped-call]
             module._forward_pre_hooks[number] = _AppliedMask(hook)
     if module._forward_pre_hooks:
         return
