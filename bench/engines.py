@@ -32,12 +32,16 @@ def tensors_of(output):
     return [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
 
 
-def assert_close_overall(found, expected):
+def relative_error(found, expected):
     """Over all the arrays at once, since in a whole model a pool's tie or a ReLU at 0 may fall either way."""
     found, expected = ([torch.as_tensor(part).detach() for part in side] for side in (found, expected))
     assert [part.shape for part in found] == [part.shape for part in expected]
     found, expected = (torch.cat([part.flatten().double() for part in side]) for side in (found, expected))
-    error = (found - expected).norm() / expected.norm()
+    return float((found - expected).norm() / expected.norm())
+
+
+def assert_close_overall(found, expected):
+    error = relative_error(found, expected)
     assert error <= 1e-3, f"the relative error is {error:.2g}"
 
 
@@ -152,6 +156,15 @@ def as_functions(module, *args, **kwargs):
         for _ in range(2):  # ONNX Runtime plans its memory in the first call, and allocates it in the second
             assert_close_overall(function(*[each.numpy() for each in inputs]), expected)
     return functions
+
+
+def as_int8_function(module, *args, **kwargs):
+    """The same as one of `as_functions`, in ONNX Runtime's dynamic int8. Its answer isn't checked."""
+    inputs = (*args, *kwargs.values())
+    names = [f"input{number}" for number in range(len(inputs))]
+    with torch.no_grad():
+        path = _exported(_Flat(module, tuple(kwargs)), inputs, names)
+    return in_dynamic_int8(path, names, torch.get_num_threads())
 
 
 def as_peers(module, *args, **kwargs):

@@ -70,7 +70,7 @@ class _Step(_Stage):
         return output.logits[:, -1], [tensor[:, :, 1:] for tensor in _as_tensors(cache)]
 
 
-def as_peers(model, prompt, count):
+def as_peers(model, prompt, count, as_functions=engines.as_functions):
     """By engine, a call that gives what `model.generate` does when asked for exactly `count` new tokens."""
     config = model.config
     start = torch.full_like(prompt[:, :1], config.decoder_start_token_id) if config.is_encoder_decoder else prompt
@@ -78,8 +78,8 @@ def as_peers(model, prompt, count):
     with torch.no_grad():
         scores, cache, encoded = first(prompt)
     token = scores.argmax(1, keepdim=True)
-    readers = engines.as_functions(first, prompt)
-    steppers = engines.as_functions(later, token, torch.full_like(token, start.shape[1]), *cache, *encoded)
+    readers = as_functions(first, prompt)
+    steppers = as_functions(later, token, torch.full_like(token, start.shape[1]), *cache, *encoded)
 
     def choose(scores):
         scores[:, config.eos_token_id] = -np.inf
@@ -94,4 +94,16 @@ def as_peers(model, prompt, count):
             tokens.append(choose(scores))
         return [np.hstack([start.numpy(), *tokens])]
 
-    return {name: partial(generate, readers[name], steppers[name]) for name in engines.ENGINES}
+    return {name: partial(generate, readers[name], steppers[name]) for name in readers}
+
+
+def in_int8(model, prompt, count):
+    """Return the same call in ONNX Runtime's dynamic int8, and its scores for the first new token."""
+    functions = []
+
+    def as_functions(stage, *inputs):
+        functions.append(engines.as_int8_function(stage, *inputs))
+        return {"int8": functions[-1]}
+
+    generate = as_peers(model, prompt, count, as_functions)["int8"]
+    return generate, functions[0](prompt.numpy())[0].copy()

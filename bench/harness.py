@@ -51,10 +51,10 @@ def assert_agree(ours, theirs):
 class Inexact(NamedTuple):
     """A peer that gives up accuracy for speed. It is timed with the others and shown in a note, but sets no floor."""
 
-    name: str
     call: Callable
     error: float  # relative, against float32
     our_error: float
+    name: str = "ONNX Runtime's dynamic int8"
 
     def note(self, seconds, our_seconds):
         speed = tables.times(seconds / our_seconds)

@@ -19,9 +19,8 @@ ROOT = Path(__file__).parent.parent
 README_ROWS = (
     "linear, x is dense, 5% nonzero",
     "pool 2×2, X as 1% CSR",
-    "ResNet-50, frozen, one image",
+    "ResNet-50, ONNX, one image",
     "ViT-base, frozen, one image",
-    "MiniLM, frozen, 1 × 12 tokens",
     "MiniLM, ONNX, 1 × 12 tokens",
     "MiniLM, frozen, 32 padded sentences, which the peers sort into 4 batches",
     "MiniLM pruned by 95%, frozen, 8 × 24 tokens",
@@ -156,11 +155,22 @@ def _by_cpu(cpus, subject, chosen):
     return tables.by_cpu(subject, columns, {each.row.name: each.records for each in chosen})
 
 
+def _against_ourselves(cpus, name):
+    """The section of a table whose only peer is sparsenn itself, or nothing if no CPU has it."""
+    parts = []
+    for cpu in cpus:
+        if races := _races(cpu["tables"]).get(name):
+            parts += [f"On {cpu['name']}:", tables.in_brief(races), tables.notes(races)]
+    return parts and [f"## {name.capitalize()}", all_captions()[name], *parts]
+
+
 def _model_sections(cpus, measured):
     inference = [each for each in measured if each.row.infers]
     remarked = [each.latest for each in inference if not tables.is_memory_note(each.latest[1])]
     races = [(each.row, record) for each in inference for record in each.records.values()]
     parts = ["## Inference", tables.inference(races), tables.notes(remarked)]
+
+    parts += _against_ourselves(cpus, "int16 generation")
 
     others = [each for each in measured if each.is_model and not each.row.infers]
     parts += ["## Training", _by_cpu(cpus, "model", [each for each in others if each.table in TRAINING_TABLES])]
@@ -214,7 +224,7 @@ def _headline(cpus):
     if tables.is_loss(worst[1]) and worst not in shown:
         shown.append(worst)
     losses = sum(tables.is_loss(each.latest[1]) for each in measured)
-    tally = f"Of the {len(measured)} stored rows that have a peer, each as last measured, sparsenn loses {losses}."
+    tally = f"Over all CPUs, sparsenn loses {losses} of the {len(measured)} benchmarks that have a peer."
     return f"{tables.in_brief(shown)}\n\nOn {_machine(cpu)[0]}. {tally}"
 
 

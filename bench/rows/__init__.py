@@ -7,7 +7,7 @@ that is named after a module is by default that module's docstring.
 import importlib
 import pkgutil
 
-MODEL_TABLES = ("onnx", "frozen", "pretrained", "models", "points", "graphs")
+MODEL_TABLES = ("onnx", "frozen", "int16 generation", "pretrained", "models", "points", "graphs")
 _FIRST = (*MODEL_TABLES, "convolution", "linear", "ops", "layers", "small calls")
 
 

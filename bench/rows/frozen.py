@@ -19,7 +19,7 @@ import engines
 import mobilenet
 import sparsenn.torch
 import unet
-from harness import Sides, row
+from harness import Inexact, Sides, row
 from rows import pretrained
 from rows.pretrained import MINILM, inference, load, photographs
 
@@ -69,6 +69,15 @@ def _build(name):
     return model.eval(), torch.no_grad()(run), engine_peers
 
 
+def _beside_int8(stock, frozen, inputs):
+    """Return ONNX Runtime's int8 on a text model, with both sides' errors in the real tokens' hidden states."""
+    call = partial(engines.as_int8_function(stock, **inputs), *[x.numpy() for x in inputs.values()])
+    is_real = inputs["attention_mask"].bool()
+    exact = stock(**inputs)[0][is_real]
+    results = (torch.as_tensor(call()[0]), frozen(**inputs)[0])
+    return Inexact(call, *[engines.relative_error([hidden[is_real]], [exact]) for hidden in results])
+
+
 def whole_model(name):
     stock, run, engine_peers = _build(name)
     frozen, peers = sparsenn.torch.freeze(stock), {"PyTorch": lambda: run(stock)} | engine_peers()
@@ -82,7 +91,8 @@ def whole_model(name):
     if name == _WITH_MEMORY and sys.platform == "linux":
         ours, theirs = (pretrained.peak(__file__, name, side) for side in ("sparsenn", "torch"))
         note = f"{name}: a call at a new size grows the process by {ours}, and by {theirs} without."
-    return Sides(lambda: run(frozen), peers, check=check, note=note)
+    inexact = _beside_int8(stock, frozen, engine_peers.keywords) if name.startswith("MiniLM pruned") else None
+    return Sides(lambda: run(frozen), peers, check=check, note=note, inexact=inexact)
 
 
 def _sentences():
@@ -113,7 +123,9 @@ def padded(peer_batches):
     note = (
         f"The 32 sentences are padded to {is_real.shape[1]} tokens, and {1 - is_real.float().mean():.0%} are padding."
     )
-    return Sides(lambda: frozen(**inputs), peers, check=check, note=note if peer_batches == 1 else "")
+    if peer_batches > 1:
+        return Sides(lambda: frozen(**inputs), peers, check=check)
+    return Sides(lambda: frozen(**inputs), peers, check=check, note=note, inexact=_beside_int8(stock, frozen, inputs))
 
 
 TABLES = {

@@ -54,10 +54,6 @@ def _arrays(tensors):
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
-def _relative_error(found, expected):
-    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
-
-
 def _race(path, feeds, *, skip_padding=False, precision="float32", shows_int8=False):
     """Each side answers every feed in turn."""
     names = list(feeds[0])
@@ -89,15 +85,15 @@ def _race(path, feeds, *, skip_padding=False, precision="float32", shows_int8=Fa
 
     def check():
         for function in functions.values():
-            errors = list(map(_relative_error, found, first_outputs(function)))
+            errors = [engines.relative_error([a], [b]) for a, b in zip(found, first_outputs(function), strict=True)]
             assert all(error <= MOST_ERROR[precision] for error in errors), errors
 
     sides = Sides(ours, {name: partial(theirs, function) for name, function in functions.items()}, check=check)
     if shows_int8 or precision == "int16":
         int8 = engines.in_dynamic_int8(path, names, threads)
-        exact = np.concatenate(first_outputs(functions["ONNX Runtime"]))
-        errors = [_relative_error(np.concatenate(outputs), exact) for outputs in (first_outputs(int8), found)]
-        sides.inexact = Inexact("ONNX Runtime's dynamic int8", partial(theirs, int8), *errors)
+        exact = first_outputs(functions["ONNX Runtime"])
+        errors = [engines.relative_error(outputs, exact) for outputs in (first_outputs(int8), found)]
+        sides.inexact = Inexact(partial(theirs, int8), *errors)
     return sides
 
 
