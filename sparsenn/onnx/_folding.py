@@ -7,6 +7,7 @@ import numpy as np
 
 from .._model.weights import Weight
 from ._nodes import CONTROL_FLOW, Body, FileNode, subgraphs
+from ._operators import has_translation
 from ._reference import Reference
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")  # how these operators' names start
@@ -20,9 +21,11 @@ def _computed(node: FileNode, constants: Mapping[str, Weight]) -> dict[str, Weig
         return {node.outputs[0]: constants[node.inputs[0]]}
     if node.operator in CONTROL_FLOW or any(subgraphs(node.proto)):
         return None
+    if node.operator == "Resize" and has_translation(node):  # the reference rounds its sizes in another way
+        return None
     try:
         results = Reference(node)({name: constants[name].values() for name in node.reads})
-    except ValueError:  # it may be in a branch that never runs
+    except ValueError:  # a translator may take it, or it may be in a branch that never runs
         return None
     if not all(isinstance(result, np.ndarray) for result in results.values()):
         return None

@@ -2,6 +2,8 @@
 
 import graphlib
 import os
+from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -125,6 +127,24 @@ def _forget_shapes(graph: onnx.GraphProto) -> None:
             _forget_shapes(inner)
 
 
+def _loop_outputs(graph: onnx.GraphProto) -> Iterator[onnx.TypeProto.Tensor]:
+    """Yield the types of the outputs of every Loop's and Scan's body."""
+    for node in all_nodes(graph.node):
+        if node.op_type in ("Loop", "Scan"):
+            yield from (each.type.tensor_type for body in subgraphs(node) for each in body.output)
+
+
+def _with_inferred_types(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Infer every value's type. Loops' outputs keep their declared shapes, which is all that an empty loop has."""
+    declared = [deepcopy(each.shape) for each in _loop_outputs(model.graph)]
+    _forget_shapes(model.graph)
+    model = onnx.shape_inference.infer_shapes(model, check_type=True)
+    for each, shape in zip(_loop_outputs(model.graph), declared, strict=True):
+        if shape.dim:
+            each.shape.CopyFrom(shape)
+    return model
+
+
 def _normalised(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return the model with its functions inlined, at a supported opset, and with every value's type checked."""
     if model.functions:
@@ -138,8 +158,7 @@ def _normalised(model: onnx.ModelProto) -> onnx.ModelProto:
             model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
         except ONNX_ERRORS as error:
             raise ValueError(f"its opset, {opset}, can't be converted; export it at a newer one: {error}") from None
-    _forget_shapes(model.graph)
-    return onnx.shape_inference.infer_shapes(model, check_type=True)
+    return _with_inferred_types(model)
 
 
 def _read(source: Path | bytes, reader: TensorReader) -> ModelFile:

@@ -1,5 +1,6 @@
 """What int16 needs to know across a file's stages, each of which sees only its own nodes."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from .._model.weights import Weight
@@ -26,11 +27,12 @@ def raw_values(body: Body) -> set[str]:
 
 
 def _readings(body: Body) -> Iterator[tuple[Weight, bool]]:
-    """Yield each use of a constant, and whether it is as a linear layer's weight."""
+    """Yield each use of a constant, and whether it is as the weight of a linear layer that may be rounded."""
+    raw = raw_values(body)
     for node in body.nodes:
         for position, name in enumerate(node.inputs):
             if name in body.constants:
-                yield body.constants[name], node.operator in _LINEAR and position == 1
+                yield body.constants[name], node.operator in _LINEAR and position == 1 and node.inputs[0] not in raw
         for inner in node.bodies.values():
             yield from _readings(inner)
     for name in body.constants.keys() & body.outputs:
@@ -38,9 +40,8 @@ def _readings(body: Body) -> Iterator[tuple[Weight, bool]]:
 
 
 def keep_tied_weights(body: Body) -> None:
-    """Keep the float32 values of a layer's weight that is also read in another way, such as an embedding table."""
+    """Keep the float32 values of a shared weight that some reader needs exact, as an embedding table's does."""
     readings = list(_readings(body))
-    multiplied = {weight for weight, is_multiplied in readings if is_multiplied}
-    otherwise_used = {weight for weight, is_multiplied in readings if not is_multiplied}
-    for weight in multiplied & otherwise_used:
+    readers = Counter(weight for weight, _ in readings)
+    for weight in {weight for weight, may_round in readings if readers[weight] > 1 and not may_round}:
         weight.values(keep=True)  # from now on, packing leaves them

@@ -45,7 +45,7 @@ class Runner:
 
     def reference_nodes(self) -> Iterator[FileNode]:
         """Yield the nodes that are left to `onnx.reference`."""
-        yield from self._references
+        yield from (node for node, reference in self._references.items() if reference.path == "reference")
         for inner in self._inner.values():
             yield from inner.reference_nodes()
 
@@ -95,7 +95,7 @@ class Runner:
         results = reference(operands)
         if is_tracing():
             timed = Timed([node.name], [node.operator], None, time.perf_counter() - start)
-            record(Decision(node.proto.op_type, "reference", None, "sparsenn has no step for it"), timed)
+            record(Decision(node.proto.op_type, reference.path, None, "sparsenn has no step for it"), timed)
         return results
 
     def _own_copy(self, name: str, values: Mapping[str, Any]) -> Any:

@@ -13,6 +13,7 @@ from onnx import TensorProto
 from .._model import compose
 from .._model.array_model import ArrayModel
 from .._model.graph import Graph, Input, Node, Source
+from .._model.ops.gathers import OUT_OF_RANGE
 from .._model.passes.rewriting import ancestors
 from .._model.sizes import Expression, product
 from .._model.types import FLOAT16, FLOAT32
@@ -64,7 +65,8 @@ class _Attempt:
         if array.dtype.kind != "i":
             self._expected_bytes[name] = array.tobytes()
             return self._graph.add_constant(array.copy())
-        sizes = [self._findings.symbol_for(f"{name}[{at}]", item) for at, item in enumerate(array.ravel().tolist())]
+        items = array.ravel().tolist()
+        sizes = [self._findings.symbol_for(f"{name}.flat[{at}]", item) for at, item in enumerate(items)]
         self._value_symbols[name] = [str(size.name) if isinstance(size, Expression) else size for size in sizes]
         return self._known.add_sizes(sizes, array.dtype, array.shape)
 
@@ -166,4 +168,12 @@ def translate_stage(
         attempt = _Attempt(example, findings, raw)
         stop = attempt.add_nodes(body, start)
         if findings.count == found_before:
-            return attempt.finish(body, range(start, stop), final, settings)
+            break
+    try:
+        return attempt.finish(body, range(start, stop), final, settings)
+    except IndexError as error:  # from folding a gather of constants
+        if error.args != (OUT_OF_RANGE,):
+            raise
+        gathers = [node for node in body.nodes[start:stop] if node.operator.startswith("Gather")]
+        suspects = [str(node) for node in gathers if node.inputs[1] in body.constants]
+        raise ValueError(f"a constant index is out of range, in {' or '.join(suspects) or 'a gather'}") from None

@@ -52,3 +52,19 @@ def test_a_table_that_a_later_stage_reads_stays_float32():
 def test_an_unknown_precision_lists_the_choices():
     with pytest.raises(ValueError, match="'float32' or 'int16', got 'int8'"):
         session_of(encoder(), precision="int8")
+
+
+def test_a_layer_that_reads_the_input_is_exact_though_an_earlier_stage_rounds_its_weight():
+    graph = """(float[N, 16] x) => (float[N, 16] z, float[N, 16] y) {
+        a = MatMul(x, first)
+        b = MatMul(a, shared)
+        z = Softsign(b)
+        y = MatMul(x, shared)
+    }"""
+    shared = normal(16, 16, seed=1)
+    shared[0] *= 1e4
+    x = normal(3, 16)
+    x[:, 0] = 0
+    session = session_of(model_of(graph, first=normal(16, 16), shared=shared), precision="int16")
+    np.testing.assert_allclose(session.run(["y"], {"x": x})[0], x.astype(float) @ shared, atol=1e-5)
+    assert precisions(session, {"x": x})[1] == "int16"

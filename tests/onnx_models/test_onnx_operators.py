@@ -258,7 +258,7 @@ def test_dequantised_weights_are_folded_into_a_product_of_ours():
     assert_matches_peer(model, {"x": normal(3, 8)})
 
 
-def test_a_dynamically_quantised_product_is_right_and_warned_of():
+def test_a_dynamically_quantised_product_is_right():
     graph = """(float[N, 8] x) => (float[N, 6] y) {
         q, scale, zero = DynamicQuantizeLinear(x)
         sums = MatMulInteger(q, w, zero)
@@ -266,9 +266,13 @@ def test_a_dynamically_quantised_product_is_right_and_warned_of():
         y = Mul(floats, scale)
     }"""
     model = model_of(graph, 11, w=(normal(8, 6) * 20).astype(np.int8))
-    assert_matches_peer(model, {"x": normal(3, 8)}, references=["DynamicQuantizeLinear", "MatMulInteger"])
-    with pytest.warns(UserWarning, match="MatMulInteger.*onnx.reference") as warned:
-        session_of(model).run(None, {"x": normal(3, 8)})
+    assert_matches_peer(model, {"x": normal(3, 8)}, references=["DynamicQuantizeLinear"])
+
+
+def test_a_slow_operator_is_warned_of_once():
+    model = model_of("(float[N, 3, 2, 2] x) => (float[N, 3, 2, 2] y) { a = LRN<size = 3>(x) y = LRN<size = 3>(a) }")
+    with pytest.warns(UserWarning, match="model's LRN, .*onnx.reference") as warned:
+        session_of(model).run(None, {"x": normal(1, 3, 2, 2)})
     assert len(warned) == 1
 
 

@@ -1,11 +1,15 @@
 """Convolutions and pools."""
 
+from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from ..._model.graph import Node
 from ..._model.ops import Conv, Pool
-from ..._model.ops.windows import Padding
-from ..._model.types import FLOAT32
+from ..._model.ops.windows import Padding, windows_of
+from ..._model.types import FLOAT32, INT64, Array
+from ..._ops.windows import steppings
 from .call import Call, Untranslatable, has_more_outputs, translates
 
 _LONGEST = 1 << 24  # of a window, a stride or padding
@@ -31,7 +35,7 @@ def _per_axis(call: Call, name: str, count: int, lowest: int) -> tuple[int, ...]
 
 def _window(call: Call, weight: Node | None = None) -> _Window:
     axes = call.x.rank - 2
-    if axes > 3 or call.x.dtype != FLOAT32:
+    if axes > 3 or (weight is not None and call.x.dtype != FLOAT32):
         raise Untranslatable
     if axes < 1:
         raise ValueError(f"its input must have a batch, channels and more axes, got rank {call.x.rank}")
@@ -119,10 +123,9 @@ def _transposed_convolution(call: Call) -> Node:
     return call.add(op, call.x, weight, bias=call.optional(2))
 
 
-@translates("MaxPool", "AveragePool", unless=has_more_outputs)
-def _pool(call: Call) -> Node:
+def _pooling(call: Call) -> Pool:
     window = _window(call)
-    op = Pool(
+    return Pool(
         "max" if call.node.operator == "MaxPool" else "average",
         window.kernel,
         window.stride,
@@ -130,5 +133,41 @@ def _pool(call: Call) -> Node:
         dilation=window.dilation,
         ceil_mode=bool(call.attribute("ceil_mode")) and _auto_pad(call) == "NOTSET",
         count_include_pad=bool(call.attribute("count_include_pad")),
+        divisor=1 if call.node.operator == "LpPool" else None,
     )
-    return call.add(op, call.x)
+
+
+def _indices_of_maxima(pool: Pool, x: Array, maxima: Array, *, is_column_major: bool) -> Array:
+    """Return where in the flattened `x` each window's first maximum is."""
+    batch, channels, *spatial = x.shape
+    if is_column_major:  # within each plane
+        cells = np.arange(x.size).reshape(batch, channels, *spatial[::-1]).transpose(0, 1, *range(x.ndim - 1, 1, -1))
+    else:
+        cells = np.arange(x.size).reshape(x.shape)
+    axes = steppings(len(spatial), pool.kernel, pool.stride, pool.padding, pool.dilation, pool.ceil_mode)
+    value_windows = windows_of(x, axes, fill=0)
+    cell_windows = windows_of(cells, axes, fill=-1)
+    indices = np.full(maxima.shape, -1, INT64)
+    for tap in np.ndindex(pool.kernel):
+        values = value_windows[..., *tap]
+        is_maximum = (values == maxima) | np.isnan(values)
+        np.copyto(indices, cell_windows[..., *tap], where=is_maximum & (indices < 0))  # padding leaves it at -1
+    return indices
+
+
+@translates("MaxPool", "AveragePool", takes_any_number=True)
+def _pool(call: Call) -> list[Node]:
+    op = _pooling(call)
+    y = call.add(op, call.x)
+    if not has_more_outputs(call.node):
+        return [y]
+    find = partial(_indices_of_maxima, op, is_column_major=bool(call.attribute("storage_order")))
+    return [y, call.in_numpy(find, call.x, y, dtype=INT64, shape=y.shape)]
+
+
+@translates("LpPool", takes_any_number=True)
+def _norm_pool(call: Call) -> Node:
+    order = call.attribute("p", 2)
+    inverse = 1 / order
+    powers = call.in_numpy(lambda x: np.abs(x) ** order, call.x)
+    return call.in_numpy(lambda sums: sums**inverse, call.add(_pooling(call), powers))
