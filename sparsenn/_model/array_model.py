@@ -7,14 +7,14 @@ from .._planning.trace import is_tracing
 from .._runtime.thread_count import get_num_threads
 from .model import Model
 from .sizes import Bindings
-from .stages import ProgramStage
-from .tensors import TensorRef, address_of, allocate_array
+from .tasks import RecordedProgram
+from .tensors import TensorRef, address_of, allocate_array, layouts_key
 from .types import Array
 
 
 class _LastCall(NamedTuple):
     layouts: list[Any]
-    program: ProgramStage
+    program: RecordedProgram
 
 
 class ArrayModel(Model):
@@ -31,15 +31,15 @@ class ArrayModel(Model):
             return last.program.run_on_arrays(list(map(address_of, inputs)), self._workspace, self._max_threads)
 
         given = [TensorRef.of(x) for x in inputs]
-        key = (*[(x.dtype, x.shape, x.strides) for x in given], *(sizes or {}).items())
+        key = layouts_key(given, sizes or {})
         outputs = self.call(key, given, sizes or {}, allocate_array)
-        plan = self._workspace.plans.get((self, layouts[0], key))
+        plan = self._workspace.plans.get(self._plan_key(key))
         if (
             plan is not None
-            and len(self._steps) == 1
+            and len(self._tasks) == 1
             and all(x.owner is array for x, array in zip(given, inputs, strict=True))
         ):
             program = plan.prepared.get(0)
-            if isinstance(program, ProgramStage) and program.is_whole(self.graph):
+            if isinstance(program, RecordedProgram) and program.is_whole(self.graph):
                 self._last = _LastCall(layouts, program)
         return [output.array() for output in outputs]

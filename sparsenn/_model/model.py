@@ -11,10 +11,10 @@ from .builder import NeedsReference
 from .graph import Graph, Node
 from .ops import Product
 from .passes import optimise
-from .schedule import Stage, schedule
+from .schedule import ProgramNodes, schedule
 from .sizes import Bindings, Expression, evaluate
-from .stages import NumpyCall, NumpyStage, ProgramStage, Run
-from .tensors import Allocate, TensorRef, allocate_array
+from .tasks import CallState, NumpyCall, NumpyProgram, PreparedTask, RecordedProgram
+from .tensors import Allocate, TensorRef, allocate_array, layouts_key
 from .types import Array
 from .weights import Weight
 from .workspace import Plan, Workspace, planning
@@ -43,7 +43,7 @@ class Model:
                 graph, padding_threshold=padding_threshold, skips_zeros=skips_zeros, precision=precision
             )
             self._pack_weights()
-        self._steps = schedule(self.graph)
+        self._tasks = schedule(self.graph)
 
     def _pack_weights(self) -> None:
         """Pack the products' weights. One that is also read in another way, as a tied table is, stays plain too."""
@@ -65,30 +65,40 @@ class Model:
         """Return the outputs, as new arrays. `sizes` binds the symbols that aren't an axis of some input."""
         given = [TensorRef.of(array) for array in inputs]
         sizes = sizes or {}
-        key = (*[(x.dtype, x.shape, x.strides) for x in given], *sizes.items())
-        return [output.array() for output in self.call(key, given, sizes, allocate_array)]
+        return [output.array() for output in self.call(layouts_key(given, sizes), given, sizes, allocate_array)]
 
-    def call(self, key: Hashable, inputs: Sequence[TensorRef], sizes: Bindings, allocate: Allocate) -> list[TensorRef]:
-        """Run on any library's memory. Calls with equal keys must have the same types, shapes, strides and sizes."""
+    def call(
+        self, layouts: Hashable, inputs: Sequence[TensorRef], sizes: Bindings, allocate: Allocate
+    ) -> list[TensorRef]:
+        """Run on any library's memory. Calls with equal `layouts` must have equal types, shapes, strides and sizes."""
         workspace = self._workspace
-        key = (self, get_num_threads(), key)
-        plan = workspace.plans.get(key) or workspace.keep(key, self._new_plan(inputs, sizes))
+        plan_key = self._plan_key(layouts)
+        plan = workspace.plans.get(plan_key) or workspace.keep(plan_key, self._new_plan(inputs, sizes))
         if self._why_padding_is_computed and is_tracing():
             record(Decision("skip_padding", "dense", None, f"nothing is skipped: {self._why_padding_is_computed}"))
 
         values = dict(zip(self.graph.inputs, inputs, strict=True))
-        run = Run(values, workspace, allocate, self._max_threads)
-        for number, (work, released) in enumerate(self._steps):
-            prepared = plan.prepared.get(number) or self._prepare(plan, number, run)
-            prepared.run(run)
-            if type(prepared) is NumpyCall and prepared.new_symbols:  # the rest is planned for those sizes too
-                assert isinstance(work, Node)
-                found = {name: values[work].shape[axis] for name, axis in prepared.new_symbols.items()}
-                key = (key, *found.values())
-                plan = workspace.plans.get(key) or workspace.keep(key, self._checked_plan(plan.sizes | found))
+        state = CallState(values, workspace, allocate, self._max_threads)
+        for number, (_, released) in enumerate(self._tasks):
+            task = plan.prepared.get(number) or self._prepare(plan, number, state)
+            task.run(state)
+            if type(task) is NumpyCall and task.new_symbols:
+                plan_key, plan = self._refined_plan(plan_key, plan, task.found_sizes(values))
             for node in released:
                 del values[node]
         return [values[output] for output in self.graph.outputs]
+
+    def _plan_key(self, layouts: Hashable) -> Hashable:
+        return self, get_num_threads(), layouts
+
+    def _refined_plan(self, key: Hashable, plan: Plan, found: dict[str, int]) -> tuple[Hashable, Plan]:
+        """Return the key and the plan for the rest of a call, given sizes that depend on its data.
+
+        One such size is the number of tokens that aren't padding.
+        """
+        workspace = self._workspace
+        key = (key, *found.values())
+        return key, workspace.plans.get(key) or workspace.keep(key, self._checked_plan(plan.sizes | found))
 
     def _new_plan(self, inputs: Sequence[TensorRef], given: Bindings) -> Plan:
         sizes = dict(given)
@@ -108,15 +118,15 @@ class Model:
         self.graph.assumptions.check(sizes)
         return Plan(sizes)
 
-    def _prepare(self, plan: Plan, number: int, run: Run) -> NumpyCall | NumpyStage | ProgramStage:
-        work = self._steps[number].work
-        prepared: NumpyCall | NumpyStage | ProgramStage
+    def _prepare(self, plan: Plan, number: int, state: CallState) -> PreparedTask:
+        work = self._tasks[number].work
+        prepared: PreparedTask
         with planning.lock:
-            if isinstance(work, Stage):
+            if isinstance(work, ProgramNodes):
                 try:
-                    prepared = ProgramStage(self.graph, work, plan.sizes, [run.values[node] for node in work.inputs])
+                    prepared = RecordedProgram(self.graph, work, plan.sizes, state.values)
                 except NeedsReference:
-                    prepared = NumpyStage(self.graph, work, plan.sizes)
+                    prepared = NumpyProgram(self.graph, work, plan.sizes)
             else:
                 prepared = NumpyCall(self.graph, work, plan.sizes)
             plan.prepared[number] = prepared

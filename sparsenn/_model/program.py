@@ -1,4 +1,7 @@
-"""A program: launches that were recorded once on views, and that then run on any arrays of the same layouts."""
+"""A program: launches that were recorded once on views, and that then run on any arrays of the same layouts.
+
+A step is one op's launches, which `trace` shows as one row.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparsenn_kernels.runtime.board import Sharing
 from sparsenn_kernels.runtime.launch import RangeKernel
 from sparsenn_kernels.runtime.replay import ALWAYS, Frame, replay, with_empty_arrays
 
@@ -15,41 +19,59 @@ from .arena import plan_arena
 from .tensors import address_of
 from .types import Array
 from .views import Buffer, View
+from .workspace import Arena
 
-_NO_BASE = 0  # a constant's address is absolute
-_ARENA = 1  # the number of its base address. Those of the inputs and the results follow
-_ALONE = (0,) * 6  # the fields of `board.Sharing`, for one thread
+# The slots of the base addresses that a run is given. Those of the inputs and then the results follow.
+_ABSOLUTE = 0  # holds 0, for constants and for words that aren't addresses
+_ARENA = 1
+_STATUS = 2
+_FIRST_EXTERNAL = 3
+_ALONE = (0,) * len(Sharing._fields)  # a team of one thread
 _entry_points: dict[tuple[Any, ...], int] = {}  # by kernel and argument types
 
 
 class Place(NamedTuple):
     """Where a buffer lies: at an offset from one of the base addresses that a run is given."""
 
-    base: int
+    slot: int
     offset: int
 
 
+def base_addresses(arena: Arena, external: list[int]) -> list[int]:
+    """Return what a run is given, in the order of the slots. `external` are the inputs' and the results' addresses."""
+    return [0, arena.address, arena.status_address, *external]
+
+
 class Program(NamedTuple):
-    table: Array  # as `replay` reads it
+    table: Array  # as `replay` reads it; see `Recorder._table`
     steps: list[int]  # the first launch of each, and then the number of launches
     pauses: list[int]  # the launches between which Python can see Ctrl-C, from 0 to their number
     threads: int
     arena_bytes: int
     constants: list[Array]  # the arrays that the table points to
 
-    def run(self, bases: list[int], max_threads: int, edges: Sequence[int] | None = None) -> None:
-        """Run the launches, or those between two `edges`. `bases` is 0, and the addresses that `Place`s refer to."""
+    def run(self, bases: list[int], max_threads: int, launch_range: tuple[int, int] | None = None) -> None:
+        """Run all the launches, or a range of them, on these `base_addresses`."""
         addresses = np.array(bases, np.int64)
-        for first, last in pairwise(edges or self.pauses):
+        for first, last in pairwise(launch_range or self.pauses):
             team = threads.sharing(min(self.threads, max_threads), 1) or _ALONE
             if replay(self.table, addresses, team, first, last):
                 raise IndexError("out-of-bounds access in a recorded launch")
 
 
+class _Work(NamedTuple):
+    """The items of a launch, and how they are shared out."""
+
+    first: int
+    last: int
+    threads: int
+    smallest_chunk: int
+
+
 class _Launch(NamedTuple):
     entry_point: int
-    work: tuple[int, ...]  # the range's two ends, the threads, and their smallest chunk
-    condition: int
+    work: _Work
+    condition: int  # the value that its flag must have, or `ALWAYS`
     frame: Frame
     seconds: float
 
@@ -63,7 +85,7 @@ class Recorder:
         self._steps = [0]
         self._constants: dict[int, Array] = {}
         self._workspaces: dict[int, tuple[Array, Buffer]] = {}  # this step's, by identity
-        self._cell: View | None = None
+        self._condition_flag: View | None = None
         self._condition = ALWAYS
 
     def reserve(self, nbytes: int) -> Buffer:
@@ -95,17 +117,17 @@ class Recorder:
         signature = (kernel, *frame.types)
         if signature not in _entry_points:
             _entry_points[signature] = kernel.address(with_empty_arrays(arguments), signature)
-        if self._cell is not None:
-            frame.add_address(self._cell)
-        self._launches.append(_Launch(_entry_points[signature], work, self._condition, frame, seconds))
+        if self._condition_flag is not None:
+            frame.add_address(self._condition_flag)
+        self._launches.append(_Launch(_entry_points[signature], _Work(*work), self._condition, frame, seconds))
 
     @contextmanager
-    def only_if(self, cell: View, value: int) -> Iterator[None]:
-        """Make the launches within run only if an earlier one has put this value in the cell."""
-        self._cell = cell
+    def only_if(self, flag: View, value: int) -> Iterator[None]:
+        """Make the launches within run only if an earlier one has put this value in the flag."""
+        self._condition_flag = flag
         self._condition = value
         yield
-        self._cell = None
+        self._condition_flag = None
         self._condition = ALWAYS
 
     def end_step(self) -> bool:
@@ -126,27 +148,34 @@ class Recorder:
                 seconds = launch.seconds
         yield len(self._launches)
 
-    def finish(self, external: Sequence[Buffer]) -> tuple[Program, dict[Buffer, Place]]:
-        """Return the program and each buffer's place. Each run is given the addresses of the `external` buffers."""
-        places = {buffer: Place(base, 0) for base, buffer in enumerate(external, _ARENA + 1)}
-        offsets, arena_bytes = plan_arena([buffer for buffer in self._buffers if buffer not in places])
-        places |= {buffer: Place(_ARENA, offset) for buffer, offset in offsets.items()}
+    def _table(self, places: dict[Buffer, Place]) -> Array:
+        """Return where each launch starts in the table, and then for each launch:
 
+        entry point | first, last, threads, smallest chunk | condition | n | its frame's n words | their n slots
+        """
         starts = []
         words: list[int] = []
         for launch in self._launches:
             frame = launch.frame
-            bases = [_NO_BASE] * len(frame.words)
+            slots = [_ABSOLUTE] * len(frame.words)
             for at, buffer in frame.buffers.items():
-                bases[at] = places[buffer].base
-                frame.words[at] += places[buffer].offset
+                slots[at], offset = places[buffer]
+                frame.words[at] += offset
             starts.append(len(self._launches) + len(words))
-            words += (launch.entry_point, *launch.work, launch.condition, len(bases), *frame.words, *bases)
+            words += (launch.entry_point, *launch.work, launch.condition, len(slots), *frame.words, *slots)
+        return np.array(starts + words, np.int64)
+
+    def finish(self, status: Buffer, external: Sequence[Buffer]) -> tuple[Program, dict[Buffer, Place]]:
+        """Return the program and each buffer's place. Each run is given the addresses of the `external` buffers."""
+        places = {buffer: Place(slot, 0) for slot, buffer in enumerate(external, _FIRST_EXTERNAL)}
+        places[status] = Place(_STATUS, 0)
+        offsets, arena_bytes = plan_arena([buffer for buffer in self._buffers if buffer not in places])
+        places |= {buffer: Place(_ARENA, offset) for buffer, offset in offsets.items()}
         program = Program(
-            table=np.array(starts + words, np.int64),
+            table=self._table(places),
             steps=self._steps,
             pauses=list(self._pauses()),
-            threads=max([launch.work[2] for launch in self._launches], default=1),
+            threads=max([launch.work.threads for launch in self._launches], default=1),
             arena_bytes=arena_bytes,
             constants=list(self._constants.values()),
         )

@@ -1,7 +1,7 @@
 """An array in memory that some library owns, as a running model sees it."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 
 from sparsenn_kernels.runtime.cpython import DATA
 
+from .sizes import Bindings
 from .types import Array, DType
 from .views import Sizes, span
 
@@ -62,6 +63,11 @@ class TensorRef:
         if type(self.owner) is np.ndarray:
             return self.owner
         return np.empty(self.shape, self.dtype) if 0 in self.shape else np.asarray(self)
+
+
+def layouts_key(inputs: Sequence[TensorRef], sizes: Bindings) -> Hashable:
+    """Return what a plan depends on: the inputs' types, shapes and strides, and the other sizes."""
+    return *[(x.dtype, x.shape, x.strides) for x in inputs], *sizes.items()
 
 
 Allocate = Callable[[DType, Sizes, Sizes], TensorRef]  # from a type, a shape and strides without gaps

@@ -35,17 +35,18 @@ planning = _Planning()
 
 @dataclass(eq=False)
 class Plan:
-    """A model's steps, made ready for one set of sizes as each is first reached."""
+    """A model's tasks, made ready for one set of sizes as each is first reached."""
 
     sizes: dict[str, int]
-    prepared: dict[int, Any] = field(default_factory=dict)  # by the step's number
+    prepared: dict[int, Any] = field(default_factory=dict)  # by the task's number
     nbytes: int = 0
 
 
 class Arena(NamedTuple):
     words: Array  # a cache line, whose first word is the status cell, and then `nbytes`
-    address: int
+    address: int  # of those `nbytes`
     nbytes: int
+    status_address: int
     status: ctypes.c_int64
 
 
@@ -103,4 +104,5 @@ class Workspace:
 def _new_arena(nbytes: int) -> Arena:
     words = np.empty(nbytes // 8 + 3 * CACHE_LINE // 8, np.int64)
     words = words[-words.ctypes.data % CACHE_LINE // 8 :]
-    return Arena(words, words.ctypes.data, nbytes, ctypes.c_int64.from_address(words.ctypes.data))
+    start = words.ctypes.data
+    return Arena(words, start + CACHE_LINE, nbytes, status_address=start, status=ctypes.c_int64.from_address(start))

@@ -1,36 +1,34 @@
-"""Makes one step of a schedule ready for a set of sizes, and runs it: as a program, or as a call of NumPy."""
+"""Makes one task of a schedule ready for a set of sizes, and runs it: as a program, or as a call of NumPy."""
 
 import math
 import time
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from sparsenn_kernels.lang.memory import CACHE_LINE
-
 from .._planning.trace import is_tracing, untraced
 from .._runtime.memory import require_memory
 from .._runtime.threads import recording
 from .builder import Builder, NeedsReference, ProductNote
-from .graph import Graph, Node, Output
+from .graph import Graph, Node, Op, Output
 from .ops import Opaque
 from .ops.gathers import OUT_OF_RANGE
-from .program import Place
+from .program import Place, Program, base_addresses
 from .report import density_of, report_call, report_launches
-from .schedule import Stage
+from .schedule import ProgramNodes
 from .sizes import Bindings, Expression, Size, evaluate
 from .tensors import Allocate, TensorRef, address_of, allocate_array
 from .types import Array
 from .views import Buffer, Sizes, View, dense_strides
+from .weights import Weight
 from .workspace import Workspace
 
 Values = dict[Node, TensorRef]
 
 
-class Run(NamedTuple):
-    """What the steps of one call share."""
+class CallState(NamedTuple):
+    """What the tasks of one call share."""
 
     values: Values
     workspace: Workspace
@@ -67,22 +65,26 @@ class NumpyCall:
         self._op = node.op.with_sizes(known)
         self._shape = tuple([evaluate(size, known) for size in node.shape])
 
-    def run(self, run: Run) -> None:
+    def run(self, state: CallState) -> None:
         node = self._node
         if self._constant is not None:
-            run.values[node] = self._constant
+            state.values[node] = self._constant
             return
         start = time.perf_counter()
         if not node.op.is_view:
             require_memory("a value within the model", math.prod(self._shape) * node.dtype.itemsize)
-        operands = [run.values[operand].array() for operand in node.operands]
-        named = {name: run.values[operand].array() for name, operand in node.named.items()}
+        operands = [state.values[operand].array() for operand in node.operands]
+        named = {name: state.values[operand].array() for name, operand in node.named.items()}
         with np.errstate(all="ignore"):
             result = np.asarray(self._op.reference(*operands, **named))
         self._check(result)
-        run.values[node] = self._stored(result, run.allocate)
+        state.values[node] = self._stored(result, state.allocate)
         if is_tracing():
             self._report(time.perf_counter() - start)
+
+    def found_sizes(self, values: Values) -> dict[str, int]:
+        """Return the values of its `new_symbols`, once it has run."""
+        return {name: values[self._node].shape[axis] for name, axis in self.new_symbols.items()}
 
     def _check(self, result: Array) -> None:
         """Programs will trust the result's type."""
@@ -112,102 +114,119 @@ class NumpyCall:
             report_call(self._node, "numpy", "no kernel takes its type or its sizes", seconds)
 
 
-class NumpyStage:
+class NumpyProgram:
     """A program's ops, run by their references."""
 
-    def __init__(self, graph: Graph, stage: Stage, sizes: Bindings) -> None:
-        self._calls = [NumpyCall(graph, node, sizes) for node in stage.nodes]
+    def __init__(self, graph: Graph, nodes: ProgramNodes, sizes: Bindings) -> None:
+        self._calls = [NumpyCall(graph, node, sizes) for node in nodes.nodes]
         self.nbytes = sum([call.nbytes for call in self._calls])
 
-    def run(self, run: Run) -> None:
+    def run(self, state: CallState) -> None:
         for call in self._calls:
-            call.run(run)
+            call.run(state)
 
 
 class _Note(NamedTuple):
+    """What `trace` is told of a step. One that only copies has no node."""
+
     node: Node | None
     product: ProductNote | None
 
 
-class ProgramStage:
-    """Each op's `launch` runs once, on views, and its launches are recorded. Raises `NeedsReference`."""
+class _Recording:
+    """Calls each op's `launch` once, on views, so that its launches are recorded."""
 
-    def __init__(self, graph: Graph, stage: Stage, sizes: Bindings, inputs: Sequence[TensorRef]) -> None:
-        self._stage = stage
-        self._builder = builder = Builder()
-        self._notes: list[_Note] = []  # for each of the program's steps
-        views = {node: builder.new(x.shape, x.strides, x.dtype) for node, x in zip(stage.inputs, inputs, strict=True)}
-        external = [builder.status.buffer, *[view.buffer for view in views.values()]]
-        known = _KnownSizes(sizes)
-        with untraced(), recording(builder.recorder.add):
-            for node in stage.nodes:
-                if node.inputs:
-                    shape = tuple([known[size] for size in node.shape])
-                    views[node] = self._launch(graph, node, shape, sizes, views)
-                    self._end_step(None if node.is_view or isinstance(node.op, Output) else node)
-            results = []
-            for node in stage.results:
-                results.append(self._in_own_buffer(node, views[node], external))
-                external.append(results[-1].buffer)
-            self._end_step(None)
-        del self._builder
-        self._program, places = builder.recorder.finish(external)
-        self._results = [(view.dtype, view.shape, view.strides) for view in results]
-        self._places = {
-            note.product.x: places.get(note.product.x.buffer) for note in self._notes if note.product is not None
-        }
-        self._needed_bytes = self._program.arena_bytes + sum([view.nbytes for view in results])
-        self.nbytes = 2 * self._program.table.nbytes  # with the notes and the kernels' small tables
+    def __init__(self, graph: Graph, sizes: Bindings, inputs: Values) -> None:
+        self._graph = graph
+        self._sizes = sizes
+        self._known_sizes = _KnownSizes(sizes)
+        self._builder = Builder()
+        self._views = {node: self._builder.new(x.shape, x.strides, x.dtype) for node, x in inputs.items()}
+        self._external = [view.buffer for view in self._views.values()]  # the inputs, and then the results
+        self.notes: list[_Note] = []  # for each of the program's steps
+        self.results: list[View] = []
 
-    def _launch(self, graph: Graph, node: Node, shape: Sizes, sizes: Bindings, views: dict[Node, View]) -> View:
+    def record(self, nodes: ProgramNodes) -> tuple[Program, dict[Buffer, Place]]:
         builder = self._builder
-        op = node.op.with_sizes(sizes)
+        with untraced(), recording(builder.recorder.add):
+            for node in nodes.nodes:
+                if node.inputs:
+                    self._views[node] = self._launch(node)
+                    self._end_step(node)
+            for node in nodes.results:
+                self.results.append(self._in_own_buffer(node))
+                self._external.append(self.results[-1].buffer)
+            self._end_step(None)
+        return builder.recorder.finish(builder.status.buffer, self._external)
+
+    def _operand_view(self, op: Op, operand: Node) -> View:
+        view = self._views.get(operand)
+        if view is None:
+            weight = self._graph.weight_of(operand)
+            assert weight is not None
+            view = self._views[operand] = self._builder.constant(weight.values(keep=True))
+        if 0 in view.shape and not op.takes_empty_operands:
+            raise NeedsReference
+        return view
+
+    def _launch(self, node: Node) -> View:
+        shape = tuple([self._known_sizes[size] for size in node.shape])
+        op = node.op.with_sizes(self._sizes)
         if 0 in shape and not isinstance(op, Output):
-            return builder.new(shape, dtype=node.dtype)
+            return self._builder.new(shape, dtype=node.dtype)
 
-        def view_of(operand: Node) -> View:
-            if operand not in views:
-                weight = graph.weight_of(operand)
-                assert weight is not None
-                views[operand] = builder.constant(weight.values(keep=True))
-            if not op.takes_empty_operands and 0 in views[operand].shape:
-                raise NeedsReference
-            return views[operand]
-
-        x, *others = node.operands
-        named = {name: view_of(operand) for name, operand in node.named.items()}
-        result: View = op.launch(
-            builder, shape, view_of(x), *map(graph.weight_of if op.packs_weights else view_of, others), **named
-        )
+        named = {name: self._operand_view(op, operand) for name, operand in node.named.items()}
+        first, *others = node.operands
+        operands: list[View | Weight | None] = [self._operand_view(op, first)]
+        for operand in others:
+            operands.append(self._graph.weight_of(operand) if op.packs_weights else self._operand_view(op, operand))
+        result: View = op.launch(self._builder, shape, *operands, **named)
         return result
 
     def _end_step(self, node: Node | None) -> None:
         if self._builder.recorder.end_step():
-            self._notes.append(_Note(node, self._builder.product_note))
+            is_copy = node is None or node.is_view or isinstance(node.op, Output)
+            self.notes.append(_Note(None if is_copy else node, self._builder.product_note))
         self._builder.product_note = None
 
-    def _in_own_buffer(self, node: Node, x: View, taken: list[Buffer]) -> View:
-        """A buffer that holds just this result becomes the result. Any other is copied."""
-        if x.fills_its_buffer and x.buffer not in taken and x.buffer.constant is None:
+    def _in_own_buffer(self, node: Node) -> View:
+        """Return a result in a buffer that holds nothing else, as a copy if need be."""
+        x = self._views[node]
+        if x.fills_its_buffer and x.buffer not in self._external and x.buffer.constant is None:
             return x
         strides = x.strides if isinstance(node.op, Output) else dense_strides(x.shape, x.order)
         return self._builder.copy(self._builder.new(x.shape, strides, x.dtype), x)
 
-    def run(self, run: Run) -> None:
-        stage = self._stage
+
+class RecordedProgram:
+    """A program for one set of sizes and of inputs' layouts. Making one may raise `NeedsReference`."""
+
+    def __init__(self, graph: Graph, nodes: ProgramNodes, sizes: Bindings, values: Values) -> None:
+        recorded = _Recording(graph, sizes, {node: values[node] for node in nodes.inputs})
+        self._nodes = nodes
+        self._program, places = recorded.record(nodes)
+        self._notes = recorded.notes
+        self._results = [(view.dtype, view.shape, view.strides) for view in recorded.results]
+        self._places = {
+            note.product.x: places.get(note.product.x.buffer) for note in self._notes if note.product is not None
+        }
+        self._needed_bytes = self._program.arena_bytes + sum([view.nbytes for view in recorded.results])
+        self.nbytes = 2 * self._program.table.nbytes  # with the notes and the kernels' small tables
+
+    def run(self, state: CallState) -> None:
         require_memory("this call of the model", self._needed_bytes)
-        addresses = [run.values[node].address for node in stage.inputs]
-        for node, layout in zip(stage.results, self._results, strict=True):
-            allocate = run.allocate if type(node.op) is Output else allocate_array
-            run.values[node] = result = allocate(*layout)
+        addresses = [state.values[node].address for node in self._nodes.inputs]
+        for node, layout in zip(self._nodes.results, self._results, strict=True):
+            allocate = state.allocate if type(node.op) is Output else allocate_array
+            state.values[node] = result = allocate(*layout)
             addresses.append(result.address)
 
-        self._replay(addresses, run.workspace, run.max_threads)
+        self._replay(addresses, state.workspace, state.max_threads)
 
     def is_whole(self, graph: Graph) -> bool:
         """Return whether it takes just the graph's inputs, and gives just its outputs, which are contiguous."""
         are_contiguous = all(strides == dense_strides(shape) for _, shape, strides in self._results)
-        return are_contiguous and self._stage.inputs == graph.inputs and self._stage.results == graph.outputs
+        return are_contiguous and self._nodes.inputs == graph.inputs and self._nodes.results == graph.outputs
 
     def run_on_arrays(self, addresses: list[int], workspace: Workspace, max_threads: int) -> list[Array]:
         """Run a program that `is_whole` on the inputs at these addresses, and return its results."""
@@ -220,7 +239,7 @@ class ProgramStage:
         arena = workspace.take_arena(self._program.arena_bytes)
         try:
             arena.status.value = 0
-            bases = [0, arena.address + CACHE_LINE, arena.address, *addresses]
+            bases = base_addresses(arena, addresses)
             if is_tracing():
                 self._run_step_by_step(bases, max_threads)
             else:
@@ -231,14 +250,17 @@ class ProgramStage:
             workspace.return_arena(arena)
 
     def _run_step_by_step(self, bases: list[int], max_threads: int) -> None:
-        for (node, product), edges in zip(self._notes, pairwise(self._program.steps), strict=True):
+        for (node, product), launch_range in zip(self._notes, pairwise(self._program.steps), strict=True):
             density = None if product is None else _density(product.x, self._places[product.x], bases)
             start = time.perf_counter()
-            self._program.run(bases, max_threads, edges)
+            self._program.run(bases, max_threads, launch_range)
             report_launches(node, product, density, time.perf_counter() - start)
+
+
+PreparedTask = NumpyCall | NumpyProgram | RecordedProgram
 
 
 def _density(x: View, place: Place | None, bases: list[int]) -> float | None:
     if place is None:  # it is a constant
         return None
-    return density_of(TensorRef(bases[place.base] + place.offset + x.offset, x.dtype, x.shape, x.strides, None).array())
+    return density_of(TensorRef(bases[place.slot] + place.offset + x.offset, x.dtype, x.shape, x.strides, None).array())
