@@ -9,36 +9,41 @@ from sparsenn_kernels.lang.memory import CACHE_LINE
 from .views import Buffer
 
 
-class _Place(NamedTuple):
+class _Extent(NamedTuple):
+    """The bytes that a buffer takes, and until when."""
+
     start: int
     stop: int
-    buffer: Buffer
+    last_step: int
 
 
 def plan_arena(buffers: Sequence[Buffer]) -> tuple[dict[Buffer, int], int]:
     """Return each buffer's offset, and the arena's size. In the order of their birth, they take the first gap."""
-    offsets: dict[Buffer, int] = {}
-    alive: list[_Place] = []  # by start
-    arena_bytes = 0
+    extents: dict[Buffer, _Extent] = {}
+    alive: list[_Extent] = []  # sorted
+    step = None
     for buffer in buffers:
+        if buffer.first_step != step:
+            step = buffer.first_step
+            alive = [extent for extent in alive if extent.last_step >= step]
         size = -(-buffer.nbytes // CACHE_LINE) * CACHE_LINE
-        alive = [place for place in alive if place.buffer.last_step >= buffer.first_step]
-        replaced = buffer.replaces
-        if replaced is not None and replaced in offsets and replaced.last_step == buffer.first_step:
-            start = offsets[replaced]
-            alive = [place for place in alive if place.buffer is not replaced]
+        replaced = None if buffer.replaces is None else extents.get(buffer.replaces)
+        if replaced is not None and replaced.last_step == step:
+            alive = [extent for extent in alive if extent is not replaced]
+            start = replaced.start
         else:
             start = _first_gap(alive, size)
-        bisect.insort(alive, _Place(start, start + size, buffer), key=lambda place: place[:2])
-        offsets[buffer] = start
-        arena_bytes = max(arena_bytes, start + size)
-    return offsets, arena_bytes
+        extents[buffer] = _Extent(start, start + size, buffer.last_step)
+        bisect.insort(alive, extents[buffer])
+    offsets = {buffer: extent.start for buffer, extent in extents.items()}
+    return offsets, max([extent.stop for extent in extents.values()], default=0)
 
 
-def _first_gap(alive: list[_Place], size: int) -> int:
+def _first_gap(alive: list[_Extent], size: int) -> int:
     start = 0
-    for place in alive:
-        if start + size <= place.start:
+    for extent in alive:
+        if start + size <= extent.start:
             break
-        start = max(start, place.stop)
+        if extent.stop > start:
+            start = extent.stop
     return start

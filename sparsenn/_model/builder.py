@@ -41,9 +41,10 @@ class Builder:
 
     def new(self, shape: Sequence[int], strides: Sequence[int] | None = None, dtype: DType = FLOAT32) -> View:
         """Return a view of a new buffer, which is contiguous unless `strides` are given."""
-        strides = dense_strides(shape) if strides is None else strides
+        shape = tuple(shape)
+        strides = dense_strides(shape) if strides is None else tuple(strides)
         buffer = self.recorder.reserve(span(shape, strides) * dtype.itemsize)
-        return View(buffer, dtype, tuple(shape), tuple(strides))
+        return View(buffer, dtype, shape, strides)
 
     def new_in_order(self, shape: Sequence[int], order: Sequence[int], dtype: DType = FLOAT32) -> View:
         """Return a view of a new buffer, whose axes lie in memory in this order."""

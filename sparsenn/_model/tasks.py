@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from .ops.gathers import OUT_OF_RANGE
 from .program import Place, Program, base_addresses
 from .report import density_of, report_call, report_launches
 from .schedule import ProgramNodes
-from .sizes import Bindings, Expression, Size, evaluate
+from .sizes import Bindings, Expression, evaluate
 from .tensors import Allocate, TensorRef, address_of, allocate_array
 from .types import Array
 from .views import Buffer, Sizes, View, dense_strides
@@ -34,17 +35,6 @@ class CallState(NamedTuple):
     workspace: Workspace
     allocate: Allocate  # for the graph's outputs
     max_threads: int
-
-
-class _KnownSizes(dict[Size, int]):
-    """Evaluates each expression once."""
-
-    def __init__(self, bindings: Bindings) -> None:
-        self._bindings = bindings
-
-    def __missing__(self, size: Size) -> int:
-        self[size] = value = evaluate(size, self._bindings)
-        return value
 
 
 class NumpyCall:
@@ -138,8 +128,8 @@ class _Recording:
 
     def __init__(self, graph: Graph, sizes: Bindings, inputs: Values) -> None:
         self._graph = graph
-        self._sizes = sizes
-        self._known_sizes = _KnownSizes(sizes)
+        self._evaluated = cache(lambda size: evaluate(size, sizes))  # the layers repeat a few sizes
+        self._with_sizes = cache(lambda op: op.with_sizes(sizes))
         self._builder = Builder()
         self._views = {node: self._builder.new(x.shape, x.strides, x.dtype) for node, x in inputs.items()}
         self._external = [view.buffer for view in self._views.values()]  # the inputs, and then the results
@@ -150,7 +140,7 @@ class _Recording:
         builder = self._builder
         with untraced(), recording(builder.recorder.add):
             for node in nodes.nodes:
-                if node.inputs:
+                if node.operands:
                     self._views[node] = self._launch(node)
                     self._end_step(node)
             for node in nodes.results:
@@ -170,8 +160,8 @@ class _Recording:
         return view
 
     def _launch(self, node: Node) -> View:
-        shape = tuple([self._known_sizes[size] for size in node.shape])
-        op = node.op.with_sizes(self._sizes)
+        shape = tuple(map(self._evaluated, node.shape))
+        op = self._with_sizes(node.op) if node.op.symbols else node.op
         if 0 in shape and not isinstance(op, Output):
             return self._builder.new(shape, dtype=node.dtype)
 

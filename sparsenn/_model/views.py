@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from sparsenn_kernels.runtime.replay import StandIn
@@ -10,6 +11,9 @@ from sparsenn_kernels.runtime.replay import StandIn
 from .types import Array, DType
 
 Sizes = tuple[int, ...]
+
+# A model's layers repeat a few layouts, so planning remembers the arithmetic on them.
+_remembered = lru_cache(maxsize=256)
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +29,11 @@ class Buffer:
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Sizes:
     """Return strides without gaps, for the axes in this order in memory, the outermost first."""
+    return _dense_strides(tuple(shape), None if order is None else tuple(order))
+
+
+@_remembered
+def _dense_strides(shape: Sizes, order: Sizes | None) -> Sizes:
     strides = [0] * len(shape)
     stride = 1
     for axis in reversed(range(len(shape)) if order is None else order):
@@ -43,6 +52,32 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     if 0 in shape:
         return 0
     return 1 + sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
+
+
+@_remembered
+def _memory_order(shape: Sizes, strides: Sizes) -> Sizes:
+    return tuple(sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -strides[axis])))
+
+
+@_remembered
+def _reshaped_strides(shape: Sizes, strides: Sizes, new_shape: Sizes) -> Sizes | None:
+    """Return the strides that show the same elements in a new shape, or None if none do."""
+    axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
+    new_strides = []
+    unused = 1  # how much is left of the axes that have been taken from the end of `axes`
+    stride = 1
+    for size in reversed(new_shape):
+        while unused % size:
+            next_size, next_stride = axes.pop()
+            if unused == 1:
+                stride = next_stride
+            elif next_stride != stride * unused:
+                return None
+            unused *= next_size
+        new_strides.append(stride)
+        stride *= size
+        unused //= size
+    return tuple(new_strides[::-1])
 
 
 @dataclass(eq=False, slots=True)
@@ -74,7 +109,7 @@ class View(StandIn):
     @property
     def order(self) -> Sizes:
         """Its axes as they lie in memory, the outermost first."""
-        return tuple(sorted(range(self.rank), key=lambda axis: (self.shape[axis] > 1, -self.strides[axis])))
+        return _memory_order(self.shape, self.strides)
 
     @property
     def is_dense(self) -> bool:
@@ -87,7 +122,7 @@ class View(StandIn):
 
     def has_strides(self, strides: Sequence[Any]) -> bool:
         """Compare its strides with these, but for the axes of size 1, whose strides mean nothing."""
-        return all(
+        return self.strides == strides or all(
             size == 1 or own == other for size, own, other in zip(self.shape, self.strides, strides, strict=True)
         )
 
@@ -117,22 +152,8 @@ class View(StandIn):
 
     def reshaped(self, shape: Sequence[int]) -> "View | None":
         """Return the same elements in another shape, or None if that needs a copy."""
-        axes = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
-        strides = []
-        unused = 1  # how much is left of the axes that have been taken from the end of `axes`
-        stride = 1
-        for size in reversed(shape):
-            while unused % size:
-                next_size, next_stride = axes.pop()
-                if unused == 1:
-                    stride = next_stride
-                elif next_stride != stride * unused:
-                    return None
-                unused *= next_size
-            strides.append(stride)
-            stride *= size
-            unused //= size
-        return self.restrided(shape, strides[::-1])
+        strides = _reshaped_strides(self.shape, self.strides, tuple(shape))
+        return None if strides is None else self.restrided(shape, strides)
 
 
 class SharedAxis(NamedTuple):
