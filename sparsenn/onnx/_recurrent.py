@@ -154,7 +154,7 @@ def recurrent_layer(
 
     directions = len(is_reversed)
     times, batch, features = x.shape
-    size = node.attributes.get("hidden_size", hidden_weight.shape[-1])
+    size: int = node.attributes.get("hidden_size") or hidden_weight.shape[-1]
     width = kind.gates * size
     dtype = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
     input_weight = _checked("W", input_weight, (directions, width, features), dtype)
