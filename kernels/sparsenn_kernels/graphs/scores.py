@@ -120,5 +120,6 @@ def add_ends(
         source_row = source + width * ends[edge]
         target_row = target + width * ends[edges + edge]
         for at in range(0, width, lanes_of(out)):
+            # A masked store is slow on AMD. So a row's last vector spills into later rows, which are written after it.
             total = load_upto(source_row + at, width - at) + load_upto(target_row + at, width - at)
-            store_upto(out + (edge * width + at), total, width - at)
+            store_upto(out + (edge * width + at), total, (last - edge) * width - at)

@@ -104,6 +104,40 @@ def _sum_dweight(request: Request, dy: Form, forward: Reduction, result: Result,
     return request.choose(result.shape, finished(route, as_run))
 
 
+def _gradients_of_heads(
+    request: Request, dy: Form, weight: Form | None, forward: Reduction, dx: Result, dweight: Result
+) -> Choice:
+    """Find both gradients of a sum in one pass over the edges reversed, since both gather the rows of `dy`."""
+    graph, x, heads, _, dtype, _ = forward
+
+    def prepare(seconds: float) -> Run:
+        def run(out: None, dy: Operand, x: Operand, weight: Operand, edges: EdgeMap) -> tuple[Any, Any]:
+            sums = dx.buffer(out)
+            dots = dweight.buffer(out)
+            launches.multiply_heads(
+                dots,
+                edges._by_source,
+                heads,
+                seconds,
+                at_neighbor=to_dense(dy, dtype),
+                at_node=to_dense(x, dtype),
+                weight=to_dense(weight, dtype),
+                sums=sums,
+            )
+            return dx.from_buffer(sums, out), dweight.from_buffer(dots, out)
+
+        return run
+
+    work = {
+        "edges": graph.edges * heads,
+        "scored_cells": scaled(dtype, graph.edges * forward.width),
+        "result_cells": scaled(dtype, dx.size + dweight.size),
+    }
+    nbytes = dx.buffered_nbytes + dweight.buffered_nbytes + dense_bytes(dtype, dy, x, weight)
+    nbytes += workspace_of_spans(graph, heads=0, width=forward.width, dtype=dtype)  # no weight is sorted
+    return request.choose(x.shape, edge_route(request, graph, work, nbytes, prepare))
+
+
 def _extreme_gradients(
     request: Request, dy: Form, weight: Form | None, forward: Reduction, dx: Result | None, dweight: Result | None
 ) -> Choice:
@@ -166,6 +200,8 @@ def _draft_backward(
     dweight = Result.of(weight.shape, dtype) if need_dweight and weight is not None else None
     if not forward.is_sum and (dx or dweight):
         return _extreme_gradients(request, dy, weight, forward, dx, dweight)
+    if dx and dweight and reduce == "sum" and launches.suits_whole_rows(heads, forward.channels, forward.dtype):
+        return _gradients_of_heads(request, dy, weight, forward, dx, dweight)
     dx_bytes = x.size * dtype.itemsize if dx else 0
     return both_gradients(
         request,

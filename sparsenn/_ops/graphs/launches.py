@@ -4,6 +4,7 @@ A hub's spans run in a launch of their own, into rows that are then joined here.
 so no result depends on the threads.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from sparsenn_kernels.graphs import reductions, scores
+from sparsenn_kernels.graphs.heads import HeadOperands, dot_and_sum_heads, dot_heads
 from sparsenn_kernels.graphs.spans import Messages, Spans
+from sparsenn_kernels.lang.target import vector_bytes
 from sparsenn_kernels.products.entries import add_up_parts
 from sparsenn_kernels.products.strided import Strided
 from sparsenn_kernels.runtime.launch import RangeKernel
@@ -26,6 +29,7 @@ from .sorting import LONGEST_SPAN, Hubs, SortedEdges
 _MOST_PARTS = 16  # of a scatter, each with totals of its own
 _PART_EDGES = 1 << 14  # the fewest edges in a part
 _PART_DEGREE = 4  # the fewest edges per node in a part
+_LONGEST_ROW_BYTES = 2048  # that is read whole, so that the prefetched rows stay in the first cache
 _JOINS: dict[str, Any] = {"max": np.maximum, "min": np.minimum}
 
 
@@ -48,6 +52,13 @@ def _launch(kernel: RangeKernel, edges: SortedEdges, spans: Spans, seconds: floa
     if edges.hubs is not None:
         seconds *= jobs / (len(edges.spans.jobs) + len(edges.hubs.spans.jobs))
     run_kernel(kernel, (spans, *arguments), jobs, seconds)
+
+
+def _launch_with_hubs(kernel: RangeKernel, edges: SortedEdges, seconds: float, *arguments: Any) -> None:
+    """Run a kernel whose results belong to the edges, so that a hub's spans need no joining."""
+    _launch(kernel, edges, edges.spans, seconds, *arguments)
+    if edges.hubs is not None:
+        _launch(kernel, edges, edges.hubs.spans, seconds, *arguments)
 
 
 def _span_rows(hubs: Hubs, messages: Messages) -> Array:
@@ -91,6 +102,40 @@ def sum_edges(
         launch(hubs.spans, span_rows := _span_rows(hubs, messages), is_mean=False)
         totals = _join(np.add, hubs, span_rows)
         _set_hubs(out, hubs, totals / edges.degrees[hubs.nodes, None] if is_mean else totals)
+
+
+def suits_whole_rows(heads: int, channels: int, dtype: DType) -> bool:
+    """Return whether `multiply_heads` takes features of this shape."""
+    head_bytes = channels * dtype.itemsize
+    return heads > 1 and head_bytes % vector_bytes() == 0 and 0 < heads * head_bytes <= _LONGEST_ROW_BYTES
+
+
+def multiply_heads(
+    dots: Array,
+    edges: SortedEdges,
+    heads: int,
+    seconds: float,
+    *,
+    at_neighbor: Array,
+    at_node: Array,
+    weight: Array | None = None,
+    sums: Array | None = None,
+) -> None:
+    """Fill `dots`, (edges, heads), with each head's `at_node[n] · at_neighbor[m]` for the edges between `n` and `m`.
+
+    Given a `weight`, the same pass fills `sums[n]` with the sum of `weight[e] * at_neighbor[m]` over those edges.
+    """
+    width = math.prod(at_neighbor.shape[1:])
+    operands = HeadOperands(heads, width // heads, at_neighbor, at_node, dots, weight, sums)
+    if sums is None:
+        unread = _ones(dots.dtype)
+        _launch_with_hubs(dot_heads, edges, seconds, operands._replace(weights=unread, sums=unread))
+        return
+    _launch(dot_and_sum_heads, edges, edges.spans, seconds, operands)
+    if (hubs := edges.hubs) is not None:
+        span_rows = np.empty((len(hubs.spans.starts), width), sums.dtype)
+        _launch(dot_and_sum_heads, edges, hubs.spans, seconds, operands._replace(sums=span_rows))
+        _set_hubs(sums, hubs, _join(np.add, hubs, span_rows))
 
 
 def scatter_edges(out: Array, edges: SortedEdges, weight: Array, x: Array, seconds: float) -> None:
@@ -155,9 +200,7 @@ def score_edges(
     kernel: RangeKernel, out: Array, edges: SortedEdges, messages: Messages, tables: tuple[Array, ...], seconds: float
 ) -> None:
     """Fill `out`, (edges, heads), by one of the scoring kernels."""
-    _launch(kernel, edges, edges.spans, seconds, messages, tables, out)
-    if edges.hubs is not None:
-        _launch(kernel, edges, edges.hubs.spans, seconds, messages, tables, out)
+    _launch_with_hubs(kernel, edges, seconds, messages, tables, out)
 
 
 def dot_edges(
@@ -166,9 +209,13 @@ def dot_edges(
     """Fill `out` with each head's dot product of the rows at an edge's two ends. A sparse matrix has one head."""
     dtype = out.dtype
     if not isinstance(source, Sparse) and not isinstance(target, Sparse):
-        tables = (to_dense(source, dtype), to_dense(target, dtype))
-        messages = messages_of(by_target, None, heads, channels, dtype)
-        score_edges(scores.dot_edges, out, by_target, messages, tables, seconds)
+        source = to_dense(source, dtype)
+        target = to_dense(target, dtype)
+        if suits_whole_rows(heads, channels, dtype):
+            multiply_heads(out, by_target, heads, seconds, at_neighbor=source, at_node=target)
+        else:
+            messages = messages_of(by_target, None, heads, channels, dtype)
+            score_edges(scores.dot_edges, out, by_target, messages, (source, target), seconds)
         return
     left, right = (
         to_csr(side, dtype) if isinstance(side, Sparse) else Strided(to_dense(side, dtype), channels, 1)

@@ -1,14 +1,19 @@
-"""`edge_softmax`: the CSR softmax, with a row for each head of each target."""
+"""`edge_softmax`, which normalizes each head's scores over the edges that share a target."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from sparsenn_kernels.graphs.softmax import HEAD_LANES, softmax_heads_backward, softmax_heads_forward
+from sparsenn_kernels.runtime.launch import RangeKernel
+
 from ..._planning.dispatch import Choice, Path, Request, Run
 from ..._planning.plan import Planner
 from ..._planning.public import op
+from ..._runtime.threads import run_kernel
 from ..._storage.convert import to_dense
 from ..._storage.forms import Form
 from ..._storage.operands import float_type, require_shape
@@ -28,20 +33,31 @@ def _segments(by_target: SortedEdges, heads: int) -> Segments:
     return Segments(np.append(head_starts + starts, heads * by_target.edges))
 
 
-def _plan(request: Request, graph: GraphSizes, operands: Sequence[Form], compute: Callable[..., Array]) -> Choice:
-    """Plan a call that sorts each operand, applies `compute(segments, *sorted)`, and restores the caller's order."""
+def _plan(
+    request: Request, graph: GraphSizes, operands: Sequence[Form], kernel: RangeKernel, compute: Callable[..., Array]
+) -> Choice:
+    """Plan a call of the `kernel` that has a lane for each head, if the heads and the graph suit it.
+
+    Otherwise the call sorts each operand, applies `compute(segments, *sorted)`, and restores the caller's order.
+    """
     result = request.result(operands[0].shape, float_type(*operands), operands)
     dtype = result.compute
     heads = math.prod(result.shape[1:])
 
-    def fill(buffer: Array, *arguments: Any) -> None:
-        *arrays, edges = arguments
+    def fill(seconds: float, buffer: Array, *arguments: Any) -> None:
+        *given, edges = arguments
         by_target = edges._by_target
-        by_head = [by_target.sort(to_dense(array, dtype).reshape(-1, heads)).reshape(-1) for array in arrays]
-        by_target.restore(compute(_segments(by_target, heads), *by_head).reshape(heads, -1), buffer)
+        arrays = [to_dense(operand, dtype) for operand in given]
+        if heads % HEAD_LANES == 0 and by_target.hubs is None:
+            spans = by_target.spans
+            run_kernel(kernel, (spans, heads, *arrays, buffer), len(spans.jobs) - 1, seconds)
+            return
+        by_head = [by_target.sort(array.reshape(-1, heads)).reshape(-1) for array in arrays]
+        computed = compute(_segments(by_target, heads), *by_head)
+        by_target.restore(computed.reshape(heads, -1), buffer)
 
     def prepare(seconds: float) -> Run:
-        return filled(result, fill)
+        return filled(result, partial(fill, seconds))
 
     segment_bytes = min(graph.targets, graph.edges) * heads * (16 + dtype.itemsize)
     sorted_bytes = (len(operands) + 1) * result.size * dtype.itemsize
@@ -52,14 +68,16 @@ def _plan(request: Request, graph: GraphSizes, operands: Sequence[Form], compute
 def _draft(request: Request, scores: Form, sizes: Sequence[int]) -> Choice:
     graph = GraphSizes(*sizes)
     require_rows("scores", scores, graph.edges, "edges")
-    return _plan(request, graph, [scores], lambda segments, values: segments.softmax(values, length=0)[0])
+    return _plan(
+        request, graph, [scores], softmax_heads_forward, lambda segments, values: segments.softmax(values, length=0)[0]
+    )
 
 
 def _draft_backward(request: Request, dy: Form, y: Form, sizes: Sequence[int]) -> Choice:
     graph = GraphSizes(*sizes)
     require_rows("y", y, graph.edges, "edges")
     require_shape("dy", dy, y.shape, "y")
-    return _plan(request, graph, [dy, y], Segments.gradient)
+    return _plan(request, graph, [dy, y], softmax_heads_backward, Segments.gradient)
 
 
 _forward = Planner("edge_softmax", _draft, "scores", in_place=True)

@@ -12,6 +12,7 @@ from reference import graphs as reference
 from sparsenn._ops.graphs import sorting
 from sparsenn._ops.graphs.gatv2 import gatv2_scores, gatv2_scores_backward
 from sparsenn._planning.dispatch import ForcedRoute
+from sparsenn_kernels.lang.target import vector_bytes
 from support import assert_close, assert_same, kernels_run, random_array, run, traced
 
 pytestmark = pytest.mark.kernels
@@ -146,6 +147,58 @@ def test_hubs_are_shared_and_joined(reduce, features, short_spans, rng):
     expected = reference.aggregate_backward(dy.astype(float), x, weight, **options)
     for gradient, wanted in zip(backward(dy), expected, strict=True):
         assert_close(gradient, wanted)
+
+
+@pytest.mark.parametrize("registers", [1, 3, 4])
+def test_heads_that_fill_registers_are_read_in_one_pass(registers, short_spans, rng):
+    edges = random_edges(rng, 90, 14, 11)
+    channels = registers * vector_bytes() // 4
+    x, dy, weight = (
+        random_array(rng, shape, dtype=np.float32) for shape in [(14, 3, channels), (11, 3, channels), (90, 3)]
+    )
+    x[0, 1, 2] = np.nan
+    with kernels_run() as kernels:
+        scores = sparsenn.edge_scores(x, dy, edges=edges)
+        gradients = sparsenn.aggregate_backward(dy, x, weight, edges=edges)
+    assert {"dot_heads", "dot_and_sum_heads"} <= kernels
+    assert_close(scores, reference.edge_scores(x.astype(float), dy, edges=edges))
+    expected = reference.aggregate_backward(dy.astype(float), x, weight, edges=edges)
+    for gradient, wanted in zip(gradients, expected, strict=True):
+        assert_close(gradient, wanted)
+
+
+@pytest.mark.parametrize("count", [0, 40, 3000])
+def test_a_softmax_with_a_lane_for_each_head(count, tiny_pieces, rng):
+    edges = sparsenn.edge_map(rng.integers(6, size=(2, count)), 7)
+    scores, dy = random_array(rng, (2, count, 8), dtype=np.float32)
+    with kernels_run() as kernels:
+        y, backward = sparsenn.vjp(sparsenn.edge_softmax, scores, edges=edges)
+        dscores = backward(dy)
+    assert count == 0 or {"softmax_heads_forward", "softmax_heads_backward"} <= kernels
+    assert_close(y, reference.edge_softmax(scores.astype(float), edges=edges))
+    assert_close(dscores, reference.edge_softmax_backward(dy, scores.astype(float), edges=edges))
+    assert_same(sparsenn.edge_softmax(scores, edges=edges, out=scores), y)
+    assert_same(sparsenn.edge_softmax_backward(dy, y, edges=edges, out=dy), dscores)
+
+
+def test_each_lane_of_a_softmax_follows_the_rules():
+    edges = sparsenn.edge_map([[0, 0, 0], [0, 1, 0]])
+    inf, nan = np.inf, np.nan
+    scores = np.array([[-inf, nan, inf, 1000], [1, 2, 3, 4], [-inf, 0, 0, -inf]], np.float32)
+    y = sparsenn.edge_softmax(scores, edges=edges)
+    np.testing.assert_array_equal(y, [[0, nan, nan, 1], [1, 1, 1, 1], [0, nan, nan, 0]])
+    dy = np.where(y == 0, inf, 1).astype(np.float32)
+    np.testing.assert_array_equal(sparsenn.edge_softmax_backward(dy, y, edges=edges), 0 * y)
+
+
+@pytest.mark.parametrize("width", [1, 4, 19])
+def test_added_scores_stay_within_their_result(width, tiny_pieces, rng):
+    edges = random_edges(rng, 90, 14, 14)
+    x = random_array(rng, (14, width), dtype=np.float32)
+    padded = np.ones((110, width), np.float32)
+    sparsenn.edge_scores(x, x, edges=edges, combine="add", out=padded[:90])
+    assert_close(padded[:90], reference.edge_scores(x.astype(float), x, edges=edges, combine="add"))
+    assert (padded[90:] == 1).all()
 
 
 @pytest.mark.parametrize("channels", [1, 16, 37])
