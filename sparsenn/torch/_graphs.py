@@ -5,6 +5,7 @@ runs only for second derivatives and under tracers and transforms.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -26,6 +27,18 @@ from ._tensors import check, result_type, to_array
 from ._twins import Twins
 
 
+def _declared_nodes(edges: Tensor) -> tuple[int, int] | None:
+    """Return the size that PyTorch Geometric's `EdgeIndex` was given, if it is one and has any."""
+    edge_index_class: Any = getattr(sys.modules.get("torch_geometric"), "EdgeIndex", ())
+    if not isinstance(edges, edge_index_class) or edges.sparse_size() == (None, None):
+        return None
+    sources, targets = [
+        int(ends.max(initial=-1)) + 1 if size is None else size
+        for size, ends in zip(edges.sparse_size(), to_array(edges.as_tensor()), strict=True)
+    ]
+    return sources, targets
+
+
 @_context.never_compiled
 def edge_map(edges: Any, num_nodes: int | tuple[int, int] | None = None) -> EdgeMap:
     """As `sparsenn.edge_map`, for an `edge_index` tensor or a sparse one. The map serves arrays and tensors alike."""
@@ -37,7 +50,7 @@ def edge_map(edges: Any, num_nodes: int | tuple[int, int] | None = None) -> Edge
             "edge_map: edges requires a gradient, which a map would lose; "
             "pass edges.detach(), and give aggregate edges.values() as its weight"
         )
-    return graphs.edge_map(to_array(edges), num_nodes)
+    return graphs.edge_map(to_array(edges), _declared_nodes(edges) if num_nodes is None else num_nodes)
 
 
 def _call(op: Op, twins: Twins, tensors: dict[str, Tensor], options: dict[str, Any]) -> Tensor:
@@ -53,7 +66,9 @@ def _call(op: Op, twins: Twins, tensors: dict[str, Tensor], options: dict[str, A
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    return tensor if tensor.layout == torch.strided else tensor.to_dense()  # which `vmap` would warn of
+    if tensor.layout == torch.strided:  # `vmap` would warn of `to_dense`
+        return tensor
+    return tensor.to_dense(masked_grad=False)  # as in our backward ops, an unstored zero has a gradient too
 
 
 def _ends(edges: EdgeMap) -> tuple[Tensor, Tensor]:

@@ -38,6 +38,17 @@ def _forward(twins: Twins, tensors: Sequence[Tensor]) -> Tensor:
     return to_tensor(y, dense_storage(result_type(tensors, keeps_integers=False)))
 
 
+def _gradient_storages(ctx: Any) -> list[Storage]:
+    return [dense_storage(like.storage.dtype) if ctx.twins.has_dense_gradients else like.storage for like in ctx.likes]
+
+
+def _stored_as(gradient: Tensor, storage: Storage) -> Tensor:
+    """Make a sparse input's gradient sparse, as our own are. A batch of gradients can't be."""
+    if storage.layout == torch.strided or gradient.layout != torch.strided or _context.is_batched(gradient):
+        return gradient
+    return gradient.to_sparse(layout=storage.layout, blocksize=storage.block or None)
+
+
 def _gradients_by_pytorch(ctx: Any, dy: Tensor, saved: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Any]:
     """Run the twin, and differentiate it. Each input gets a node of its own, since one may be made from another."""
     builds_graph = torch.is_grad_enabled()
@@ -51,7 +62,10 @@ def _gradients_by_pytorch(ctx: Any, dy: Tensor, saved: Sequence[Tensor | None], 
         y = ctx.twins.in_pytorch(*inputs)
     differentiated = [tensor for tensor, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
     found = iter(torch.autograd.grad(y, differentiated, dy, create_graph=builds_graph))
-    return [next(found) if is_wanted else None for is_wanted in wanted]
+    return [
+        _stored_as(next(found), storage) if is_wanted else None
+        for storage, is_wanted in zip(_gradient_storages(ctx), wanted, strict=True)
+    ]
 
 
 class _Twinned(torch.autograd.Function):
@@ -82,12 +96,9 @@ class _Twinned(torch.autograd.Function):
                 for tensor, like in zip(saved, ctx.likes, strict=True)
             ]
         arrays = _on_pytorchs_threads(twins.backward, wanted, to_array(dy), *read)
-        storages = [
-            dense_storage(like.storage.dtype) if twins.has_dense_gradients else like.storage for like in ctx.likes
-        ]
         return None, *[
             to_tensor(array, storage) if is_wanted else None
-            for array, storage, is_wanted in zip(arrays, storages, wanted, strict=False)
+            for array, storage, is_wanted in zip(arrays, _gradient_storages(ctx), wanted, strict=False)
         ]
 
 

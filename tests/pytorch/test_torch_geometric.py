@@ -16,7 +16,8 @@ pyg = pytest.importorskip("torch_geometric")
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 from torch_geometric import nn as gnn  # noqa: E402
 
-from sparsenn.torch import accelerate, freeze  # noqa: E402
+from sparsenn.torch import accelerate, edge_map, freeze  # noqa: E402
+from sparsenn.torch._accelerate.geometric.layers import LayerCall  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[sS]parse")
 NODES, TARGETS, EDGES, WIDTH = 13, 9, 60, 6
@@ -170,6 +171,52 @@ def test_edges_and_features_may_be_overwritten():
         hidden += layer(hidden, edges)
         results.append([hidden, *torch.autograd.grad(hidden.sin().sum(), x)])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("aggr", ["add", "max", "min"])
+def test_a_weight_may_be_overwritten_if_the_features_need_no_gradient(aggr):
+    x, edge_index = graph()
+    leaf = torch.rand(EDGES, dtype=torch.float64, requires_grad=True)
+    gradients = []
+    for layer in (make("GraphConv", aggr=aggr), accelerate(make("GraphConv", aggr=aggr))):
+        weight = 1 * leaf
+        y = layer(x, edge_index, weight)
+        weight.neg_()
+        gradients.append(torch.autograd.grad(y.sum(), leaf))
+    torch.testing.assert_close(*gradients)
+
+
+def test_attention_weights_from_before_dropout_may_be_overwritten():
+    gradients = []
+    for layer in (make("TransformerConv", dropout=0.3), accelerate(make("TransformerConv", dropout=0.3))):
+        y, (_, attention) = layer(*graph(), return_attention_weights=True)
+        attention.detach().mul_(2)
+        gradients.append(torch.autograd.grad(y.sum(), layer.lin_key.weight))
+    torch.testing.assert_close(*gradients)
+
+
+def test_overlapping_calls_keep_their_own_attention_weights(monkeypatch):
+    x, edge_index = graph()
+    expected = make("TransformerConv")(x, edge_index, return_attention_weights=True)
+    layer = accelerate(make("TransformerConv"))
+    propagate = LayerCall.propagate
+
+    def interrupted(call, *args, **kwargs):  # as by another thread, before `forward` reads the weights
+        y = propagate(call, *args, **kwargs)
+        monkeypatch.setattr(LayerCall, "propagate", propagate)
+        layer(-x, edge_index)
+        return y
+
+    monkeypatch.setattr(LayerCall, "propagate", interrupted)
+    torch.testing.assert_close(layer(x, edge_index, return_attention_weights=True), expected)
+    assert LayerCall.propagate is propagate
+
+
+@pytest.mark.parametrize(("size", "expected"), [((5, 7), (5, 7)), ((5, None), (5, 2)), (None, (3, 3))])
+def test_a_map_has_an_edge_indexs_own_size(size, expected):
+    edges = pyg.EdgeIndex([[0, 2], [1, 1]], sparse_size=size)
+    assert edge_map(edges).num_nodes == expected
+    assert edge_map(edges, 9).num_nodes == (9, 9)
 
 
 class Doubling(gnn.SAGEConv):

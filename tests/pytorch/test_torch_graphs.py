@@ -81,6 +81,31 @@ def test_sparse_matrices_and_features(layout):
         F.edge_map(matrix.to_sparse(layout=layout).requires_grad_())
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize(
+    ("shape", "function"),
+    [
+        ((5, 3), lambda x: F.aggregate(x, edges=EDGES)),
+        ((5, 3), lambda x: F.aggregate(x, edges=EDGES, reduce="max")),
+        ((12, 2), lambda weight: F.aggregate(torch.ones(5, 2, 3), weight, edges=EDGES)),
+        ((5, 3), lambda source: F.edge_scores(source, torch.ones(6, 3), edges=EDGES)),
+        ((12, 2), lambda scores: F.edge_softmax(scores, edges=EDGES)),
+    ],
+    ids=["sum", "max", "weight", "dot", "softmax"],
+)
+def test_a_sparse_operand_gets_the_same_gradient_with_a_graph(shape, function, layout):
+    torch.manual_seed(0)
+    operand = torch.randn(shape).relu().to_sparse(layout=layout).requires_grad_()
+    (plain,), (with_graph,) = (
+        torch.autograd.grad(function(operand).sin().sum(), operand, create_graph=create_graph)
+        for create_graph in (False, True)
+    )
+    assert plain.layout == with_graph.layout == layout
+    assert with_graph.requires_grad
+    torch.testing.assert_close(with_graph.to_dense(), plain.to_dense())
+
+
 def test_bad_arguments_raise_under_transforms_too():
     with pytest.raises(TypeError, match="x must be a tensor"):
         F.aggregate(np.ones((5, 3)), edges=EDGES)

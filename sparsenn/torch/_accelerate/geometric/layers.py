@@ -26,6 +26,7 @@ class _Passing:
     def __init__(self, layer: Any) -> None:
         self.layer = layer
         self.reduce: Any = reduction_of(layer)
+        self.attention: Tensor | None = None  # which a TransformerConv's `forward` may return
         self._adjacency: Any = None
         self._map: EdgeMap | None = None
 
@@ -96,6 +97,8 @@ def _propagate_features(passing: _Passing, adjacency: Any, x: Any, edge_weight: 
         edge_weight = edge_weight.view(-1)
     if _must_copy(passing, ends, edge_weight):
         features = features.clone()
+    if edge_weight is not None and passing.reduce in ("max", "min") and not features.requires_grad:
+        edge_weight = edge_weight.clone()  # PyTorch Geometric saves it only for the features' gradient
     if features.dim() == 2:
         return aggregate(features, edge_weight, edges=edges, reduce=passing.reduce)
     batched = aggregate(features.movedim(-2, 0), edge_weight, edges=edges, reduce=passing.reduce)
@@ -143,8 +146,12 @@ def _propagate_transformer(
     require_takeable(query, key, value)
     edges = passing.attended_edges(adjacency, ends_of(layer, adjacency, None, key, query))
     scores = edge_scores(key, query, edges=edges) / math.sqrt(layer.out_channels)
-    layer._alpha = attention = edge_softmax(scores, edges=edges)  # which its `forward` may return
-    return aggregate(value, passing.dropout(attention), edges=edges, reduce=passing.reduce)
+    attention = edge_softmax(scores, edges=edges)
+    dropped = passing.dropout(attention)
+    # Our softmax saves its result. The caller may overwrite that, unless PyTorch Geometric saves it for `value`.
+    may_be_overwritten = dropped is not attention or not value.requires_grad
+    passing.attention = attention.clone() if attention.requires_grad and may_be_overwritten else attention
+    return aggregate(value, dropped, edges=edges, reduce=passing.reduce)
 
 
 class Steps(NamedTuple):
@@ -189,6 +196,12 @@ class LayerCall:
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # by which a layer names itself in an error
         return type(self._passing.layer)
+
+    @property
+    def _alpha(self) -> Any:
+        """A TransformerConv's attention weights. On the layer, another thread's call could replace them."""
+        passing = self._passing
+        return passing.layer._alpha if passing.attention is None else passing.attention
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._passing.layer, name)
