@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._ops import graphs
-from .._ops.graphs import EdgeMap, gatv2
+from .._ops.graphs import EdgeMap, gat, gatv2
 from .._ops.graphs.aggregation import ReduceName
 from .._ops.graphs.scores import Combine
 from .._planning.dispatch import Path
@@ -184,3 +184,21 @@ def gatv2_scores(source: Tensor, target: Tensor, attention: Tensor, *, edges: Ed
         needed=lambda wanted: [True] * 3,
     )
     return _twins.run(twins, source, target, attention)
+
+
+def node_scores(x: Tensor, attention: Tensor) -> Tensor:
+    """Return `(x * attention).sum(-1)`, of plain dense tensors of (nodes, heads, channels) and (1, heads, channels)."""
+
+    def backward(wanted: Sequence[bool], dy: Any, x: Any, attention: Any) -> list[Any]:
+        need_dx, need_dattention = wanted
+        dx = gat.node_scores_dx(dy, attention) if need_dx else None
+        dattention = gat.node_scores_dattention(dy, x) if need_dattention else None
+        return [dx, dattention]
+
+    twins = Twins(
+        forward=gat.node_scores,
+        backward=backward,
+        in_pytorch=lambda x, attention: (x * attention).sum(-1),
+        needed=lambda wanted: wanted[::-1],  # each gradient reads the other operand
+    )
+    return _twins.run(twins, x, attention)

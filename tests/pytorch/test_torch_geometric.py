@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparsenn
+from support import kernels_run
 
 torch = pytest.importorskip("torch")
 pyg = pytest.importorskip("torch_geometric")
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 from torch_geometric import nn as gnn  # noqa: E402
 
 from sparsenn.torch import accelerate, edge_map, freeze  # noqa: E402
+from sparsenn.torch._accelerate.geometric import attention_vectors  # noqa: E402
 from sparsenn.torch._accelerate.geometric.layers import LayerCall  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[sS]parse")
@@ -127,6 +129,31 @@ def test_each_layers_options(name, data):
 def test_second_derivatives(name):
     x, edge_index = graph()
     assert_taken(compare(make(name), x.requires_grad_(), edge_index, order=2), name)
+
+
+@pytest.mark.parametrize(("heads", "channels"), [(4, 16), (3, 11), (1, 1)])
+@pytest.mark.parametrize("untrained", [None, "lin.weight", "att_src"])
+def test_a_large_gats_scores_of_the_nodes_are_ours(heads, channels, untrained, monkeypatch):
+    monkeypatch.setattr(attention_vectors, "FEWEST_FEATURES", 300)
+    torch.manual_seed(0)
+    layer = gnn.GATConv(WIDTH, channels, heads=heads).double()
+    if untrained:
+        layer.get_parameter(untrained).requires_grad_(False)
+    inputs = (torch.randn(300, WIDTH, dtype=torch.float64), torch.randint(300, (2, 900)))
+    with kernels_run() as kernels:
+        assert_taken(compare(layer, *inputs), "GATConv")
+    assert {"score_nodes", "node_scores_dattention"} <= kernels
+    assert ("node_scores_dx" in kernels) == (untrained != "lin.weight")
+    compare(layer, *inputs, order=2)
+
+
+def test_a_forward_with_other_uses_for_the_attention_vectors_gets_the_tensors():
+    class Later(gnn.GATConv):
+        def forward(self, x):
+            return (x * self.att_src).sum(-1) + self.att_dst.mean()
+
+    layer = Later(1, 1)
+    assert attention_vectors.attention_vector(layer, "att_src") is layer.att_src
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo])

@@ -1,7 +1,8 @@
 """The message passing of each layer that we know, in terms of the graph ops.
 
 A layer's own `forward` runs, with a `LayerCall` as its `self`. So its projections, loops, norms and caches stay PyTorch
-Geometric's, and only `propagate` and `edge_updater` are ours. Whatever those decline goes to the layer's own.
+Geometric's, and only `propagate`, `edge_updater` and GAT's scores of the nodes are ours. Whatever those decline goes to
+the layer's own.
 """
 
 import math
@@ -16,6 +17,7 @@ from ...._ops.graphs import EdgeMap
 from ..._graphs import aggregate, edge_scores, edge_softmax, gatv2_scores
 from ..rules import RULES
 from ..verdicts import Declined, attempt
+from . import attention_vectors
 from .checks import is_templated, reduction_of
 from .graph import Ends, ends_of, is_matrix, map_of, require_takeable
 
@@ -204,6 +206,8 @@ class LayerCall:
         return passing.layer._alpha if passing.attention is None else passing.attention
 
     def __getattr__(self, name: str) -> Any:
+        if name in attention_vectors.NAMES:
+            return attention_vectors.attention_vector(self._passing.layer, name)
         return getattr(self._passing.layer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
