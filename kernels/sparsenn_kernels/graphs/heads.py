@@ -44,8 +44,8 @@ def _head_kernel(name: str, *, has_sums: bool) -> RangeKernel:
             row = operands.at_neighbor + width * spans.neighbors[place]
             later_row = operands.at_neighbor + width * spans.neighbors[place + _ROWS_AHEAD]
             prefetch(later_row + (width - 1))  # a row that isn't aligned ends on one more cache line
-            edge = heads * spans.numbers[place]
-            later_edge = heads * spans.numbers[place + LIST_PADDING]
+            edge = heads * spans.edge_ids[place]
+            later_edge = heads * spans.edge_ids[place + LIST_PADDING]
             if has_sums:
                 prefetch(operands.weights + later_edge)
             prefetch(operands.dots + later_edge)

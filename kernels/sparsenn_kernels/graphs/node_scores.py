@@ -33,12 +33,12 @@ def node_scores_dx(
 
 @range_kernel
 def node_scores_dattention(
-    dy: Pointer, x: Pointer, totals: Pointer, nodes: int, heads: int, channels: int, first: int, last: int
+    dy: Pointer, x: Pointer, totals: Pointer, num_nodes: int, heads: int, channels: int, first: int, last: int
 ) -> None:
     """The items are runs of `RUN` nodes, each with its own row of `totals`, (runs, heads, channels)."""
     for run in range(first, last):
         fill(totals + run * heads * channels, heads * channels, 0)
-        for node in range(run * RUN, minimum((run + 1) * RUN, nodes)):
+        for node in range(run * RUN, minimum((run + 1) * RUN, num_nodes)):
             for head in range(heads):
                 row = node * heads + head
                 factor = dy[row]

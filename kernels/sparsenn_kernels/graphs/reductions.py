@@ -119,8 +119,8 @@ def scatter_edges(
     weights: Pointer,
     x: Pointer,
     totals: Pointer,
-    edges: int,
-    nodes: int,
+    num_edges: int,
+    num_nodes: int,
     parts: int,
     first: int,
     last: int,
@@ -130,9 +130,9 @@ def scatter_edges(
     Such small tables stay in cache, and a loop over each node's few edges would mispredict its end every time.
     """
     for part in range(first, last):
-        sums = totals + part * nodes
-        fill(sums, nodes, 0)
-        for edge in range(quotient(edges * part, parts), quotient(edges * (part + 1), parts)):
+        sums = totals + part * num_nodes
+        fill(sums, num_nodes, 0)
+        for edge in range(quotient(num_edges * part, parts), quotient(num_edges * (part + 1), parts)):
             sums[targets[edge]] += weights[edge] * x[sources[edge]]
 
 
@@ -251,7 +251,7 @@ def _extremes(name: str, beats: Callable[[Any, Any], Any], worst: float) -> Rang
     return _reduction(name, _Fold(gathered=1, initial=(worst,), step=step))
 
 
-def _shares(name: str, beats: Callable[[Any, Any], Any], worst: float) -> RangeKernel:
+def _dy_per_winner(name: str, beats: Callable[[Any, Any], Any], worst: float) -> RangeKernel:
     """Make the first kernel of a maximum's or a minimum's gradient, which finds `y[t]` and `dy[t] / ties[t]`.
 
     Its tables are x and the node's dy. For a part of a hub, the second result is the number of ties instead.
@@ -273,9 +273,9 @@ def _shares(name: str, beats: Callable[[Any, Any], Any], worst: float) -> RangeK
     return _reduction(name, _Fold(gathered=1, initial=(worst, 0.0), step=step, finish=finish))
 
 
-def _add_won_share(messages: Messages, weight: Vector, features: Vectors, state: Vectors) -> Vectors:
-    extreme, share, x = features
-    return [state[0] + select(is_winner(x * weight, extreme), share * weight, 0)]
+def _add_extreme_dx(messages: Messages, weight: Vector, features: Vectors, state: Vectors) -> Vectors:
+    extreme, dy_per_winner, x = features
+    return [state[0] + select(is_winner(x * weight, extreme), dy_per_winner * weight, 0)]
 
 
 def _add_leaky_slope(messages: Messages, weight: Vector, features: Vectors, state: Vectors) -> Vectors:
@@ -284,10 +284,13 @@ def _add_leaky_slope(messages: Messages, weight: Vector, features: Vectors, stat
 
 
 EXTREMES = {"max": _extremes("max_edges", operator.gt, -math.inf), "min": _extremes("min_edges", operator.lt, math.inf)}
-SHARES = {"max": _shares("max_shares", operator.gt, -math.inf), "min": _shares("min_shares", operator.lt, math.inf)}
+DY_PER_WINNER = {
+    "max": _dy_per_winner("max_dy_per_winner", operator.gt, -math.inf),
+    "min": _dy_per_winner("min_dy_per_winner", operator.lt, math.inf),
+}
 # dx[s] is the sum of w[e] * dy[t] / ties[t], over the edges whose w[e] * x[s] is y[t].
-# It runs by source. Tables: the targets' extremes and shares, and the node's x.
-sum_won_shares = _reduction("sum_won_shares", _Fold(gathered=2, initial=(0.0,), step=_add_won_share))
+# It runs by source. Tables: the targets' extremes and dy per winner, and the node's x.
+extreme_dx = _reduction("extreme_dx", _Fold(gathered=2, initial=(0.0,), step=_add_extreme_dx))
 # Tables: the other end's features, and the node's. Result: the weighted sum of the leaky ReLU's slopes at their sum.
 sum_leaky_slopes = _reduction("sum_leaky_slopes", _Fold(gathered=1, initial=(0.0,), step=_add_leaky_slope))
 

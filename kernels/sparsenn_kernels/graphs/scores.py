@@ -32,7 +32,7 @@ def _prefetch_batch(
     """Prefetch one head of a later batch. All its heads at once would stall the core until most had arrived."""
     channels = minimum(messages.channels, _MOST_PREFETCHED)
     for edge in range(start, start + count):
-        prefetch(out + (messages.heads * spans.numbers[edge] + head))
+        prefetch(out + (messages.heads * spans.edge_ids[edge] + head))
         row = table + (messages.heads * spans.neighbors[edge] + head) * messages.channels
         for at in range(0, channels, _elements_per_line(out)):
             prefetch(row + at)
@@ -52,7 +52,7 @@ def _scoring(name: str, score_batch: Callable[..., None]) -> RangeKernel:
                     _prefetch_batch(spans, messages, tables[0], out, head, start + LIST_PADDING, count)
                     score_batch(scores, spans, messages, tables, spans.nodes[span], head, start, count)
                     for index in range(count):
-                        out[heads * spans.numbers[start + index] + head] = scores[index]
+                        out[heads * spans.edge_ids[start + index] + head] = scores[index]
 
     return range_kernel(named(name, score_spans))
 
@@ -91,12 +91,17 @@ def _summing(terms: Callable[..., Any]) -> Callable[..., None]:
 
 
 @primitive
-def _won_terms(messages: Messages, weight: Any, tables: Tables, neighbor: Any, own: Any, at: Any, count: Any) -> Any:
-    """The gradient of a maximum's weight. Tables: x, and the targets' extremes and shares."""
+def _extreme_dweight_terms(
+    messages: Messages, weight: Any, tables: Tables, neighbor: Any, own: Any, at: Any, count: Any
+) -> Any:
+    """`dweight[e]` sums `x[s] * dy[t] / ties[t]` over the channels where `w[e] * x[s]` is the extreme `y[t]`.
+
+    Tables: x, and the targets' extremes and dy per winner.
+    """
     x = load_first(tables[0] + (neighbor + at), count)
     extreme = load_first(tables[1] + (own + at), count)
-    share = load_first(tables[2] + (own + at), count)
-    return select(is_winner(x * weight, extreme), share * x, 0)
+    dy_per_winner = load_first(tables[2] + (own + at), count)
+    return select(is_winner(x * weight, extreme), dy_per_winner * x, 0)
 
 
 @primitive
@@ -107,18 +112,18 @@ def _leaky_terms(messages: Messages, weight: Any, tables: Tables, neighbor: Any,
 
 
 dot_edges = _scoring("dot_edges", _dot_batch)
-dot_won_shares = _scoring("dot_won_shares", _summing(_won_terms))
+extreme_dweight = _scoring("extreme_dweight", _summing(_extreme_dweight_terms))
 dot_leaky_sums = _scoring("dot_leaky_sums", _summing(_leaky_terms))
 
 
 @range_kernel
 def add_ends(
-    ends: Pointer, edges: int, source: Pointer, target: Pointer, width: int, out: Pointer, first: int, last: int
+    ends: Pointer, num_edges: int, source: Pointer, target: Pointer, width: int, out: Pointer, first: int, last: int
 ) -> None:
     """Add the rows at each edge's two ends. `ends` is (2, edges), and needs no sorting."""
     for edge in range(first, last):
         source_row = source + width * ends[edge]
-        target_row = target + width * ends[edges + edge]
+        target_row = target + width * ends[num_edges + edge]
         for at in range(0, width, lanes_of(out)):
             # A masked store is slow on AMD. So a row's last vector spills into later rows, which are written after it.
             total = load_upto(source_row + at, width - at) + load_upto(target_row + at, width - at)

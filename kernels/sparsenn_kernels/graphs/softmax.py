@@ -80,7 +80,7 @@ def _backward_span(dy: Pointer, y: Pointer, dx: Pointer, heads: int, edge_ids: P
 @range_kernel
 def softmax_heads_forward(spans: Spans, heads: int, x: Pointer, y: Pointer, first: int, last: int) -> None:
     for span in range(spans.jobs[first], spans.jobs[last]):
-        edge_ids = spans.numbers + spans.starts[span]
+        edge_ids = spans.edge_ids + spans.starts[span]
         count = spans.stops[span] - spans.starts[span]
         for head in range(0, heads, HEAD_LANES):
             _forward_span(x + head, y + head, heads, edge_ids, count)
@@ -91,7 +91,7 @@ def softmax_heads_backward(
     spans: Spans, heads: int, dy: Pointer, y: Pointer, dx: Pointer, first: int, last: int
 ) -> None:
     for span in range(spans.jobs[first], spans.jobs[last]):
-        edge_ids = spans.numbers + spans.starts[span]
+        edge_ids = spans.edge_ids + spans.starts[span]
         count = spans.stops[span] - spans.starts[span]
         for head in range(0, heads, HEAD_LANES):
             _backward_span(dy + head, y + head, dx + head, heads, edge_ids, count)

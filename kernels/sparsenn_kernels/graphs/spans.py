@@ -17,7 +17,7 @@ class Spans(NamedTuple):
     nodes: Any  # whose edges each span holds
     jobs: Any  # job j has the spans from jobs[j] up to jobs[j + 1]
     neighbors: Any  # for each sorted edge, the row that it gathers
-    numbers: Any  # and its place in the caller's order
+    edge_ids: Any  # and its id, which is its place in the caller's order
 
 
 class Messages(NamedTuple):

@@ -31,8 +31,8 @@ _SAMPLE_DEGREE = 10
 
 
 @lru_cache(maxsize=1)
-def _random_graph(nodes: int, edges: int) -> EdgeMap:
-    return edge_map(np.random.default_rng(0).integers(max(nodes, 1), size=(2, edges)), nodes)
+def _random_graph(num_nodes: int, num_edges: int) -> EdgeMap:
+    return edge_map(np.random.default_rng(0).integers(max(num_nodes, 1), size=(2, num_edges)), num_nodes)
 
 
 def _as_matrix(x: Any, shape: Shape | None) -> Any:

@@ -28,13 +28,13 @@ _REDUCTIONS = ("sum", "mean", "max", "min")
 
 def _checked_heads(x: Form, weight: Form | None, graph: GraphSizes) -> int:
     """Check the operands, and return how many weights an edge has."""
-    require_rows("x", x, graph.sources, "sources")
-    if weight is None or weight.shape == (graph.edges,):
+    require_rows("x", x, graph.num_sources, "sources")
+    if weight is None or weight.shape == (graph.num_edges,):
         return 1
-    if x.ndim == 3 and weight.shape == (graph.edges, x.shape[1]):
+    if x.ndim == 3 and weight.shape == (graph.num_edges, x.shape[1]):
         return x.shape[1]
     raise ValueError(
-        f"weight must have shape ({graph.edges},), for the map's edges, or ({graph.edges}, heads) for an x of "
+        f"weight must have shape ({graph.num_edges},), for the map's edges, or ({graph.num_edges}, heads) for an x of "
         f"(sources, heads, channels); got {weight.shape} for an x of {x.shape}"
     )
 
@@ -47,7 +47,7 @@ def _draft(request: Request, x: Form, weight: Form | None, reduce: Any, sizes: S
     graph = GraphSizes(*sizes)
     reduce = one_of("reduce", reduce, _REDUCTIONS)
     heads = _checked_heads(x, weight, graph)
-    result = request.result((graph.targets, *x.shape[1:]), float_type(x, weight), [x, weight])
+    result = request.result((graph.num_targets, *x.shape[1:]), float_type(x, weight), [x, weight])
     dtype = result.compute
     reduction = Reduction(graph, x, heads, reduce, dtype, result.buffered_nbytes + dense_bytes(dtype, weight))
 
@@ -62,16 +62,16 @@ def _draft(request: Request, x: Form, weight: Form | None, reduce: Any, sizes: S
 
 def _inverse_degrees(edges: EdgeMap, dtype: DType) -> Array:
     """Return, as (edges, 1), one over the number of edges that share each edge's target."""
-    by_node = (1 / np.maximum(edges._by_target.degrees, 1)).astype(dtype)
-    by_edge: Array = by_node.take(edges._ends[1])
-    return by_edge[:, None]
+    per_target = (1 / np.maximum(edges._by_target.degrees, 1)).astype(dtype)
+    per_edge: Array = per_target.take(edges._ends[1])
+    return per_edge[:, None]
 
 
 def _sum_dx(request: Request, dy: Form, weight: Form | None, forward: Reduction, result: Result) -> Choice:
     """The same sum, over the edges reversed."""
     graph, _, heads, reduce, dtype, _ = forward
     held_bytes = result.buffered_nbytes + dense_bytes(dtype, weight)
-    held_bytes += (reduce == "mean") * graph.edges * (heads + 3) * dtype.itemsize
+    held_bytes += (reduce == "mean") * graph.num_edges * (heads + 3) * dtype.itemsize
     backward = Reduction(graph.transposed(), dy, heads, "sum", dtype, held_bytes)
 
     def as_run(run_reduction: Reduce) -> Gradient:
@@ -79,7 +79,7 @@ def _sum_dx(request: Request, dy: Form, weight: Form | None, forward: Reduction,
             factors = _dense(weight, dtype)
             if reduce == "mean":
                 inverses = _inverse_degrees(edges, dtype)
-                factors = inverses if factors is None else factors.reshape(graph.edges, heads) * inverses
+                factors = inverses if factors is None else factors.reshape(graph.num_edges, heads) * inverses
             run_reduction(dx, edges._by_source, factors, dy)
 
         return as_gradient(result, fill)
@@ -95,7 +95,7 @@ def _sum_dweight(request: Request, dy: Form, forward: Reduction, result: Result,
         def fill(dweight: Array, dy: Operand, x: Operand, weight: Operand, edges: EdgeMap) -> None:
             run_dots(dweight, edges, x, dy)
             if reduce == "mean":
-                by_head = dweight.reshape(graph.edges, heads)
+                by_head = dweight.reshape(graph.num_edges, heads)
                 by_head *= _inverse_degrees(edges, dtype)
 
         return as_gradient(result, fill)
@@ -129,8 +129,8 @@ def _gradients_of_heads(
         return run
 
     work = {
-        "edges": graph.edges * heads,
-        "scored_cells": scaled(dtype, graph.edges * forward.width),
+        "edges": graph.num_edges * heads,
+        "scored_cells": scaled(dtype, graph.num_edges * forward.width),
         "result_cells": scaled(dtype, dx.size + dweight.size),
     }
     nbytes = dx.buffered_nbytes + dweight.buffered_nbytes + dense_bytes(dtype, dy, x, weight)
@@ -153,16 +153,18 @@ def _extreme_gradients(
             features = to_dense(x, dtype)
             factors = _dense(weight, dtype)
             messages = launches.messages_of(edges._by_target, factors, heads, forward.channels, dtype)
-            winners = launches.find_shares(edges._by_target, messages, features, to_dense(dy, dtype), reduce, seconds)
+            extremes, dy_per_winner = launches.find_dy_per_winner(
+                edges._by_target, messages, features, to_dense(dy, dtype), reduce, seconds
+            )
 
             def fill_dx(buffer: Array) -> None:
-                tables = (*winners, features)
+                tables = (extremes, dy_per_winner, features)
                 going_back = launches.messages_of(edges._by_source, factors, heads, forward.channels, dtype)
-                launches.sum_terms(reductions.sum_won_shares, buffer, edges._by_source, going_back, tables, seconds)
+                launches.sum_terms(reductions.extreme_dx, buffer, edges._by_source, going_back, tables, seconds)
 
             def fill_dweight(buffer: Array) -> None:
-                tables = (features, *winners)
-                launches.score_edges(scores.dot_won_shares, buffer, edges._by_target, messages, tables, seconds)
+                tables = (features, extremes, dy_per_winner)
+                launches.score_edges(scores.extreme_dweight, buffer, edges._by_target, messages, tables, seconds)
 
             dx_array = None if dx is None else filled(dx, fill_dx)(out)
             dweight_array = None if dweight is None else filled(dweight, fill_dweight)(out)
@@ -171,8 +173,8 @@ def _extreme_gradients(
         return run
 
     work = {
-        "edges": passes * graph.edges * heads,
-        "compared_cells": scaled(dtype, (passes + 1) * graph.edges * forward.width),
+        "edges": passes * graph.num_edges * heads,
+        "compared_cells": scaled(dtype, (passes + 1) * graph.num_edges * forward.width),
         "result_cells": scaled(dtype, 2 * dy.size + x.size),
     }
     nbytes = sum([result.buffered_nbytes for result in wanted]) + 2 * dy.size * dtype.itemsize
@@ -193,7 +195,7 @@ def _draft_backward(
     graph = GraphSizes(*sizes)
     reduce = one_of("reduce", reduce, _REDUCTIONS)
     heads = _checked_heads(x, weight, graph)
-    require_shape("dy", dy, (graph.targets, *x.shape[1:]), "the output")
+    require_shape("dy", dy, (graph.num_targets, *x.shape[1:]), "the output")
     dtype = float_type(dy, x, weight)
     forward = Reduction(graph, x, heads, reduce, compute_type(dtype), held_bytes=0)
     dx = Result.of(x.shape, dtype) if flag("need_dx", need_dx) else None

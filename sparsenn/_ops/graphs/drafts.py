@@ -67,18 +67,18 @@ def dots_route(
     """Return the route of the edges' dot products, prepared as `Dots`. It follows a sparse matrix's entries."""
     width = math.prod(source.shape[1:])
     channels = width // max(heads, 1)
-    follows_entries = source.ndim == 2 and heads == 1 and width > 0 and graph.edges > 0 and request.path != "dense"
-    work: Work = {"edges": 2 * graph.edges * heads}
+    follows_entries = source.ndim == 2 and heads == 1 and width > 0 and graph.num_edges > 0 and request.path != "dense"
+    work: Work = {"edges": 2 * graph.num_edges * heads}
     nbytes = held_bytes
     for side in (source, target):
         if follows_entries and side.is_sparse:
-            work = add_work(work, {"scored_entries": graph.edges * side.entries // side.rows})
-            nbytes += side.csr_copy_bytes(dtype) + (graph.edges + width) * dtype.itemsize
+            work = add_work(work, {"scored_entries": graph.num_edges * side.entries // side.rows})
+            nbytes += side.csr_copy_bytes(dtype) + (graph.num_edges + width) * dtype.itemsize
         else:
             work = add_work(work, densifying_work(side, dtype))
             nbytes += dense_bytes(dtype, side)
     if "scored_entries" not in work:
-        work = add_work(work, {"scored_cells": scaled(dtype, graph.edges * width)})
+        work = add_work(work, {"scored_cells": scaled(dtype, graph.num_edges * width)})
 
     def readable(side: Operand) -> Operand:
         return side if follows_entries and isinstance(side, Sparse) else to_dense(side, dtype)

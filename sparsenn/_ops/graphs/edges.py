@@ -16,18 +16,18 @@ from .sorting import SortedEdges
 
 WHOLE_GRAPHS = "make an edge map for each graph, and map over whole graphs with dask.delayed"
 _NODE_BYTES = 48  # of a sorting's tables, while it is made
-_INDICES_PER_EDGE = 6  # its two ends, and a number and a neighbour in each sorting
+_INDICES_PER_EDGE = 6  # its two ends, and an id and a neighbour in each sorting
 
 
 class GraphSizes(NamedTuple):
     """What a plan may know of a graph."""
 
-    sources: int
-    targets: int
-    edges: int
+    num_sources: int
+    num_targets: int
+    num_edges: int
 
     def transposed(self) -> "GraphSizes":
-        return GraphSizes(self.targets, self.sources, self.edges)
+        return GraphSizes(self.num_targets, self.num_sources, self.num_edges)
 
 
 class EdgeMap:
@@ -44,11 +44,13 @@ class EdgeMap:
         """`ends` are the sources and the targets. The kernels trust them, so they are checked and copied."""
         self._sizes = sizes = GraphSizes(*num_nodes, len(ends[0]))
         index = np.dtype(index_type(max(sizes)))
-        nbytes = (sizes.sources + sizes.targets) * _NODE_BYTES + sizes.edges * _INDICES_PER_EDGE * index.itemsize
-        require_memory(f"a map of {sizes.edges} edges, from {sizes.sources} nodes to {sizes.targets},", nbytes)
-        _require_in_range("source", np.asarray(ends[0]), sizes.sources)
-        _require_in_range("target", np.asarray(ends[1]), sizes.targets)
-        self._ends = np.empty((2, sizes.edges), index)
+        node_bytes = (sizes.num_sources + sizes.num_targets) * _NODE_BYTES
+        edge_bytes = sizes.num_edges * _INDICES_PER_EDGE * index.itemsize
+        subject = f"a map of {sizes.num_edges} edges, from {sizes.num_sources} nodes to {sizes.num_targets},"
+        require_memory(subject, node_bytes + edge_bytes)
+        _require_in_range("source", np.asarray(ends[0]), sizes.num_sources)
+        _require_in_range("target", np.asarray(ends[1]), sizes.num_targets)
+        self._ends = np.empty((2, sizes.num_edges), index)
         self._ends[0] = ends[0]
         self._ends[1] = ends[1]
         self._weight = None if weight is None else weight.copy()  # a matrix's values
@@ -67,23 +69,23 @@ class EdgeMap:
     @property
     def num_nodes(self) -> tuple[int, int]:
         """`(sources, targets)`."""
-        return self._sizes.sources, self._sizes.targets
+        return self._sizes.num_sources, self._sizes.num_targets
 
     @property
     def num_edges(self) -> int:
-        return self._sizes.edges
+        return self._sizes.num_edges
 
     # Each sorting is made when it is first needed: inference never needs the one by source.
     @cached_property
     def _by_target(self) -> SortedEdges:
-        return SortedEdges(self._ends[1], self._ends[0], self._sizes.targets, self._sizes.sources)
+        return SortedEdges(self._ends[1], self._ends[0], self._sizes.num_targets, self._sizes.num_sources)
 
     @cached_property
     def _by_source(self) -> SortedEdges:
-        return SortedEdges(self._ends[0], self._ends[1], self._sizes.sources, self._sizes.targets)
+        return SortedEdges(self._ends[0], self._ends[1], self._sizes.num_sources, self._sizes.num_targets)
 
     def __repr__(self) -> str:
-        return f"EdgeMap({self.num_edges} edges, from {self._sizes.sources} nodes to {self._sizes.targets})"
+        return f"EdgeMap({self.num_edges} edges, from {self._sizes.num_sources} nodes to {self._sizes.num_targets})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A stored format: `edge_map`'s arguments, from which loading makes the map again."""

@@ -16,28 +16,28 @@ from ..._storage.sparse import Array
 
 def node_scores(x: Array, attention: Array) -> Array:
     """Return the scores, (nodes, heads)."""
-    nodes, heads, channels = x.shape
-    y = np.empty((nodes, heads), x.dtype)
+    num_nodes, heads, channels = x.shape
+    y = np.empty((num_nodes, heads), x.dtype)
     arguments = (to_dense(x, x.dtype), to_dense(attention, x.dtype), y, heads, channels)
-    run_kernel(kernels.score_nodes, arguments, nodes, x.nbytes * SECONDS_PER_BYTE)
+    run_kernel(kernels.score_nodes, arguments, num_nodes, x.nbytes * SECONDS_PER_BYTE)
     return y
 
 
 def node_scores_dx(dy: Array, attention: Array) -> Array:
-    nodes = len(dy)
+    num_nodes = len(dy)
     _, heads, channels = attention.shape
-    dx = np.empty((nodes, heads, channels), dy.dtype)
+    dx = np.empty((num_nodes, heads, channels), dy.dtype)
     arguments = (to_dense(dy, dy.dtype), to_dense(attention, dy.dtype), dx, heads, channels)
-    run_kernel(kernels.node_scores_dx, arguments, nodes, dx.nbytes * SECONDS_PER_BYTE)
+    run_kernel(kernels.node_scores_dx, arguments, num_nodes, dx.nbytes * SECONDS_PER_BYTE)
     return dx
 
 
 @np.errstate(all="ignore")
 def node_scores_dattention(dy: Array, x: Array) -> Array:
-    nodes, heads, channels = x.shape
-    runs = -(-nodes // RUN)
+    num_nodes, heads, channels = x.shape
+    runs = -(-num_nodes // RUN)
     totals = np.empty((runs, heads, channels), x.dtype)
-    arguments = (to_dense(dy, x.dtype), to_dense(x, x.dtype), totals, nodes, heads, channels)
+    arguments = (to_dense(dy, x.dtype), to_dense(x, x.dtype), totals, num_nodes, heads, channels)
     run_kernel(kernels.node_scores_dattention, arguments, runs, x.nbytes * SECONDS_PER_BYTE)
     dattention: Array = totals.sum(axis=0, dtype=FLOAT64, keepdims=True).astype(x.dtype)
     return dattention

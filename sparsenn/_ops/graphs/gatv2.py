@@ -45,7 +45,7 @@ def _choose(
 
         return run_dense
 
-    work = {"edges": graph.edges * shape[1], "compared_cells": scaled(dtype, graph.edges * attention.size)}
+    work = {"edges": graph.num_edges * shape[1], "compared_cells": scaled(dtype, graph.num_edges * attention.size)}
     nbytes = result_cells * dtype.itemsize + dense_bytes(dtype, *operands)
     nbytes += workspace_of_spans(graph, shape[1], attention.size, dtype)
     return request.choose(shape, edge_route(request, graph, work, nbytes, prepare))
@@ -89,7 +89,9 @@ def _gradients(
 
 
 def _draft(request: Request, source: Form, target: Form, attention: Form, sizes: Sequence[int]) -> Choice:
-    return _choose(request, sizes, [source, target, attention], GraphSizes(*sizes).edges * attention.shape[0], _scores)
+    return _choose(
+        request, sizes, [source, target, attention], GraphSizes(*sizes).num_edges * attention.shape[0], _scores
+    )
 
 
 def _draft_backward(request: Request, dy: Form, source: Form, target: Form, attention: Form, sizes: Any) -> Choice:

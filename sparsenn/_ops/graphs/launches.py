@@ -38,27 +38,31 @@ def _ones(dtype: DType) -> Array:
     return np.ones(LONGEST_SPAN, dtype)
 
 
-def messages_of(edges: SortedEdges, weight: Array | None, heads: int, channels: int, dtype: DType) -> Messages:
+def messages_of(by_node: SortedEdges, weight: Array | None, heads: int, channels: int, dtype: DType) -> Messages:
     """Describe features of `heads` × `channels`, with no weight or one of (edges, heads) in the caller's order."""
     if weight is None:  # every span reads the same ones
         return Messages(heads, channels, _ones(dtype), edge_stride=0, head_stride=0)
     return Messages(
-        heads, channels, edges.sort(weight.reshape(edges.edges, heads)), edge_stride=1, head_stride=edges.edges
+        heads,
+        channels,
+        by_node.sort(weight.reshape(by_node.num_edges, heads)),
+        edge_stride=1,
+        head_stride=by_node.num_edges,
     )
 
 
-def _launch(kernel: RangeKernel, edges: SortedEdges, spans: Spans, seconds: float, *arguments: Any) -> None:
+def _launch(kernel: RangeKernel, by_node: SortedEdges, spans: Spans, seconds: float, *arguments: Any) -> None:
     jobs = len(spans.jobs) - 1
-    if edges.hubs is not None:
-        seconds *= jobs / (len(edges.spans.jobs) + len(edges.hubs.spans.jobs))
+    if by_node.hubs is not None:
+        seconds *= jobs / (len(by_node.spans.jobs) + len(by_node.hubs.spans.jobs))
     run_kernel(kernel, (spans, *arguments), jobs, seconds)
 
 
-def _launch_with_hubs(kernel: RangeKernel, edges: SortedEdges, seconds: float, *arguments: Any) -> None:
+def _launch_with_hubs(kernel: RangeKernel, by_node: SortedEdges, seconds: float, *arguments: Any) -> None:
     """Run a kernel whose results belong to the edges, so that a hub's spans need no joining."""
-    _launch(kernel, edges, edges.spans, seconds, *arguments)
-    if edges.hubs is not None:
-        _launch(kernel, edges, edges.hubs.spans, seconds, *arguments)
+    _launch(kernel, by_node, by_node.spans, seconds, *arguments)
+    if by_node.hubs is not None:
+        _launch(kernel, by_node, by_node.hubs.spans, seconds, *arguments)
 
 
 def _span_rows(hubs: Hubs, messages: Messages) -> Array:
@@ -83,7 +87,7 @@ def _set_hubs(out: Array, hubs: Hubs, rows: Array) -> None:
 
 def sum_edges(
     out: Array,
-    edges: SortedEdges,
+    by_node: SortedEdges,
     messages: Messages,
     table: Array,
     seconds: float,
@@ -94,14 +98,14 @@ def sum_edges(
     """Sum the weighted rows of `table` over each node's edges. It has a row for each node at their other end."""
 
     def launch(spans: Spans, rows: Array, *, is_mean: bool) -> None:
-        spans = spans._replace(neighbors=spans.numbers) if has_row_per_edge else spans
-        _launch(reductions.sum_edges, edges, spans, seconds, messages, table, rows, is_mean)
+        spans = spans._replace(neighbors=spans.edge_ids) if has_row_per_edge else spans
+        _launch(reductions.sum_edges, by_node, spans, seconds, messages, table, rows, is_mean)
 
-    launch(edges.spans, out, is_mean=is_mean)
-    if (hubs := edges.hubs) is not None:
+    launch(by_node.spans, out, is_mean=is_mean)
+    if (hubs := by_node.hubs) is not None:
         launch(hubs.spans, span_rows := _span_rows(hubs, messages), is_mean=False)
         totals = _join(np.add, hubs, span_rows)
-        _set_hubs(out, hubs, totals / edges.degrees[hubs.nodes, None] if is_mean else totals)
+        _set_hubs(out, hubs, totals / by_node.degrees[hubs.nodes, None] if is_mean else totals)
 
 
 def suits_whole_rows(heads: int, channels: int, dtype: DType) -> bool:
@@ -112,7 +116,7 @@ def suits_whole_rows(heads: int, channels: int, dtype: DType) -> bool:
 
 def multiply_heads(
     dots: Array,
-    edges: SortedEdges,
+    by_node: SortedEdges,
     heads: int,
     seconds: float,
     *,
@@ -129,61 +133,63 @@ def multiply_heads(
     operands = HeadOperands(heads, width // heads, at_neighbor, at_node, dots, weight, sums)
     if sums is None:
         unread = _ones(dots.dtype)
-        _launch_with_hubs(dot_heads, edges, seconds, operands._replace(weights=unread, sums=unread))
+        _launch_with_hubs(dot_heads, by_node, seconds, operands._replace(weights=unread, sums=unread))
         return
-    _launch(dot_and_sum_heads, edges, edges.spans, seconds, operands)
-    if (hubs := edges.hubs) is not None:
+    _launch(dot_and_sum_heads, by_node, by_node.spans, seconds, operands)
+    if (hubs := by_node.hubs) is not None:
         span_rows = np.empty((len(hubs.spans.starts), width), sums.dtype)
-        _launch(dot_and_sum_heads, edges, hubs.spans, seconds, operands._replace(sums=span_rows))
+        _launch(dot_and_sum_heads, by_node, hubs.spans, seconds, operands._replace(sums=span_rows))
         _set_hubs(sums, hubs, _join(np.add, hubs, span_rows))
 
 
-def scatter_edges(out: Array, edges: SortedEdges, weight: Array, x: Array, seconds: float) -> None:
+def scatter_edges(out: Array, by_node: SortedEdges, weight: Array, x: Array, seconds: float) -> None:
     """Sum weighted features of width 1 in the caller's order, since sorting the weights would take as long."""
-    most_parts = min(edges.edges // max(_PART_DEGREE * edges.nodes, _PART_EDGES), _MOST_PARTS)
+    most_parts = min(by_node.num_edges // max(_PART_DEGREE * by_node.num_nodes, _PART_EDGES), _MOST_PARTS)
     parts = 1 << max(most_parts.bit_length() - 1, 0)  # a power of two, which threads share evenly
-    totals = np.empty((parts, edges.nodes), FLOAT64)
-    arguments = (edges.other_ends, edges.keys, weight, x, totals, edges.edges, edges.nodes, parts)
+    totals = np.empty((parts, by_node.num_nodes), FLOAT64)
+    arguments = (by_node.other_ends, by_node.own_ends, weight, x, totals, by_node.num_edges, by_node.num_nodes, parts)
     run_kernel(reductions.scatter_edges, arguments, parts, seconds)
     no_bias = Strided(np.zeros(1, out.dtype), 0, 0)
-    run_kernel(add_up_parts, (totals, parts, edges.nodes, 1, no_bias, Strided(out, 1, 1)), edges.nodes, seconds / 8)
+    run_kernel(
+        add_up_parts, (totals, parts, by_node.num_nodes, 1, no_bias, Strided(out, 1, 1)), by_node.num_nodes, seconds / 8
+    )
 
 
 def _reduce(
     kernel: RangeKernel,
     results: Sequence[Array],
-    edges: SortedEdges,
+    by_node: SortedEdges,
     messages: Messages,
     tables: tuple[Array, ...],
     seconds: float,
     join_hubs: Callable[..., Sequence[Array]],
 ) -> None:
     is_whole = True
-    _launch(kernel, edges, edges.spans, seconds, messages, tables, tuple(results), is_whole)
-    if (hubs := edges.hubs) is not None:
+    _launch(kernel, by_node, by_node.spans, seconds, messages, tables, tuple(results), is_whole)
+    if (hubs := by_node.hubs) is not None:
         span_rows = tuple([_span_rows(hubs, messages) for _ in results])
-        _launch(kernel, edges, hubs.spans, seconds, messages, tables, span_rows, not is_whole)
+        _launch(kernel, by_node, hubs.spans, seconds, messages, tables, span_rows, not is_whole)
         for result, rows in zip(results, join_hubs(hubs, *span_rows), strict=True):
             _set_hubs(result, hubs, rows)
 
 
 def sum_terms(
-    kernel: RangeKernel, out: Array, edges: SortedEdges, messages: Messages, tables: tuple[Array, ...], seconds: float
+    kernel: RangeKernel, out: Array, by_node: SortedEdges, messages: Messages, tables: tuple[Array, ...], seconds: float
 ) -> None:
     """Run one of the reductions that add up a term for each edge."""
-    _reduce(kernel, [out], edges, messages, tables, seconds, lambda hubs, rows: [_join(np.add, hubs, rows)])
+    _reduce(kernel, [out], by_node, messages, tables, seconds, lambda hubs, rows: [_join(np.add, hubs, rows)])
 
 
-def find_extremes(out: Array, edges: SortedEdges, messages: Messages, x: Array, reduce: str, seconds: float) -> None:
+def find_extremes(out: Array, by_node: SortedEdges, messages: Messages, x: Array, reduce: str, seconds: float) -> None:
     """Take the "max" or the "min" of the weighted rows of `x` over each node's edges."""
     kernel = reductions.EXTREMES[reduce]
-    _reduce(kernel, [out], edges, messages, (x,), seconds, lambda hubs, rows: [_join(_JOINS[reduce], hubs, rows)])
+    _reduce(kernel, [out], by_node, messages, (x,), seconds, lambda hubs, rows: [_join(_JOINS[reduce], hubs, rows)])
 
 
-def find_shares(
-    edges: SortedEdges, messages: Messages, x: Array, dy: Array, reduce: str, seconds: float
+def find_dy_per_winner(
+    by_node: SortedEdges, messages: Messages, x: Array, dy: Array, reduce: str, seconds: float
 ) -> tuple[Array, Array]:
-    """Return each target's extremes, and the share of `dy` that goes to each edge which ties for them."""
+    """Return each target's extremes, and its `dy` divided by the number of edges that tie for them."""
 
     def join_hubs(hubs: Hubs, extremes: Array, counts: Array) -> list[Array]:
         overall = _join(_JOINS[reduce], hubs, extremes)
@@ -191,16 +197,16 @@ def find_shares(
         return [overall, _rows(dy, messages)[hubs.nodes] / _join(np.add, hubs, counts * is_winner)]
 
     extremes = np.empty_like(dy)
-    shares = np.empty_like(dy)
-    _reduce(reductions.SHARES[reduce], [extremes, shares], edges, messages, (x, dy), seconds, join_hubs)
-    return extremes, shares
+    dy_per_winner = np.empty_like(dy)
+    _reduce(reductions.DY_PER_WINNER[reduce], [extremes, dy_per_winner], by_node, messages, (x, dy), seconds, join_hubs)
+    return extremes, dy_per_winner
 
 
 def score_edges(
-    kernel: RangeKernel, out: Array, edges: SortedEdges, messages: Messages, tables: tuple[Array, ...], seconds: float
+    kernel: RangeKernel, out: Array, by_node: SortedEdges, messages: Messages, tables: tuple[Array, ...], seconds: float
 ) -> None:
     """Fill `out`, (edges, heads), by one of the scoring kernels."""
-    _launch_with_hubs(kernel, edges, seconds, messages, tables, out)
+    _launch_with_hubs(kernel, by_node, seconds, messages, tables, out)
 
 
 def dot_edges(
@@ -221,6 +227,6 @@ def dot_edges(
         to_csr(side, dtype) if isinstance(side, Sparse) else Strided(to_dense(side, dtype), channels, 1)
         for side in (target, source)
     )
-    dots = np.empty((1, by_target.edges), dtype)
+    dots = np.empty((1, by_target.num_edges), dtype)
     sample_lists(left, right, by_target.with_values(dots[0]), seconds)
     by_target.restore(dots, out)

@@ -86,7 +86,7 @@ def edge_route(
 ) -> Route:
     """Make a route that follows the edges, on whichever path is asked for."""
     path = "dense" if request.path == "dense" else "sparse"
-    density = min(graph.edges / max(graph.sources * graph.targets, 1), 1.0)
+    density = min(graph.num_edges / max(graph.num_sources * graph.num_targets, 1), 1.0)
     return Route(path, BY_EDGES, add_work({"overhead": 1}, work), nbytes, prepare, density)
 
 
@@ -97,8 +97,8 @@ def dense_bytes(dtype: DType, *operands: Form | None) -> float:
 
 def workspace_of_spans(graph: GraphSizes, heads: int, width: int, dtype: DType) -> float:
     """Return a bound on the bytes of the sorted weights, and of the rows that the hubs' spans fill and join."""
-    hub_spans = 2 * (graph.edges // sorting.LONGEST_SPAN)
-    return graph.edges * heads * dtype.itemsize + hub_spans * width * 4 * FLOAT64.itemsize
+    hub_spans = 2 * (graph.num_edges // sorting.LONGEST_SPAN)
+    return graph.num_edges * heads * dtype.itemsize + hub_spans * width * 4 * FLOAT64.itemsize
 
 
 def _prepare_by_edges(reduction: Reduction, seconds: float) -> Reduce:
@@ -107,16 +107,16 @@ def _prepare_by_edges(reduction: Reduction, seconds: float) -> Reduce:
     is_sum = reduction.is_sum
     may_scatter = reduction.reduce == "sum" and reduction.width == 1
 
-    def run(out: Array, edges: SortedEdges, weight: Array | None, x: Operand) -> None:
+    def run(out: Array, by_node: SortedEdges, weight: Array | None, x: Operand) -> None:
         table = to_dense(x, out.dtype)
-        if may_scatter and weight is not None and not edges.was_sorted:
-            launches.scatter_edges(out, edges, weight, table, seconds)
+        if may_scatter and weight is not None and not by_node.came_sorted:
+            launches.scatter_edges(out, by_node, weight, table, seconds)
             return
-        messages = launches.messages_of(edges, weight, heads, channels, out.dtype)
+        messages = launches.messages_of(by_node, weight, heads, channels, out.dtype)
         if is_sum:
-            launches.sum_edges(out, edges, messages, table, seconds, is_mean=reduction.reduce == "mean")
+            launches.sum_edges(out, by_node, messages, table, seconds, is_mean=reduction.reduce == "mean")
         else:
-            launches.find_extremes(out, edges, messages, table, reduction.reduce, seconds)
+            launches.find_extremes(out, by_node, messages, table, reduction.reduce, seconds)
 
     return run
 
@@ -124,22 +124,24 @@ def _prepare_by_edges(reduction: Reduction, seconds: float) -> Reduce:
 def _by_edges(request: Request, reduction: Reduction) -> Route:
     graph, x, heads, _, dtype, held_bytes = reduction
     work = {
-        "edges": graph.edges * heads,
-        "summed_cells" if reduction.is_sum else "compared_cells": scaled(dtype, graph.edges * reduction.width),
-        "result_cells": scaled(dtype, graph.targets * reduction.width),
+        "edges": graph.num_edges * heads,
+        "summed_cells" if reduction.is_sum else "compared_cells": scaled(dtype, graph.num_edges * reduction.width),
+        "result_cells": scaled(dtype, graph.num_targets * reduction.width),
         **densifying_work(x, dtype),
     }
     nbytes = held_bytes + dense_bytes(dtype, x) + workspace_of_spans(graph, heads, reduction.width, dtype)
     return edge_route(request, graph, work, nbytes, lambda seconds: _prepare_by_edges(reduction, seconds))
 
 
-def _as_csr(edges: SortedEdges, weight: Array | None, dtype: DType) -> Csr:
-    return edges.with_values(np.ones(edges.edges, dtype) if weight is None else edges.sort(weight.reshape(-1, 1))[0])
+def _as_csr(by_node: SortedEdges, weight: Array | None, dtype: DType) -> Csr:
+    return by_node.with_values(
+        np.ones(by_node.num_edges, dtype) if weight is None else by_node.sort(weight.reshape(-1, 1))[0]
+    )
 
 
-def _divide_by_degrees(out: Array, edges: SortedEdges) -> None:
+def _divide_by_degrees(out: Array, by_node: SortedEdges) -> None:
     rows = out.reshape(len(out), -1)
-    rows /= np.maximum(edges.degrees, 1).astype(out.dtype)[:, None]
+    rows /= np.maximum(by_node.degrees, 1).astype(out.dtype)[:, None]
 
 
 def _by_feature_entries(request: Request, reduction: Reduction) -> Route:
@@ -149,64 +151,66 @@ def _by_feature_entries(request: Request, reduction: Reduction) -> Route:
 
     def prepare(seconds: float) -> Reduce:
         kernel = product_of_csrs if reduction.is_sum else reductions.extremes_of_entries
-        workers = Workers(kernel, graph.targets, seconds, workspace)
+        workers = Workers(kernel, graph.num_targets, seconds, workspace)
 
-        def run(out: Array, edges: SortedEdges, weight: Array | None, features: Operand) -> None:
+        def run(out: Array, by_node: SortedEdges, weight: Array | None, features: Operand) -> None:
             if checks_weight and weight is not None and not all_finite(weight):
                 raise NeedsDensePath(CORRUPT_WEIGHT)
-            matrices = (_as_csr(edges, weight, dtype), to_csr(features, dtype))
+            matrices = (_as_csr(by_node, weight, dtype), to_csr(features, dtype))
             if reduction.is_sum:
                 workers(*matrices, Strided(no_bias(dtype), 0, 0), Strided(out, reduction.width, 1))
             else:
                 workers(*matrices, 1.0 if reduce == "max" else -1.0, out)
             if reduce == "mean":
-                _divide_by_degrees(out, edges)
+                _divide_by_degrees(out, by_node)
 
         return run
 
     own_work = {
         "overhead": 3,
-        "entry_edges": graph.edges,
-        "entry_products": graph.edges * x.entries / graph.sources,
-        "entry_result_cells": graph.targets * reduction.width,
+        "entry_edges": graph.num_edges,
+        "entry_products": graph.num_edges * x.entries / graph.num_sources,
+        "entry_result_cells": graph.num_targets * reduction.width,
     }
     work = add_work(own_work, transposing_work(x) if x.is_sparse else scan_work(dtype, x.size, x.entries))
-    nbytes = held_bytes + graph.edges * dtype.itemsize + workspace_bytes(graph.targets, workspace)
+    nbytes = held_bytes + graph.num_edges * dtype.itemsize + workspace_bytes(graph.num_targets, workspace)
     nbytes += x.csr_copy_bytes(dtype) if x.is_sparse else 2 * csr_bytes(x.rows, x.entries, dtype)
     return Route("sparse", _BY_ENTRIES, work, nbytes, prepare, x)
 
 
 def _by_matrix(reduction: Reduction) -> Route:
     graph, x, _, reduce, dtype, held_bytes = reduction
-    cells = graph.targets * graph.sources
+    cells = graph.num_targets * graph.num_sources
 
     def prepare(seconds: float) -> Reduce:
         by_edges = _prepare_by_edges(reduction, seconds)
 
-        def run(out: Array, edges: SortedEdges, weight: Array | None, features: Operand) -> None:
+        def run(out: Array, by_node: SortedEdges, weight: Array | None, features: Operand) -> None:
             table = to_dense(features, dtype)
             if not all_finite(table):  # times an absent edge's 0, NaN or inf would reach every target
-                by_edges(out, edges, weight, table)
+                by_edges(out, by_node, weight, table)
                 return
-            matrix = np.empty((graph.targets, graph.sources), dtype)
-            arguments = (_as_csr(edges, weight, dtype), matrix)
-            run_kernel(reductions.fill_adjacency, arguments, graph.targets, seconds / 4, indptr=edges.indptr)
+            matrix = np.empty((graph.num_targets, graph.num_sources), dtype)
+            arguments = (_as_csr(by_node, weight, dtype), matrix)
+            run_kernel(reductions.fill_adjacency, arguments, graph.num_targets, seconds / 4, indptr=by_node.indptr)
             with untraced():
-                linear(matrix, table.reshape(graph.sources, -1).T, path="dense", out=out.reshape(graph.targets, -1))
+                linear(
+                    matrix, table.reshape(graph.num_sources, -1).T, path="dense", out=out.reshape(graph.num_targets, -1)
+                )
             if reduce == "mean":
-                _divide_by_degrees(out, edges)
+                _divide_by_degrees(out, by_node)
 
         return run
 
     work = {
         "overhead": 5,
-        "matrix_edges": graph.edges,
+        "matrix_edges": graph.num_edges,
         "matrix_cells": scaled(dtype, cells + x.size),
         "matrix_products": scaled(dtype, cells * reduction.width),
-        "result_cells": scaled(dtype, graph.targets * reduction.width),
+        "result_cells": scaled(dtype, graph.num_targets * reduction.width),
         **densifying_work(x, dtype),
     }
-    nbytes = held_bytes + dense_bytes(dtype, x) + (cells + graph.edges) * dtype.itemsize
+    nbytes = held_bytes + dense_bytes(dtype, x) + (cells + graph.num_edges) * dtype.itemsize
     return Route("dense", _BY_MATRIX, work, nbytes, prepare)
 
 
@@ -214,11 +218,15 @@ def reduction_routes(request: Request, reduction: Reduction) -> Iterator[Route]:
     """Yield the routes, each prepared as a `Reduce`. The sparse path never makes a sparse matrix dense."""
     graph = reduction.graph
     x = reduction.features
-    is_plain_product = reduction.heads == 1 and graph.edges > 0 and x.size > 0
+    is_plain_product = reduction.heads == 1 and graph.num_edges > 0 and x.size > 0
     can_skip = is_plain_product and x.ndim == 2
     if can_skip and may_lead(request, x):
         yield _by_feature_entries(request, reduction)
     if not (can_skip and x.is_sparse and request.path == "sparse"):
         yield _by_edges(request, reduction)
-    if is_plain_product and reduction.is_sum and graph.edges >= _SPARSEST_MATRIX * graph.sources * graph.targets:
+    if (
+        is_plain_product
+        and reduction.is_sum
+        and graph.num_edges >= _SPARSEST_MATRIX * graph.num_sources * graph.num_targets
+    ):
         yield _by_matrix(reduction)

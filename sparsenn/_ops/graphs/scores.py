@@ -25,20 +25,20 @@ from .sorting import SortedEdges
 Combine = Literal["dot", "add"]
 
 
-def scores_shape(features: Shape, edges: int, combine: str) -> Shape:
-    return (edges, *features[1:-1]) if combine == "dot" else (edges, *features[1:])
+def scores_shape(features: Shape, num_edges: int, combine: str) -> Shape:
+    return (num_edges, *features[1:-1]) if combine == "dot" else (num_edges, *features[1:])
 
 
 def checked_shape(source: Form, target: Form, graph: GraphSizes, combine: Any) -> Shape:
     """Check the operands, and return the result's shape."""
     combine = one_of("combine", combine, ("dot", "add"))
-    require_rows("source", source, graph.sources, "sources")
-    require_rows("target", target, graph.targets, "targets")
+    require_rows("source", source, graph.num_sources, "sources")
+    require_rows("target", target, graph.num_targets, "targets")
     if source.shape[1:] != target.shape[1:]:
         raise ValueError(
             f"source and target must have the same shape after their first axis, got {source.shape} and {target.shape}"
         )
-    return scores_shape(source.shape, graph.edges, combine)
+    return scores_shape(source.shape, graph.num_edges, combine)
 
 
 def _adding_route(request: Request, graph: GraphSizes, source: Form, target: Form, result: Result) -> Route:
@@ -47,13 +47,13 @@ def _adding_route(request: Request, graph: GraphSizes, source: Form, target: For
 
     def prepare(seconds: float) -> Run:
         def fill(sums: Array, source: Operand, target: Operand, edges: EdgeMap) -> None:
-            arguments = (edges._ends, graph.edges, to_dense(source, dtype), to_dense(target, dtype), width, sums)
-            run_kernel(add_ends, arguments, graph.edges, seconds)
+            arguments = (edges._ends, graph.num_edges, to_dense(source, dtype), to_dense(target, dtype), width, sums)
+            run_kernel(add_ends, arguments, graph.num_edges, seconds)
 
         return filled(result, fill)
 
     cells = scaled(dtype, result.size)
-    work = {"edges": graph.edges, "summed_cells": 2 * cells, "result_cells": cells}
+    work = {"edges": graph.num_edges, "summed_cells": 2 * cells, "result_cells": cells}
     return edge_route(request, graph, work, result.buffered_nbytes + dense_bytes(dtype, source, target), prepare)
 
 
@@ -108,7 +108,11 @@ def _add_gradient(
 
         return as_gradient(result, fill)
 
-    work = {"edges": graph.edges, "summed_cells": scaled(dtype, dy.size), "result_cells": scaled(dtype, result.size)}
+    work = {
+        "edges": graph.num_edges,
+        "summed_cells": scaled(dtype, dy.size),
+        "result_cells": scaled(dtype, result.size),
+    }
     nbytes = held_bytes + dense_bytes(dtype, dy) + workspace_of_spans(graph, 0, width, dtype)
     return request.choose(result.shape, edge_route(request, graph, work, nbytes, prepare))
 

@@ -29,8 +29,8 @@ from .sorting import SortedEdges
 def _segments(by_target: SortedEdges, heads: int) -> Segments:
     """Return the rows of values that are (heads, sorted edges). Targets without an edge get none."""
     starts = by_target.indptr[:-1][by_target.degrees > 0]
-    head_starts = np.arange(heads, dtype=np.int64)[:, None] * by_target.edges
-    return Segments(np.append(head_starts + starts, heads * by_target.edges))
+    head_starts = np.arange(heads, dtype=np.int64)[:, None] * by_target.num_edges
+    return Segments(np.append(head_starts + starts, heads * by_target.num_edges))
 
 
 def _plan(
@@ -59,7 +59,7 @@ def _plan(
     def prepare(seconds: float) -> Run:
         return filled(result, partial(fill, seconds))
 
-    segment_bytes = min(graph.targets, graph.edges) * heads * (16 + dtype.itemsize)
+    segment_bytes = min(graph.num_targets, graph.num_edges) * heads * (16 + dtype.itemsize)
     sorted_bytes = (len(operands) + 1) * result.size * dtype.itemsize
     nbytes = result.buffered_nbytes + dense_bytes(dtype, *operands) + segment_bytes + sorted_bytes
     return request.produce(result, edge_route(request, graph, {"softmax_cells": result.size}, nbytes, prepare))
@@ -67,7 +67,7 @@ def _plan(
 
 def _draft(request: Request, scores: Form, sizes: Sequence[int]) -> Choice:
     graph = GraphSizes(*sizes)
-    require_rows("scores", scores, graph.edges, "edges")
+    require_rows("scores", scores, graph.num_edges, "edges")
     return _plan(
         request, graph, [scores], softmax_heads_forward, lambda segments, values: segments.softmax(values, length=0)[0]
     )
@@ -75,7 +75,7 @@ def _draft(request: Request, scores: Form, sizes: Sequence[int]) -> Choice:
 
 def _draft_backward(request: Request, dy: Form, y: Form, sizes: Sequence[int]) -> Choice:
     graph = GraphSizes(*sizes)
-    require_rows("y", y, graph.edges, "edges")
+    require_rows("y", y, graph.num_edges, "edges")
     require_shape("dy", dy, y.shape, "y")
     return _plan(request, graph, [dy, y], softmax_heads_backward, Segments.gradient)
 

@@ -30,49 +30,49 @@ class Hubs(NamedTuple):
     span_counts: Array
 
 
-def _spans(starts: Array, stops: Array, nodes: Array, neighbors: Array, numbers: Array) -> Spans:
+def _spans(starts: Array, stops: Array, nodes: Array, neighbors: Array, edge_ids: Array) -> Spans:
     """Group spans into jobs by their edges, so that threads get equal work however the degrees are skewed."""
     work = (stops - starts + _EDGES_PER_SPAN).cumsum()
     total = int(work[-1]) if len(work) else 0
     jobs = work.searchsorted(np.arange(0, total + JOB_EDGES, JOB_EDGES), "right")
-    return Spans(starts, stops, nodes, jobs, neighbors, numbers)
+    return Spans(starts, stops, nodes, jobs, neighbors, edge_ids)
 
 
-def _move(by_edge: Array, by_head: Array, numbers: Array, *, restores: bool) -> None:
-    heads, edges = by_head.shape
-    arguments = (by_edge, by_head, numbers, edges, heads, restores)
-    run_kernel(kernels.move_edge_values, arguments, edges, by_head.size * _MOVE_SECONDS)
+def _move(unsorted: Array, sorted_by_head: Array, edge_ids: Array, *, restores: bool) -> None:
+    heads, num_edges = sorted_by_head.shape
+    arguments = (unsorted, sorted_by_head, edge_ids, num_edges, heads, restores)
+    run_kernel(kernels.move_edge_values, arguments, num_edges, sorted_by_head.size * _MOVE_SECONDS)
 
 
 class SortedEdges:
     """The edges as the rows of a CSR pattern, with repeats. Those of one node keep the caller's order."""
 
-    def __init__(self, keys: Array, other_ends: Array, nodes: int, other_nodes: int) -> None:
-        """`keys` and `other_ends` are contiguous, of one type, and known to be in range."""
-        self.keys = keys
+    def __init__(self, own_ends: Array, other_ends: Array, num_nodes: int, num_other_nodes: int) -> None:
+        """`own_ends` and `other_ends` are contiguous, of one type, and known to be in range."""
+        self.own_ends = own_ends
         self.other_ends = other_ends
-        self.nodes = nodes
-        self.other_nodes = other_nodes
-        self.edges = edges = len(keys)
-        self.indptr = np.empty(nodes + 1, np.int64)
-        lists = np.empty((2, edges + LIST_PADDING), keys.dtype)  # as one array, which sooner gets huge pages
-        lists[:, edges:] = 0  # the kernels look that far ahead, to prefetch
-        self.numbers = lists[0]
+        self.num_nodes = num_nodes
+        self.num_other_nodes = num_other_nodes
+        self.num_edges = num_edges = len(own_ends)
+        self.indptr = np.empty(num_nodes + 1, np.int64)
+        lists = np.empty((2, num_edges + LIST_PADDING), own_ends.dtype)  # as one array, which sooner gets huge pages
+        lists[:, num_edges:] = 0  # the kernels look that far ahead, to prefetch
+        self.edge_ids = lists[0]
         self.neighbors = lists[1]
 
         # A counting sort. Each part has a count for every node, so there are no more parts than edges per node.
-        parts = max(min(kernel_threads(edges * _PLACE_SECONDS), edges // (nodes + 1)), 1)
-        counts = np.zeros((parts, nodes), keys.dtype)
-        run_kernel(kernels.count_edges, (keys, edges, counts, nodes, parts), parts, edges * _COUNT_SECONDS)
-        largest_degree = kernels.counts_to_cursors(counts, nodes, parts, self.indptr)
-        self.was_sorted = bool((keys[:-1] <= keys[1:]).all())
-        if self.was_sorted:
-            self.numbers[:edges] = np.arange(edges, dtype=keys.dtype)
-            self.neighbors[:edges] = other_ends
+        parts = max(min(kernel_threads(num_edges * _PLACE_SECONDS), num_edges // (num_nodes + 1)), 1)
+        counts = np.zeros((parts, num_nodes), own_ends.dtype)
+        counting = (own_ends, num_edges, counts, num_nodes, parts)
+        run_kernel(kernels.count_edges, counting, parts, num_edges * _COUNT_SECONDS)
+        largest_degree = kernels.counts_to_cursors(counts, num_nodes, parts, self.indptr)
+        self.came_sorted = bool((own_ends[:-1] <= own_ends[1:]).all())
+        if self.came_sorted:
+            self.edge_ids[:num_edges] = np.arange(num_edges, dtype=own_ends.dtype)
+            self.neighbors[:num_edges] = other_ends
         else:
-            arguments = (keys, edges, counts, nodes, parts, self.numbers)
-            run_kernel(kernels.place_edges, arguments, parts, edges * _PLACE_SECONDS)
-            _move(other_ends, self.neighbors[None, :edges], self.numbers, restores=False)
+            run_kernel(kernels.place_edges, (*counting, self.edge_ids), parts, num_edges * _PLACE_SECONDS)
+            _move(other_ends, self.neighbors[None, :num_edges], self.edge_ids, restores=False)
 
         starts = self.indptr[:-1]
         stops = self.indptr[1:]
@@ -80,7 +80,7 @@ class SortedEdges:
         if self.hubs is not None:  # their own spans are empty
             stops = stops.copy()
             stops[self.hubs.nodes] = starts[self.hubs.nodes]
-        self.spans = _spans(starts, stops, np.arange(nodes, dtype=np.int64), self.neighbors, self.numbers)
+        self.spans = _spans(starts, stops, np.arange(num_nodes, dtype=np.int64), self.neighbors, self.edge_ids)
 
     @cached_property
     def degrees(self) -> Array:
@@ -94,23 +94,23 @@ class SortedEdges:
         places = np.arange(len(owners)) - first_spans.repeat(span_counts)  # of each span, among its node's
         starts = self.indptr[owners] + places * LONGEST_SPAN
         stops = np.minimum(starts + LONGEST_SPAN, self.indptr[owners + 1])
-        return Hubs(nodes, _spans(starts, stops, owners, self.neighbors, self.numbers), first_spans, span_counts)
+        return Hubs(nodes, _spans(starts, stops, owners, self.neighbors, self.edge_ids), first_spans, span_counts)
 
     def sort(self, values: Array) -> Array:
         """Return contiguous values, (edges, heads) in the caller's order, as (heads, edges) in sorted order.
 
         The result may be a view of `values`.
         """
-        if self.was_sorted and values.shape[1] == 1:
-            return values.reshape(1, self.edges)
-        by_head = np.empty(values.shape[::-1], values.dtype)
-        _move(values, by_head, self.numbers, restores=False)
-        return by_head
+        if self.came_sorted and values.shape[1] == 1:
+            return values.reshape(1, self.num_edges)
+        sorted_by_head = np.empty(values.shape[::-1], values.dtype)
+        _move(values, sorted_by_head, self.edge_ids, restores=False)
+        return sorted_by_head
 
-    def restore(self, by_head: Array, out: Array) -> None:
+    def restore(self, sorted_by_head: Array, out: Array) -> None:
         """Undo `sort`, into `out`."""
-        _move(out, by_head, self.numbers, restores=True)
+        _move(out, sorted_by_head, self.edge_ids, restores=True)
 
     def with_values(self, values: Array) -> Csr:
         """Return the matrix that has these sorted values. Unlike other CSR matrices it may be unsorted within a row."""
-        return Csr(self.indptr, self.neighbors[: self.edges], values, self.nodes, self.other_nodes)
+        return Csr(self.indptr, self.neighbors[: self.num_edges], values, self.num_nodes, self.num_other_nodes)
