@@ -15,7 +15,7 @@ from ..lang.loops import fold
 from ..lang.memory import cast, lanes_of, load, load_first, prefetch, splat, store, store_first
 from ..lang.staging import primitive
 from ..lang.values import Pointer, Vector
-from ..lang.vector import lane_count, maximum, quotient, select
+from ..lang.vector import lane_count, maximum, minimum, quotient, select
 from ..picked_rows import LIST_PADDING, NEXT_LISTS_ROWS, prefetch_like, ragged_weighted_sum, weighted_sum
 from ..runs import fill, rescale
 from ..runtime.launch import RangeKernel, range_kernel
@@ -134,6 +134,29 @@ def scatter_edges(
         fill(sums, num_nodes, 0)
         for edge in range(quotient(num_edges * part, parts), quotient(num_edges * (part + 1), parts)):
             sums[targets[edge]] += weights[edge] * x[sources[edge]]
+
+
+@range_kernel
+def scatter_rows(
+    ends: Pointer,
+    rows: Pointer,
+    width: int,
+    totals: Pointer,
+    num_edges: int,
+    num_nodes: int,
+    parts: int,
+    first: int,
+    last: int,
+) -> None:
+    """Scatter-add a short row for each edge, with totals as in `scatter_edges`."""
+    for part in range(first, last):
+        sums = totals + part * num_nodes * width
+        fill(sums, num_nodes * width, 0)
+        for edge in range(quotient(num_edges * part, parts), quotient(num_edges * (part + 1), parts)):
+            prefetch(sums + width * ends[minimum(edge + LIST_PADDING, num_edges - 1)])
+            node_sums = sums + width * ends[edge]
+            for column in range(width):
+                node_sums[column] += rows[edge * width + column]
 
 
 class _Fold(NamedTuple):

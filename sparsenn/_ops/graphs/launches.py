@@ -142,17 +142,32 @@ def multiply_heads(
         _set_hubs(sums, hubs, _join(np.add, hubs, span_rows))
 
 
+def scatter_parts(num_edges: int, num_nodes: int) -> int:
+    """Return how many parts a scatter cuts the edges into: a power of two, which threads share evenly."""
+    most_parts = min(num_edges // max(_PART_DEGREE * num_nodes, _PART_EDGES), _MOST_PARTS)
+    return 1 << max(most_parts.bit_length() - 1, 0)
+
+
+def _scatter(kernel: RangeKernel, out: Array, operands: tuple[Any, ...], num_edges: int, seconds: float) -> None:
+    """Run a kernel that fills totals like `out` for each part of the edges, and add those up."""
+    num_nodes = len(out)
+    parts = scatter_parts(num_edges, num_nodes)
+    totals = np.empty((parts, out.size), FLOAT64)
+    run_kernel(kernel, (*operands, totals, num_edges, num_nodes, parts), parts, seconds)
+    no_bias = Strided(np.zeros(1, out.dtype), 0, 0)
+    run_kernel(add_up_parts, (totals, parts, out.size, 1, no_bias, Strided(out, 1, 1)), out.size, seconds / 8)
+
+
 def scatter_edges(out: Array, by_node: SortedEdges, weight: Array, x: Array, seconds: float) -> None:
     """Sum weighted features of width 1 in the caller's order, since sorting the weights would take as long."""
-    most_parts = min(by_node.num_edges // max(_PART_DEGREE * by_node.num_nodes, _PART_EDGES), _MOST_PARTS)
-    parts = 1 << max(most_parts.bit_length() - 1, 0)  # a power of two, which threads share evenly
-    totals = np.empty((parts, by_node.num_nodes), FLOAT64)
-    arguments = (by_node.other_ends, by_node.own_ends, weight, x, totals, by_node.num_edges, by_node.num_nodes, parts)
-    run_kernel(reductions.scatter_edges, arguments, parts, seconds)
-    no_bias = Strided(np.zeros(1, out.dtype), 0, 0)
-    run_kernel(
-        add_up_parts, (totals, parts, by_node.num_nodes, 1, no_bias, Strided(out, 1, 1)), by_node.num_nodes, seconds / 8
-    )
+    operands = (by_node.other_ends, by_node.own_ends, weight, x)
+    _scatter(reductions.scatter_edges, out, operands, by_node.num_edges, seconds)
+
+
+def scatter_rows(out: Array, ends: Array, rows: Array, seconds: float) -> None:
+    """Add each edge's short row into `out[ends[e]]`, in the caller's order."""
+    width = math.prod(rows.shape[1:])
+    _scatter(reductions.scatter_rows, out, (ends, rows, width), len(ends), seconds)
 
 
 def _reduce(

@@ -12,7 +12,7 @@ from ..._planning.public import op
 from ..._runtime.threads import run_kernel
 from ..._storage.convert import to_dense
 from ..._storage.forms import Form
-from ..._storage.operands import float_type, require_shape
+from ..._storage.operands import FLOAT64, float_type, require_shape
 from ..._storage.result import OutFormat, Result
 from ..._storage.sparse import Array, Operand, Shape
 from ..drivers.routes import finished, scaled
@@ -23,6 +23,7 @@ from .routes import Reduce, Reduction, dense_bytes, edge_route, reduction_routes
 from .sorting import SortedEdges
 
 Combine = Literal["dot", "add"]
+_WIDEST_SCATTER = 4  # a wider row for each edge is gathered by node
 
 
 def scores_shape(features: Shape, num_edges: int, combine: str) -> Shape:
@@ -99,9 +100,14 @@ def _add_gradient(
     """Sum the rows of `dy` over each node's edges."""
     dtype = result.compute
     width = math.prod(dy.shape[1:])
+    parts = launches.scatter_parts(graph.num_edges, graph.num_targets)
+    is_scattered = parts > 1 and 0 < width <= _WIDEST_SCATTER
 
     def prepare(seconds: float) -> Gradient:
         def fill(gradient: Array, dy: Operand, source: Operand, target: Operand, edges: EdgeMap) -> None:
+            if is_scattered:
+                launches.scatter_rows(gradient, edges._ends[0 if is_source else 1], to_dense(dy, dtype), seconds)
+                return
             by_node = _sorted_for(edges, is_source=is_source)
             messages = launches.messages_of(by_node, None, 1, width, dtype)
             launches.sum_edges(gradient, by_node, messages, to_dense(dy, dtype), seconds, has_row_per_edge=True)
@@ -114,6 +120,8 @@ def _add_gradient(
         "result_cells": scaled(dtype, result.size),
     }
     nbytes = held_bytes + dense_bytes(dtype, dy) + workspace_of_spans(graph, 0, width, dtype)
+    if is_scattered:
+        nbytes += parts * result.size * FLOAT64.itemsize
     return request.choose(result.shape, edge_route(request, graph, work, nbytes, prepare))
 
 

@@ -201,6 +201,18 @@ def test_added_scores_stay_within_their_result(width, tiny_pieces, rng):
     assert (padded[90:] == 1).all()
 
 
+@pytest.mark.parametrize("features", [(), (3,), (2, 2)])
+def test_the_gradients_of_many_narrow_sums_are_scattered(features, tiny_pieces, rng):
+    edges = random_edges(rng, 40_000, 14, 11)
+    source, target, dy = (random_array(rng, (rows, *features), dtype=np.float32) for rows in (14, 11, 40_000))
+    with kernels_run() as kernels:
+        gradients = sparsenn.edge_scores_backward(dy, source, target, edges=edges, combine="add")
+    assert "scatter_rows" in kernels
+    expected = reference.edge_scores_backward(dy.astype(float), source, target, edges=edges, combine="add")
+    for gradient, wanted in zip(gradients, expected, strict=True):
+        assert_close(gradient, wanted)
+
+
 @pytest.mark.parametrize("channels", [1, 16, 37])
 def test_gatv2_scores(channels, short_spans, rng):
     edges = random_edges(rng, 90, 14, 11)
