@@ -30,7 +30,7 @@ def path(request):
     return request.param
 
 
-@pytest.fixture(params=[np.float32, np.float64])
+@pytest.fixture(params=[np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
 def dtype(request):
     return request.param
 

@@ -38,6 +38,8 @@ def traced_memory():
 
 
 def test_a_large_calls_memory_is_given_back(rng, traced_memory):
+    for rows in (1, 8192):  # compiling keeps memory too
+        Model(widening(rng)).run([normal(rng, rows, 16)])
     model = Model(widening(rng))
     model.run([normal(rng, 1, 16)])
     before = traced_memory()[0]

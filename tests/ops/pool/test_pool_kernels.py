@@ -95,6 +95,7 @@ def contested(rng, shape):
 
 
 @each_method
+@pytest.mark.slow
 def test_dense_max_pool(method, rng, thin_bands):
     forward_kernel, backward_kernel = "max_pool_dense_forward", "max_pool_dense_backward"
     if method == "interleaved":
@@ -116,6 +117,7 @@ def test_dense_max_pool(method, rng, thin_bands):
 
 
 @each_method
+@pytest.mark.slow
 def test_max_pool_backward_in_steps(method, rng, monkeypatch):
     monkeypatch.setattr(dense_pool, "_MOST_UNBROKEN_WORK", 0)
     monkeypatch.setattr(dense_pool, "_STEP_WINDOWS", 50)
@@ -130,6 +132,7 @@ def test_max_pool_backward_in_steps(method, rng, monkeypatch):
 
 
 @each_method
+@pytest.mark.slow
 @pytest.mark.parametrize("count_include_pad", [True, False])
 def test_dense_avg_pool(method, count_include_pad, rng, thin_bands):
     forward_kernel = "avg_pool_interleaved_forward" if method == "interleaved" else "avg_pool_dense_forward"
@@ -148,6 +151,7 @@ def test_dense_avg_pool(method, count_include_pad, rng, thin_bands):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
 @pytest.mark.parametrize("options", [{"kernel_size": 2}, HALVING], ids=["apart", "overlapping"])
 def test_half_precision_with_channels_last_is_rounded_once(name, options, rng):
