@@ -10,6 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from .._model.types import Array
+from .._runtime.memory import require_memory
 from ._nodes import FileNode
 from ._operators.call import normalised_axes, normalised_axis
 from ._recurrent import KINDS, recurrent_layer
@@ -91,6 +92,17 @@ def _slice(
     return [x[tuple(slices)]]
 
 
+def _one_hot(node: FileNode, indices: Array, depth: Array, values: Array) -> list[Array]:
+    """The indices and the depth may be floats, which are truncated."""
+    count = int(depth.item())
+    require_memory(str(node), (indices.size + 8) * count * values.itemsize)
+    picks = indices.astype(np.int64)[..., None]
+    is_on = np.where(picks < 0, picks + count, picks) == np.arange(count)
+    off, on = values
+    y = np.where(is_on, on, off).astype(values.dtype, copy=False)
+    return [np.moveaxis(y, -1, node.attributes.get("axis", -1))]
+
+
 def _sequence_insert(
     node: FileNode, sequence: list[Array], tensor: Array, position: Array | None = None
 ) -> list[list[Array]]:
@@ -103,6 +115,7 @@ def _sequence_insert(
 _FUNCTIONS: dict[str, Callable[..., list[Any]]] = {
     **dict.fromkeys(KINDS, recurrent_layer),
     "MatMulInteger": _integer_product,
+    "OneHot": _one_hot,
     "QLinearMatMul": _quantised_product,
     "QuantizeLinear": _quantise,
     "SequenceInsert": _sequence_insert,

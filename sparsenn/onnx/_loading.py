@@ -23,7 +23,7 @@ _GUESSED_SIZES = (64, 224, 2)  # of the free axes, tried in turn until the model
 # The operators that `onnx.reference` runs in a few calls of NumPy, by how their names start.
 _QUICK_IN_REFERENCE = (
     *("Acos", "Asin", "Atan", "Cosh", "Sinh", "Tan", "Celu", "Selu", "Softsign", "Shrink", "ThresholdedRelu", "Bit"),
-    *("ArgM", "Compress", "CumSum", "EyeLike", "Hardmax", "NonZero", "OneHot", "ReduceLogSum", "SpaceToDepth", "TopK"),
+    *("ArgM", "Compress", "CumSum", "EyeLike", "Hardmax", "NonZero", "ReduceLogSum", "SpaceToDepth", "TopK"),
     *("Bernoulli", "Dropout", "Random"),
     *("Cast", "DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"),
     *("Concat", "Identity", "Sequence", "SplitToSequence"),

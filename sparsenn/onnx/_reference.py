@@ -41,12 +41,22 @@ def _evaluator(node: FileNode) -> Any:
 
     if node.operator in _POOLS:
         raise ValueError(f"{node} can't be run: it must pool at most three axes, of one of NumPy's own types")
+    is_cubic_sampling = node.operator == "GridSample" and node.attributes.get("mode") in ("cubic", "bicubic")
+    if is_cubic_sampling and node.attributes.get("padding_mode") == "border":
+        raise ValueError(f"{node} can't be run: onnx.reference gets cubic sampling with border padding wrong")
     try:
         return ReferenceEvaluator(_one_node_model(node))
     except (NotImplementedError, RuntimeImplementationError):
         raise unknown_operator(node.proto) from None
     except Exception as error:  # it raises every kind for a bad attribute
         raise ValueError(f"{node} can't be run: {error}") from None
+
+
+def _as_output(result: Any) -> Any:
+    """Return a NumPy scalar as an array, and strings as objects, as ONNX Runtime does."""
+    if not isinstance(result, np.generic | np.ndarray):
+        return result
+    return np.asarray(result, object if result.dtype.kind == "U" else None)
 
 
 def _has_shape(result: Array, inferred: onnx.TypeProto.Tensor) -> bool:
@@ -117,7 +127,7 @@ class Reference:
             raise
         except Exception as error:  # it raises every kind for a bad operand
             raise ValueError(f"{self._node} can't take its inputs: {error}") from None
-        results = {name: np.asarray(each) if isinstance(each, np.generic) else each for name, each in results.items()}
+        results = {name: _as_output(each) for name, each in results.items()}
         for name, result in results.items():
             if isinstance(result, np.ndarray) and name in inferred and not _has_shape(result, inferred[name]):
                 raise ValueError(

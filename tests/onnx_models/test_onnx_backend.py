@@ -19,7 +19,7 @@ LEFT_OUT = (
     # It counts what `ceil_mode` reads past the padding. The package's other cases don't, nor does ONNX Runtime.
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
 )
-IN_NUMPY = ("LSTM", "GRU", "RNN", "SequenceInsert")
+IN_NUMPY = ("LSTM", "GRU", "RNN", "OneHot", "SequenceInsert")
 # Optional has cases only within If's.
 OPERATORS = sorted({*TRANSLATORS, *CONTROL_FLOW, *QUANTISED, *IN_NUMPY} - {"Optional"})
 

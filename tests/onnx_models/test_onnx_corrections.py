@@ -106,6 +106,12 @@ def test_a_pool_that_only_the_reference_could_run_is_refused():
         session_of(model_for("y = MaxPool<kernel_shape = [1, 1, 1, 2]>(x)", feed)).run(None, feed)
 
 
+def test_cubic_sampling_with_border_padding_is_refused():
+    feed = {"x": normal(1, 1, 4, 4), "grid": normal(1, 2, 2, 2)}
+    with pytest.raises(ValueError, match="cubic sampling with border padding"):
+        session_of(model_for('y = GridSample<mode = "cubic", padding_mode = "border">(x, grid)', feed))
+
+
 def test_a_result_of_the_wrong_shape_is_refused(monkeypatch):
     feed = {"x": normal(2, 3)}
     session = session_of(model_for("y = Softsign(x)", feed))
@@ -126,6 +132,21 @@ def test_a_left_matrix_has_a_zero_point_for_each_row():
     feed = {"x": np.uint8([[1, 2], [30, 40]])}
     model = model_for("y = MatMulInteger(x, w, zero)", feed, w=np.eye(2, dtype=np.uint8), zero=np.uint8([2, 10]))
     assert_same(session_of(model).run(None, feed), [np.int32([[-1, 0], [20, 30]])])
+
+
+@pytest.mark.parametrize("scales", [[0.7, 0.9], [1.5, 1.3]])
+def test_quantised_values_are_resized_as_floats_are(scales):
+    x = np.arange(70, dtype=np.uint8).reshape(1, 1, 10, 7)
+    check("y = Resize(x, , scales)", {"x": x}, scales=np.float32([1, 1, *scales]))
+
+
+def test_one_hot_truncates_floats():
+    feed = {"x": np.float32([[0, 1.7, -1, 9]])}
+    check("y = OneHot<axis = -2>(x, depth, values)", feed, depth=np.float32(3.5), values=np.float32([2, 5]))
+
+
+def test_strings_come_back_as_objects():
+    check("y = StringNormalizer(x)", {"x": np.array(["a", "bc"], object)}, references=["StringNormalizer"])
 
 
 @pytest.mark.parametrize("position", [-2, -1, 0, 1, 2])

@@ -6,7 +6,9 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
+from ..._model import compose
 from ..._model.graph import Node
 from ..._model.ops import Pad, Resize, Slice
 from ..._model.ops.gathers import linear_taps, nearest_taps
@@ -14,7 +16,7 @@ from ..._model.sizes import Size
 from ..._model.types import FLOAT32, Array
 from ..._runtime.memory import require_memory
 from .._nodes import FileNode
-from .call import Call, Untranslatable, normalised_axes, translates
+from .call import Call, normalised_axes, translates
 
 _BYTES_PER_POSITION = 160  # of the arrays that find an axis's taps
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -99,11 +101,19 @@ def _is_unusual_resize(node: FileNode) -> bool:
     )
 
 
-@translates("Resize", unless=_is_unusual_resize)
+def _resizes_in_float32(node: FileNode) -> bool:
+    """Return whether its input is of floats, or of quantised values that it only repeats or drops."""
+    element_type = node.element_type(node.inputs[0])
+    if element_type in (TensorProto.INT8, TensorProto.UINT8):
+        return bool(node.attributes.get("mode", "nearest") == "nearest")
+    return element_type in (TensorProto.FLOAT, TensorProto.FLOAT16)
+
+
+@translates(
+    "Resize", unless=lambda node: _is_unusual_resize(node) or not _resizes_in_float32(node), takes_any_number=True
+)
 def _resize(call: Call) -> Node:
-    y = call.x
-    if y.dtype != FLOAT32:
-        raise Untranslatable
+    y = compose.cast(call.graph, call.x, FLOAT32)
     axes = normalised_axes(call.attribute("axes") or range(y.rank), y.rank)
     sizes = call.items(3)
     scales = [] if sizes else [_as_fraction(scale) for scale in call.items(2) or ()]
@@ -124,7 +134,7 @@ def _resize(call: Call) -> Node:
             scale=scale,
         )
         y = call.add(Resize(axis, size, sampling), y)
-    return y
+    return compose.cast(call.graph, y, call.x.dtype)
 
 
 @dataclass(frozen=True)
