@@ -27,6 +27,7 @@ from .._tools.vjp import vjp
 
 _LONGEST_CALL_SECONDS = 0.2  # a route that would take longer on a sample is one that "auto" rarely takes
 _ACTIVATION_DENSITIES = (1.0, 0.5, 0.2, 0.05)
+_SCATTERED_EDGES = 1 << 17  # enough that the gradient of added scores is scattered, not gathered by node
 
 
 def run_each_route(op: Op, given: Arguments) -> None:
@@ -138,6 +139,10 @@ def _graph_layers(dtype: DType) -> None:
         backward(scores)
     gatv2_scores(x, x, x[0], edges=edges, negative_slope=0.2)
     gatv2_scores_backward(weight, x, x, x[0], edges=edges, negative_slope=0.2)
+
+    many_edges = edge_map(np.ones((2, _SCATTERED_EDGES), np.int64))
+    scores, backward = vjp(SPECS["edge_scores"].forward, x, x, edges=many_edges, combine="add")
+    backward(scores)
 
 
 def _model_steps(dtype: DType) -> None:
