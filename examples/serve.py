@@ -25,9 +25,10 @@ class Embedder:
 
     def __init__(self):
         self.session = ort.InferenceSession(hf_hub_download(NAME, "onnx/model.onnx"), skip_padding=True)
+        # This file pads or cuts every text to 128 tokens, and the session skips the padding.
         self.tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
-        self.tokenizer.enable_padding()  # to the longest text of each batch
-        self.tokenizer.enable_truncation(256)
+        if hasattr(self.tokenizer, "compile"):  # from version 1.0 on, which `transformers` doesn't yet allow
+            self.tokenizer = self.tokenizer.compile()
 
     def __call__(self, texts):
         """Return the mean of each text's real tokens, scaled to a length of 1."""
