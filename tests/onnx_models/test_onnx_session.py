@@ -244,10 +244,11 @@ def test_memory_stops_growing_under_ever_new_shapes():
             session.run(None, {"x": np.zeros((rows[shape[0]], 1 + shape[1]), np.float32)})
         return tracemalloc.get_traced_memory()[0]
 
+    held_after([120])  # compiles, which would hide a leak
     tracemalloc.start()
     try:
-        before = held_after(range(100, 60, -1))
-        assert held_after(range(60, 20, -1)) < 1.2 * before
+        before = held_after(range(120, 60, -1))  # 2,400 shapes, which is more than a model keeps plans for
+        assert held_after(range(60, 0, -1)) < 1.2 * before
     finally:
         tracemalloc.stop()
 
