@@ -18,7 +18,7 @@ from ..._storage.result import OutFormat, Result
 from ..._storage.sparse import Array, Operand
 from ..drivers.routes import finished, scaled
 from . import launches
-from .drafts import Dots, Gradient, as_gradient, both_gradients, dots_route, filled, one_of, require_rows
+from .drafts import Dots, Gradient, as_gradient, both_gradients, dots_routes, filled, one_of, require_rows
 from .edges import EdgeMap, GraphSizes, sizes_of
 from .routes import Reduce, Reduction, dense_bytes, edge_route, reduction_routes, workspace_of_spans
 
@@ -100,8 +100,8 @@ def _sum_dweight(request: Request, dy: Form, forward: Reduction, result: Result,
 
         return as_gradient(result, fill)
 
-    route = dots_route(request, graph, x, dy, heads, dtype, held_bytes + result.buffered_nbytes)
-    return request.choose(result.shape, finished(route, as_run))
+    routes = dots_routes(request, graph, x, dy, heads, dtype, held_bytes + result.buffered_nbytes)
+    return request.choose(result.shape, *[finished(route, as_run) for route in routes])
 
 
 def _gradients_of_heads(

@@ -1,7 +1,8 @@
 """What the graph ops' drafts share: the checks of their operands, and the plans of their gradients."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from ..._planning.costs import Work, add_work
@@ -14,7 +15,7 @@ from ..._storage.sparse import Array, Operand, Sparse
 from ..drivers.routes import densifying_work, scaled
 from . import launches
 from .edges import EdgeMap, GraphSizes
-from .routes import BY_EDGES, dense_bytes, edge_route
+from .routes import BY_EDGES, BY_ENTRIES, dense_bytes, edge_route
 
 Gradient = Callable[[Sequence[Any]], Any]  # from the call's operands, which the map follows
 Dots = Callable[[Array, EdgeMap, Operand, Operand], None]  # (the result, the map, the sources' rows, the targets')
@@ -61,32 +62,41 @@ def both_gradients(request: Request, first: Choice | None, second: Choice | None
     return choice._replace(prepare=prepare)
 
 
-def dots_route(
+def dots_routes(
     request: Request, graph: GraphSizes, source: Form, target: Form, heads: int, dtype: DType, held_bytes: float
-) -> Route:
-    """Return the route of the edges' dot products, prepared as `Dots`. It follows a sparse matrix's entries."""
+) -> Iterator[Route]:
+    """Yield the routes of the edges' dot products, each prepared as `Dots`.
+
+    One follows a sparse matrix's entries. The other reads dense rows, so the sparse path takes it only if it must.
+    """
     width = math.prod(source.shape[1:])
     channels = width // max(heads, 1)
-    follows_entries = source.ndim == 2 and heads == 1 and width > 0 and graph.num_edges > 0 and request.path != "dense"
-    work: Work = {"edges": 2 * graph.num_edges * heads}
-    nbytes = held_bytes
-    for side in (source, target):
-        if follows_entries and side.is_sparse:
-            work = add_work(work, {"scored_entries": graph.num_edges * side.entries // side.rows})
-            nbytes += side.csr_copy_bytes(dtype) + (graph.num_edges + width) * dtype.itemsize
-        else:
-            work = add_work(work, densifying_work(side, dtype))
-            nbytes += dense_bytes(dtype, side)
-    if "scored_entries" not in work:
-        work = add_work(work, {"scored_cells": scaled(dtype, graph.num_edges * width)})
 
-    def readable(side: Operand) -> Operand:
-        return side if follows_entries and isinstance(side, Sparse) else to_dense(side, dtype)
+    def route(*, follows_entries: bool) -> Route:
+        work: Work = {"edges": 2 * graph.num_edges * heads}
+        nbytes = held_bytes
+        for side in (source, target):
+            if follows_entries and side.is_sparse:
+                work = add_work(work, {"scored_entries": graph.num_edges * side.entries // side.rows})
+                nbytes += side.csr_copy_bytes(dtype) + (graph.num_edges + width) * dtype.itemsize
+            else:
+                work = add_work(work, densifying_work(side, dtype))
+                nbytes += dense_bytes(dtype, side)
+        if not follows_entries:
+            work = add_work(work, {"scored_cells": scaled(dtype, graph.num_edges * width)})
 
-    def prepare(seconds: float) -> Dots:
-        def run(out: Array, edges: EdgeMap, source: Operand, target: Operand) -> None:
+        def readable(side: Operand) -> Operand:
+            return side if follows_entries and isinstance(side, Sparse) else to_dense(side, dtype)
+
+        def run(seconds: float, out: Array, edges: EdgeMap, source: Operand, target: Operand) -> None:
             launches.dot_edges(out, edges._by_target, heads, channels, readable(source), readable(target), seconds)
 
-        return run
+        over_edges = edge_route(request, graph, work, nbytes, lambda seconds: partial(run, seconds))
+        return over_edges._replace(model=BY_ENTRIES) if follows_entries else over_edges
 
-    return edge_route(request, graph, work, nbytes, prepare)
+    is_plain_product = source.ndim == 2 and heads == 1 and width > 0 and graph.num_edges > 0
+    can_follow_entries = is_plain_product and (source.is_sparse or target.is_sparse) and request.path != "dense"
+    if can_follow_entries:
+        yield route(follows_entries=True)
+    if not (can_follow_entries and request.path == "sparse"):
+        yield route(follows_entries=False)

@@ -53,7 +53,7 @@ BY_EDGES = Model(
     matrix_cells=3e-10,
     matrix_products=1.2e-11,
 )
-_BY_ENTRIES = BY_EDGES.named("graph/feature_entries")
+BY_ENTRIES = BY_EDGES.named("graph/feature_entries")
 _BY_MATRIX = BY_EDGES.named("graph/adjacency_matrix")
 _SPARSEST_MATRIX = 0.05  # of a graph whose adjacency matrix is ever made, so that memory still follows the edges
 
@@ -175,7 +175,7 @@ def _by_feature_entries(request: Request, reduction: Reduction) -> Route:
     work = add_work(own_work, transposing_work(x) if x.is_sparse else scan_work(dtype, x.size, x.entries))
     nbytes = held_bytes + graph.num_edges * dtype.itemsize + workspace_bytes(graph.num_targets, workspace)
     nbytes += x.csr_copy_bytes(dtype) if x.is_sparse else 2 * csr_bytes(x.rows, x.entries, dtype)
-    return Route("sparse", _BY_ENTRIES, work, nbytes, prepare, x)
+    return Route("sparse", BY_ENTRIES, work, nbytes, prepare, x)
 
 
 def _by_matrix(reduction: Reduction) -> Route:

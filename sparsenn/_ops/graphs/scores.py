@@ -17,7 +17,7 @@ from ..._storage.result import OutFormat, Result
 from ..._storage.sparse import Array, Operand, Shape
 from ..drivers.routes import finished, scaled
 from . import launches
-from .drafts import Dots, Gradient, as_gradient, both_gradients, dots_route, filled, one_of, require_rows
+from .drafts import Dots, Gradient, as_gradient, both_gradients, dots_routes, filled, one_of, require_rows
 from .edges import EdgeMap, GraphSizes, sizes_of
 from .routes import Reduce, Reduction, dense_bytes, edge_route, reduction_routes, workspace_of_spans
 from .sorting import SortedEdges
@@ -69,8 +69,8 @@ def _draft(request: Request, source: Form, target: Form, combine: Any, sizes: Se
         return filled(result, lambda dots, source, target, edges: run_dots(dots, edges, source, target))
 
     heads = math.prod(shape[1:])
-    route = dots_route(request, graph, source, target, heads, result.compute, result.buffered_nbytes)
-    return request.produce(result, finished(route, as_run))
+    routes = dots_routes(request, graph, source, target, heads, result.compute, result.buffered_nbytes)
+    return request.produce(result, *[finished(route, as_run) for route in routes])
 
 
 def _sorted_for(edges: EdgeMap, *, is_source: bool) -> SortedEdges:

@@ -76,6 +76,16 @@ def test_an_unstored_feature_competes_as_zero(path):
     assert run(sparsenn.aggregate, x, edges=EDGES, reduce="max", path=path).ravel().tolist() == [5, 0, 0, 0]
 
 
+@pytest.mark.parametrize(("density", "follows_entries"), [(0.002, True), (1.0, False)])
+def test_scores_follow_a_matrixs_entries_only_where_that_is_cheaper(density, follows_entries, rng):
+    edges = random_edges(rng, 20_000, 1000, 1000)
+    source, target = (random_array(rng, (1000, 256), share, np.float32) for share in (density, 1.0))
+    with kernels_run() as kernels:
+        scores = sparsenn.edge_scores(sp.csr_array(source), target, edges=edges)
+    assert ("dot_edges" not in kernels) == follows_entries
+    assert_close(scores, reference.edge_scores(source.astype(float), target, edges=edges))
+
+
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("reduce", ["sum", "mean"])
 def test_each_route_of_a_sum(route, reduce, rng):
