@@ -124,6 +124,8 @@ class Source(NamedTuple):
     layers: tuple[str, ...] = ()
 
     def followed_by(self, other: "Source") -> "Source":
+        if other is self:  # two parts of one call, such as a product and its bias
+            return self
         return Source(self.calls + other.calls, self.layers + other.layers)
 
 
