@@ -148,6 +148,12 @@ class Recorder:
                 seconds = launch.seconds
         yield len(self._launches)
 
+    def _threads(self) -> int:
+        """Return the most threads that a launch can use, if the whole program is worth waking them for."""
+        most = max([launch.work.threads for launch in self._launches], default=1)
+        one_thread_seconds = sum([launch.seconds * launch.work.threads for launch in self._launches])
+        return min(most, threads.kernel_threads(one_thread_seconds))
+
     def _table(self, places: dict[Buffer, Place]) -> Array:
         """Return where each launch starts in the table, and then for each launch:
 
@@ -175,7 +181,7 @@ class Recorder:
             table=self._table(places),
             steps=self._steps,
             pauses=list(self._pauses()),
-            threads=max([launch.work.threads for launch in self._launches], default=1),
+            threads=self._threads(),
             arena_bytes=arena_bytes,
             constants=list(self._constants.values()),
         )

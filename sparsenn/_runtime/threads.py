@@ -26,6 +26,7 @@ Returned = TypeVar("Returned")
 
 _TASK_THREAD_SECONDS = 80e-6  # a thread is worth this much work in Python tasks, which pass the GIL around
 _KERNEL_THREAD_SECONDS = 12e-6  # and this much in one kernel
+_REPLAYED_THREAD_SECONDS = 4e-6  # or in a recorded launch, since a program wakes its helpers only once
 _SMALLEST_CHUNK_SECONDS = 4e-6
 LONGEST_LAUNCH_SECONDS = 0.1  # Python sees Ctrl-C only between launches, and between pieces
 _GOOD_PIECE_SECONDS = 200e-6  # pieces of this size balance the load, and their overhead doesn't show
@@ -213,9 +214,10 @@ def for_ranges(task: Callable[[int, int], Returned], count: int, seconds: float,
 
 def kernel_threads(seconds: float) -> int:
     """Return how many threads are worth using for a kernel that would take one thread about this long."""
-    if seconds < 2 * _KERNEL_THREAD_SECONDS or _state.job or _state.is_serial:
+    seconds_per_thread = _KERNEL_THREAD_SECONDS if _state.recorder is None else _REPLAYED_THREAD_SECONDS
+    if seconds < 2 * seconds_per_thread or _state.job or _state.is_serial:
         return 1
-    return min(get_num_threads(), int(seconds / _KERNEL_THREAD_SECONDS), board.MOST_THREADS)
+    return min(get_num_threads(), int(seconds / seconds_per_thread), board.MOST_THREADS)
 
 
 def per_thread(size: int, dtype: Any, threads: int) -> PerThread:
@@ -243,7 +245,8 @@ class Launch:
         count = self._count
         seconds = self._seconds
         recorder = _state.recorder
-        if seconds < 2 * _KERNEL_THREAD_SECONDS or count == 0:  # too short to share
+        seconds_per_thread = _KERNEL_THREAD_SECONDS if recorder is None else _REPLAYED_THREAD_SECONDS
+        if seconds < 2 * seconds_per_thread or count == 0:  # too short to share
             if recorder is not None:
                 recorder(kernel, arguments, (0, count, 1, 1), seconds)
             elif kernel.enter(arguments, 0, count) is NotImplemented:

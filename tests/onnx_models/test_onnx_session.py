@@ -180,6 +180,24 @@ def test_intra_op_num_threads_bounds_the_threads(monkeypatch):
         assert max(used) == expected
 
 
+@pytest.mark.parametrize(("layers", "expected"), [(1, 1), (10, 2)])
+def test_short_layers_share_threads_only_if_the_whole_model_is_worth_waking_them(monkeypatch, layers, expected):
+    used = []
+    sharing = threads.sharing
+    monkeypatch.setattr(threads, "sharing", lambda count, *rest: used.append(count) or sharing(count, *rest))
+    monkeypatch.setattr("sparsenn._model.ops.products.shareable_seconds", lambda work: 10e-6)
+    sparsenn.set_num_threads(2)
+    nodes = " ".join(f"x{layer + 1} = Gemm(x{layer}, w, b)" for layer in range(layers))
+    graph = f"(float[1, 420] x0) => (float[1, 420] x{layers}) {{ {nodes} }}"
+    session = session_of(model_of(graph, w=normal(420, 420) / 20, b=normal(420)))
+    feed = {"x0": normal(1, 420)}
+    session.run(None, feed)
+    used.clear()
+    session.run(None, feed)
+    assert used == [expected]
+    assert [decision.reason for decision in traced(session, feed)] == ["frozen: Gemm"] * layers
+
+
 def test_skip_padding_leaves_the_real_tokens_unchanged():
     session = session_of(encoder(), skip_padding=True)
     peer = peer_of(encoder())
