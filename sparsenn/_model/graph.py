@@ -60,6 +60,15 @@ class Op:
         return any(operands_may)
 
     @cached_property
+    def _spelling(self) -> str:
+        return repr(self)
+
+    @property
+    def key(self) -> tuple[Self, str]:
+        """Equal only for ops that do the same. Unlike `==`, it tells a setting of 0.0 from one of -0.0."""
+        return self, self._spelling
+
+    @cached_property
     def symbols(self) -> frozenset[str]:
         return symbols_of(tuple(getattr(self, field.name) for field in dataclasses.fields(self)))
 
@@ -187,7 +196,7 @@ class Graph:
 
     def insert(self, node: Node) -> Node:
         """Append a node that is already typed, or return its twin."""
-        key = (node.op, node.operands, frozenset(node.named.items()), node.type)
+        key = (node.op.key, node.operands, frozenset(node.named.items()), node.type)
         known = self._known.get(key)
         if known is None:
             known = self._known[key] = node
