@@ -15,7 +15,7 @@ from .._storage.copying import SECONDS_PER_BYTE
 from .formulas import Operand, launch_formula
 from .program import Recorder
 from .types import FLOAT32, INT64, Array, DType
-from .views import Buffer, View, dense_strides, merged_axes, span
+from .views import View, dense_strides, merged_axes, span
 
 
 class NeedsReference(Exception):
@@ -38,6 +38,7 @@ class Builder:
         self.status = self.new((1,), dtype=INT64)  # a kernel sets it if an index is out of range
         self.product_note: ProductNote | None = None  # of the step that is being recorded
         self._copies: dict[tuple[Any, ...], View] = {}
+        self.copies_asked_for = 0
 
     def new(self, shape: Sequence[int], strides: Sequence[int] | None = None, dtype: DType = FLOAT32) -> View:
         """Return a view of a new buffer, which is contiguous unless `strides` are given."""
@@ -52,9 +53,8 @@ class Builder:
         return self.new(shape, dense_strides(shape, order), dtype)
 
     def constant(self, array: Array) -> View:
-        buffer = Buffer(array.nbytes, first_step=0, last_step=0, constant=array)
         strides = tuple([stride // array.itemsize for stride in array.strides])
-        return View(buffer, array.dtype, array.shape, strides)
+        return View(self.recorder.constant(array), array.dtype, array.shape, strides)
 
     def copy(self, target: View, source: View) -> View:
         """Copy between views of one shape and type, and return the target."""
@@ -83,6 +83,7 @@ class Builder:
         strides = dense_strides(x.shape) if strides is None else tuple(strides)
         if x.has_strides(strides):
             return x.restrided(x.shape, strides)
+        self.copies_asked_for += 1
         key = (x.buffer, x.offset, x.shape, x.strides, strides)
         if key not in self._copies:
             self._copies[key] = self.copy(self.new(x.shape, strides, x.dtype), x)

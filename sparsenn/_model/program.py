@@ -72,8 +72,16 @@ class _Launch(NamedTuple):
     entry_point: int
     work: _Work
     condition: int  # the value that its flag must have, or `ALWAYS`
-    frame: Frame
+    words: list[int]  # of its frame
+    buffers: dict[int, Buffer]  # by the position of each word that is an offset into one
     seconds: float
+
+
+class Excerpt(NamedTuple):
+    """Consecutive launches of a recording, and the buffers that were reserved for them."""
+
+    launches: list[_Launch]
+    reserved: list[Buffer]
 
 
 class Recorder:
@@ -83,7 +91,7 @@ class Recorder:
         self._buffers: list[Buffer] = []
         self._launches: list[_Launch] = []
         self._steps = [0]
-        self._constants: dict[int, Array] = {}
+        self._constants: dict[int, Buffer] = {}  # by the array's identity
         self._workspaces: dict[int, tuple[Array, Buffer]] = {}  # this step's, by identity
         self._condition_flag: View | None = None
         self._condition = ALWAYS
@@ -93,24 +101,24 @@ class Recorder:
         self._buffers.append(Buffer(nbytes, first_step=step, last_step=step))
         return self._buffers[-1]
 
-    def _locate(self, array: View | Array, is_workspace: bool) -> tuple[Buffer | None, int]:
-        """Return an argument's buffer and its offset there; or for a constant, None and its address."""
+    def constant(self, array: Array) -> Buffer:
+        """Return the buffer that stands for an array, which the program keeps and reads where it lies."""
+        if id(array) not in self._constants:
+            self._constants[id(array)] = Buffer(array.nbytes, first_step=0, last_step=0, constant=array)
+        return self._constants[id(array)]
+
+    def _locate(self, array: View | Array, is_workspace: bool) -> tuple[Buffer, int]:
+        """Return an argument's buffer and its offset there."""
         if isinstance(array, View):
-            if array.buffer.constant is not None:
-                return None, self._keep(array.buffer.constant) + array.offset
             array.buffer.last_step = len(self._steps)
             return array.buffer, array.offset
         if id(array) in self._workspaces:  # which one launch of a step may pass on to the next
             return self._workspaces[id(array)][1], 0
         if not is_workspace:
-            return None, self._keep(array)
+            return self.constant(array), 0
         buffer = self.reserve(array.nbytes)
         self._workspaces[id(array)] = array, buffer
         return buffer, 0
-
-    def _keep(self, constant: Array) -> int:
-        self._constants[id(constant)] = constant
-        return address_of(constant)
 
     def add(self, kernel: RangeKernel, arguments: tuple[Any, ...], work: tuple[int, ...], seconds: float) -> None:
         frame = Frame(arguments, self._locate)
@@ -119,7 +127,31 @@ class Recorder:
             _entry_points[signature] = kernel.address(with_empty_arrays(arguments), signature)
         if self._condition_flag is not None:
             frame.add_address(self._condition_flag)
-        self._launches.append(_Launch(_entry_points[signature], _Work(*work), self._condition, frame, seconds))
+        launch = _Launch(_entry_points[signature], _Work(*work), self._condition, frame.words, frame.buffers, seconds)
+        self._launches.append(launch)
+
+    @contextmanager
+    def excerpting(self) -> Iterator[Excerpt]:
+        """Yield an excerpt, which on exit holds what was recorded within."""
+        excerpt = Excerpt(launches=[], reserved=[])
+        first_launch = len(self._launches)
+        first_buffer = len(self._buffers)
+        yield excerpt
+        excerpt.launches.extend(self._launches[first_launch:])
+        excerpt.reserved.extend(self._buffers[first_buffer:])
+
+    def repeat(self, excerpt: Excerpt, substitutes: dict[Buffer, Buffer]) -> None:
+        """Record an excerpt again, on other buffers. Its own are reserved anew, and added to `substitutes`."""
+        for buffer in excerpt.reserved:
+            substitutes[buffer] = self.reserve(buffer.nbytes)
+        for buffer in excerpt.reserved:
+            if buffer.replaces is not None:
+                substitutes[buffer].replaces = substitutes.get(buffer.replaces)
+        for launch in excerpt.launches:
+            buffers = {at: substitutes.get(buffer, buffer) for at, buffer in launch.buffers.items()}
+            for buffer in buffers.values():
+                buffer.last_step = len(self._steps)
+            self._launches.append(launch._replace(buffers=buffers))
 
     @contextmanager
     def only_if(self, flag: View, value: int) -> Iterator[None]:
@@ -162,13 +194,13 @@ class Recorder:
         starts = []
         words: list[int] = []
         for launch in self._launches:
-            frame = launch.frame
-            slots = [_ABSOLUTE] * len(frame.words)
-            for at, buffer in frame.buffers.items():
+            frame = launch.words.copy()
+            slots = [_ABSOLUTE] * len(frame)
+            for at, buffer in launch.buffers.items():
                 slots[at], offset = places[buffer]
-                frame.words[at] += offset
+                frame[at] += offset
             starts.append(len(self._launches) + len(words))
-            words += (launch.entry_point, *launch.work, launch.condition, len(slots), *frame.words, *slots)
+            words += (launch.entry_point, *launch.work, launch.condition, len(slots), *frame, *slots)
         return np.array(starts + words, np.int64)
 
     def finish(self, status: Buffer, external: Sequence[Buffer]) -> tuple[Program, dict[Buffer, Place]]:
@@ -177,12 +209,14 @@ class Recorder:
         places[status] = Place(_STATUS, 0)
         offsets, arena_bytes = plan_arena([buffer for buffer in self._buffers if buffer not in places])
         places |= {buffer: Place(_ARENA, offset) for buffer, offset in offsets.items()}
+        constants = {buffer: buffer.constant for buffer in self._constants.values() if buffer.constant is not None}
+        places |= {buffer: Place(_ABSOLUTE, address_of(array)) for buffer, array in constants.items()}
         program = Program(
             table=self._table(places),
             steps=self._steps,
             pauses=list(self._pauses()),
             threads=self._threads(),
             arena_bytes=arena_bytes,
-            constants=list(self._constants.values()),
+            constants=list(constants.values()),
         )
         return program, places

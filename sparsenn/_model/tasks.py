@@ -4,7 +4,7 @@ import math
 import time
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,13 +16,13 @@ from .graph import Graph, Node, Op, Output
 from .ops import Opaque
 from .ops.gathers import OUT_OF_RANGE
 from .program import Place, Program, base_addresses
+from .repeats import Repeats
 from .report import density_of, report_call, report_launches
 from .schedule import ProgramNodes
 from .sizes import Bindings, Expression, evaluate
 from .tensors import Allocate, TensorRef, address_of, allocate_array
 from .types import Array
 from .views import Buffer, Sizes, View, dense_strides
-from .weights import Weight
 from .workspace import Workspace
 
 Values = dict[Node, TensorRef]
@@ -129,8 +129,9 @@ class _Recording:
     def __init__(self, graph: Graph, sizes: Bindings, inputs: Values) -> None:
         self._graph = graph
         self._evaluated = cache(lambda size: evaluate(size, sizes))  # the layers repeat a few sizes
-        self._with_sizes = cache(lambda op: op.with_sizes(sizes))
+        self._with_sizes = cache(lambda op, spelling: op.with_sizes(sizes))  # by `Op.key`
         self._builder = Builder()
+        self._repeats = Repeats(self._builder)
         self._views = {node: self._builder.new(x.shape, x.strides, x.dtype) for node, x in inputs.items()}
         self._external = [view.buffer for view in self._views.values()]  # the inputs, and then the results
         self.notes: list[_Note] = []  # for each of the program's steps
@@ -161,17 +162,16 @@ class _Recording:
 
     def _launch(self, node: Node) -> View:
         shape = tuple(map(self._evaluated, node.shape))
-        op = self._with_sizes(node.op) if node.op.symbols else node.op
+        op = self._with_sizes(*node.op.key) if node.op.symbols else node.op
         if 0 in shape and not isinstance(op, Output):
             return self._builder.new(shape, dtype=node.dtype)
 
         named = {name: self._operand_view(op, operand) for name, operand in node.named.items()}
         first, *others = node.operands
-        operands: list[View | Weight | None] = [self._operand_view(op, first)]
+        operands: list[Any] = [self._operand_view(op, first)]
         for operand in others:
             operands.append(self._graph.weight_of(operand) if op.packs_weights else self._operand_view(op, operand))
-        result: View = op.launch(self._builder, shape, *operands, **named)
-        return result
+        return self._repeats.launch(op, shape, operands, named)
 
     def _end_step(self, node: Node | None) -> None:
         if self._builder.recorder.end_step():
@@ -197,9 +197,7 @@ class RecordedProgram:
         self._program, places = recorded.record(nodes)
         self._notes = recorded.notes
         self._results = [(view.dtype, view.shape, view.strides) for view in recorded.results]
-        self._places = {
-            note.product.x: places.get(note.product.x.buffer) for note in self._notes if note.product is not None
-        }
+        self._places = {note.product.x: places[note.product.x.buffer] for note in self._notes if note.product}
         self._needed_bytes = self._program.arena_bytes + sum([view.nbytes for view in recorded.results])
         self.nbytes = 2 * self._program.table.nbytes  # with the notes and the kernels' small tables
 
@@ -250,7 +248,5 @@ class RecordedProgram:
 PreparedTask = NumpyCall | NumpyProgram | RecordedProgram
 
 
-def _density(x: View, place: Place | None, bases: list[int]) -> float | None:
-    if place is None:  # it is a constant
-        return None
+def _density(x: View, place: Place, bases: list[int]) -> float:
     return density_of(TensorRef(bases[place.slot] + place.offset + x.offset, x.dtype, x.shape, x.strides, None).array())

@@ -39,7 +39,7 @@ class StandIn:
         raise NotImplementedError
 
 
-# From an array, and whether it is a workspace, to its buffer and its offset there; or to None and its address.
+# From an array, and whether it is a workspace, to its buffer and its offset there.
 Locate = Callable[[Any, bool], tuple[Any, int]]
 
 
@@ -95,8 +95,7 @@ class Frame:
                 self.words.append(int(value or 0))
 
     def _add_offset(self, buffer: Any, offset: int) -> None:
-        if buffer is not None:
-            self.buffers[len(self.words)] = buffer
+        self.buffers[len(self.words)] = buffer
         self.words.append(offset)
 
     def add_address(self, array: Any) -> None:

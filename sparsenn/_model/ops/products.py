@@ -104,6 +104,8 @@ class Product(Op):
         epilogue: Epilogue,
     ) -> None:
         filters, packed = Weight.pack(weights, self.packing)[:2]
+        if options is None and isinstance(packed, np.ndarray):
+            packed = builder.constant(packed)  # whose values no launch can depend on, so that `Repeats` may swap it
         skips = self.skips_zeros and filters.may_skip_zeros and filters.shape[1] >= _FEWEST_SKIPPED_INPUTS
         usual, *by_rows = _prepared(filters, options, x.shape, x.strides, y.strides, skips, get_num_threads())
         if by_rows and x.is_dense:
