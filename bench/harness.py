@@ -192,10 +192,12 @@ def race(benchmark, calls):
 
 
 def _foreign_seconds():
-    """The processor time of all other processes, where the system tells."""
+    """The processor time of all but this process and its finished children, where the system tells."""
     if not (counters := Path("/proc/stat")).exists():
         return 0.0
-    return sum(map(int, counters.read_text().split()[1:4])) / os.sysconf("SC_CLK_TCK") - time.process_time()
+    everyones = sum(map(int, counters.read_text().split()[1:4])) / os.sysconf("SC_CLK_TCK")
+    own = os.times()
+    return everyones - time.process_time() - own.children_user - own.children_system
 
 
 def checked_sides(row):

@@ -102,6 +102,7 @@ TABLES = {
                 linear,
                 rows,
                 precision="int16",
+                headline=True,
             )
             for rows in (1, 12, 192, 1024)
         ],
