@@ -38,7 +38,7 @@ class Builder:
         self.status = self.new((1,), dtype=INT64)  # a kernel sets it if an index is out of range
         self.product_note: ProductNote | None = None  # of the step that is being recorded
         self._copies: dict[tuple[Any, ...], View] = {}
-        self.copies_asked_for = 0
+        self.copies_asked_for = 0  # how often `_copies` was consulted
 
     def new(self, shape: Sequence[int], strides: Sequence[int] | None = None, dtype: DType = FLOAT32) -> View:
         """Return a view of a new buffer, which is contiguous unless `strides` are given."""
@@ -94,7 +94,7 @@ class Builder:
         return self.laid_out(x, dense_strides(x.shape, order))
 
     def reshaped(self, x: View, shape: Sequence[int]) -> View:
-        """Return `x` in another shape. Nothing is ever written to, so a view and a copy are as good as each other."""
+        """Return `x` in another shape. No value changes once it is made, so a view is as good as a copy."""
         if not x.size:
             return x.restrided(shape, dense_strides(shape))
         return x.reshaped(shape) or self.laid_out(x).restrided(shape, dense_strides(shape))
@@ -109,4 +109,4 @@ def as_words(x: View) -> View:
 
 def moving_seconds(x: View) -> float:
     """Return about how long one thread takes to read and write so much, which decides how many threads do."""
-    return 4 * x.nbytes * SECONDS_PER_BYTE
+    return 4 * x.nbytes * SECONDS_PER_BYTE  # a few times a plain copy's, to allow for strides and arithmetic

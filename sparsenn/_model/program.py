@@ -44,8 +44,8 @@ def base_addresses(arena: Arena, external: list[int]) -> list[int]:
 
 class Program(NamedTuple):
     table: Array  # as `replay` reads it; see `Recorder._table`
-    steps: list[int]  # the first launch of each, and then the number of launches
-    pauses: list[int]  # the launches between which Python can see Ctrl-C, from 0 to their number
+    steps: list[int]  # step i is the launches from steps[i] to steps[i + 1]
+    pauses: list[int]  # likewise for the stretches that run at once, between which Python can see Ctrl-C
     threads: int
     arena_bytes: int
     constants: list[Array]  # the arrays that the table points to
@@ -54,7 +54,7 @@ class Program(NamedTuple):
         """Run all the launches, or a range of them, on these `base_addresses`."""
         addresses = np.array(bases, np.int64)
         for first, last in pairwise(launch_range or self.pauses):
-            team = threads.sharing(min(self.threads, max_threads), 1) or _ALONE
+            team = threads.sharing(min(self.threads, max_threads), 1) or _ALONE  # each launch has its own chunk size
             if replay(self.table, addresses, team, first, last):
                 raise IndexError("out-of-bounds access in a recorded launch")
 
@@ -74,7 +74,7 @@ class _Launch(NamedTuple):
     condition: int  # the value that its flag must have, or `ALWAYS`
     words: list[int]  # of its frame
     buffers: dict[int, Buffer]  # by the position of each word that is an offset into one
-    seconds: float
+    wall_seconds: float
 
 
 class Excerpt(NamedTuple):
@@ -108,7 +108,10 @@ class Recorder:
         return self._constants[id(array)]
 
     def _locate(self, array: View | Array, is_workspace: bool) -> tuple[Buffer, int]:
-        """Return an argument's buffer and its offset there."""
+        """Return an argument's buffer, which stays alive for this step, and its offset there.
+
+        A NumPy array is a constant, unless it is a workspace, which gets a place in the arena.
+        """
         if isinstance(array, View):
             array.buffer.last_step = len(self._steps)
             return array.buffer, array.offset
@@ -140,18 +143,19 @@ class Recorder:
         excerpt.launches.extend(self._launches[first_launch:])
         excerpt.reserved.extend(self._buffers[first_buffer:])
 
-    def repeat(self, excerpt: Excerpt, substitutes: dict[Buffer, Buffer]) -> None:
-        """Record an excerpt again, on other buffers. Its own are reserved anew, and added to `substitutes`."""
-        for buffer in excerpt.reserved:
-            substitutes[buffer] = self.reserve(buffer.nbytes)
+    def repeat(self, excerpt: Excerpt, operands: dict[Buffer, Buffer]) -> dict[Buffer, Buffer]:
+        """Record an excerpt again, on substitutes for its operands and its own buffers. Return all the substitutes."""
+        substitutes = operands | {buffer: self.reserve(buffer.nbytes) for buffer in excerpt.reserved}
         for buffer in excerpt.reserved:
             if buffer.replaces is not None:
-                substitutes[buffer].replaces = substitutes.get(buffer.replaces)
+                substitutes[buffer].replaces = substitutes[buffer.replaces]
         for launch in excerpt.launches:
+            # The kernels' constant tables and the status cell have no substitutes.
             buffers = {at: substitutes.get(buffer, buffer) for at, buffer in launch.buffers.items()}
             for buffer in buffers.values():
                 buffer.last_step = len(self._steps)
             self._launches.append(launch._replace(buffers=buffers))
+        return substitutes
 
     @contextmanager
     def only_if(self, flag: View, value: int) -> Iterator[None]:
@@ -174,22 +178,24 @@ class Recorder:
         yield 0
         seconds = 0.0
         for number, launch in enumerate(self._launches):
-            seconds += launch.seconds
+            seconds += launch.wall_seconds
             if seconds > threads.LONGEST_LAUNCH_SECONDS:
                 yield number
-                seconds = launch.seconds
+                seconds = launch.wall_seconds
         yield len(self._launches)
 
     def _threads(self) -> int:
         """Return the most threads that a launch can use, if the whole program is worth waking them for."""
         most = max([launch.work.threads for launch in self._launches], default=1)
-        one_thread_seconds = sum([launch.seconds * launch.work.threads for launch in self._launches])
+        one_thread_seconds = sum([launch.wall_seconds * launch.work.threads for launch in self._launches])
         return min(most, threads.kernel_threads(one_thread_seconds))
 
     def _table(self, places: dict[Buffer, Place]) -> Array:
         """Return where each launch starts in the table, and then for each launch:
 
         entry point | first, last, threads, smallest chunk | condition | n | its frame's n words | their n slots
+
+        A conditional launch's last word is its flag's address.
         """
         starts = []
         words: list[int] = []

@@ -1,7 +1,14 @@
 """Plans a step once, however many of a model's layers repeat it.
 
-An op's `launch` sees only views, which hold no values. So its launches follow from its settings, its operands' layouts,
-and which of those share a buffer. A later step that agrees in all three is the same launches on other buffers.
+An op's `launch` never reads its operands' values. So its launches follow from its settings, its operands' layouts, and
+which of those share a buffer. A later step that agrees in all three is the same launches on other buffers.
+
+A linear layer's packed weight counts as one more operand. These steps are always planned anew:
+
+- convolutions and pruned layers, whose `launch` looks into the packed weight;
+- views, which have no launches to save;
+- a step that asks for an operand in another layout. Such copies are cached across steps, so its launches may lack the
+  copying, or read another step's copy.
 """
 
 from collections.abc import Hashable
@@ -18,7 +25,7 @@ from .weights import Weight
 
 
 class _Step(NamedTuple):
-    """What an op's `launch` was given, and all that it did."""
+    """What an op's `launch` was given, and what it left in the builder."""
 
     operands: list[View]
     excerpt: Excerpt
@@ -27,7 +34,7 @@ class _Step(NamedTuple):
 
 
 def _layouts(views: list[View]) -> Hashable:
-    """Describe all that an op can tell about these views. Each buffer is named by the first view of it."""
+    """Return all that a `launch` may know of these views. Each buffer is numbered by the first view of it."""
     buffers = [view.buffer for view in views]
     return tuple(
         [
@@ -37,7 +44,7 @@ def _layouts(views: list[View]) -> Hashable:
     )
 
 
-def _moved(view: View, substitutes: dict[Buffer, Buffer]) -> View:
+def _rebound(view: View, substitutes: dict[Buffer, Buffer]) -> View:
     return View(substitutes.get(view.buffer, view.buffer), view.dtype, view.shape, view.strides, view.offset)
 
 
@@ -55,29 +62,33 @@ class Repeats:
             result: View = op.launch(self._builder, shape, *positional, **named)
             return result
 
-        filters = None
         operands = [*positional, *named.values()]
+        weight_format = None
+        weight_density = 1.0
         if isinstance(op, Linear):
-            filters, packed = Weight.pack(positional[1:], op.packing)[:2]
-            if not isinstance(packed, np.ndarray):  # a pruned weight's launches follow its entries
+            weight = Weight.pack(positional[1:], op.packing)
+            if not isinstance(weight.data, np.ndarray):  # it is pruned
                 return launch_anew()
-            operands = [positional[0], self._builder.constant(packed), *named.values()]
+            operands = [positional[0], self._builder.constant(weight.data), *named.values()]
+            weight_format = weight.filters._replace(entries=0)  # a full weight's stray zeros change no launch
+            weight_density = weight.filters.density
         elif op.packs_weights or op.is_view:
             return launch_anew()
 
-        key = (op.key, shape, filters, tuple(named), _layouts(operands))
+        key = (op.key, shape, weight_format, tuple(named), _layouts(operands))
         if key in self._steps:
-            return self._repeat(self._steps[key], operands)
+            return self._repeat(self._steps[key], operands, weight_density)
         copies_before = self._builder.copies_asked_for
         with self._builder.recorder.excerpting() as excerpt:
             result = launch_anew()
-        if self._builder.copies_asked_for == copies_before:  # steps share their copies, which the key doesn't show
+        if self._builder.copies_asked_for == copies_before:
             self._steps[key] = _Step(operands, excerpt, result, self._builder.product_note)
         return result
 
-    def _repeat(self, step: _Step, operands: list[View]) -> View:
-        substitutes = {then.buffer: now.buffer for then, now in zip(step.operands, operands, strict=True)}
-        self._builder.recorder.repeat(step.excerpt, substitutes)
-        if step.product_note is not None:
-            self._builder.product_note = step.product_note._replace(x=_moved(step.product_note.x, substitutes))
-        return _moved(step.result, substitutes)
+    def _repeat(self, step: _Step, operands: list[View], weight_density: float) -> View:
+        given = {then.buffer: now.buffer for then, now in zip(step.operands, operands, strict=True)}
+        substitutes = self._builder.recorder.repeat(step.excerpt, given)
+        note = step.product_note
+        if note is not None:
+            self._builder.product_note = note._replace(x=_rebound(note.x, substitutes), weight_density=weight_density)
+        return _rebound(step.result, substitutes)

@@ -11,7 +11,7 @@ from sparsenn._model.model import Model
 WIDTH = 48
 
 
-def residual_layers(rng, depth, kept=1.0):
+def residual_layers(rng, depth, kept=0.99):
     def weight(graph):
         return graph.add_constant(normal(rng, WIDTH, WIDTH) / 8 * (rng.random((WIDTH, WIDTH)) < kept))
 

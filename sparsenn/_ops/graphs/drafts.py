@@ -65,9 +65,10 @@ def both_gradients(request: Request, first: Choice | None, second: Choice | None
 def dots_routes(
     request: Request, graph: GraphSizes, source: Form, target: Form, heads: int, dtype: DType, held_bytes: float
 ) -> Iterator[Route]:
-    """Yield the routes of the edges' dot products, each prepared as `Dots`.
+    """Yield the routes of the edges' dot products. Each prepares a `Dots` function.
 
-    One follows a sparse matrix's entries. The other reads dense rows, so the sparse path takes it only if it must.
+    One follows a sparse matrix's entries, and the other makes both sides dense. With `path="sparse"`, the second is
+    offered only if the first can't be. `held_bytes` is what the call holds besides.
     """
     width = math.prod(source.shape[1:])
     channels = width // max(heads, 1)
@@ -94,9 +95,10 @@ def dots_routes(
         over_edges = edge_route(request, graph, work, nbytes, lambda seconds: partial(run, seconds))
         return over_edges._replace(model=BY_ENTRIES) if follows_entries else over_edges
 
-    is_plain_product = source.ndim == 2 and heads == 1 and width > 0 and graph.num_edges > 0
-    can_follow_entries = is_plain_product and (source.is_sparse or target.is_sparse) and request.path != "dense"
+    has_sparse_matrix = source.ndim == 2 and heads == 1 and (source.is_sparse or target.is_sparse)
+    is_empty = width == 0 or graph.num_edges == 0
+    can_follow_entries = has_sparse_matrix and not is_empty and request.path != "dense"
     if can_follow_entries:
         yield route(follows_entries=True)
-    if not (can_follow_entries and request.path == "sparse"):
+    if not can_follow_entries or request.path != "sparse":
         yield route(follows_entries=False)
