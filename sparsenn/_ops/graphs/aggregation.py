@@ -67,11 +67,17 @@ def _inverse_degrees(edges: EdgeMap, dtype: DType) -> Array:
     return per_edge[:, None]
 
 
+def _inverse_degrees_bytes(graph: GraphSizes, dtype: DType) -> int:
+    """Return what `_inverse_degrees` holds. NumPy widens the edges' indices, and the degrees, to 8 bytes."""
+    return (graph.num_edges + 2 * graph.num_targets) * (dtype.itemsize + 8)
+
+
 def _sum_dx(request: Request, dy: Form, weight: Form | None, forward: Reduction, result: Result) -> Choice:
     """The same sum, over the edges reversed."""
     graph, _, heads, reduce, dtype, _ = forward
     held_bytes = result.buffered_nbytes + dense_bytes(dtype, weight)
-    held_bytes += (reduce == "mean") * graph.num_edges * (heads + 3) * dtype.itemsize
+    if reduce == "mean":
+        held_bytes += _inverse_degrees_bytes(graph, dtype) + graph.num_edges * heads * dtype.itemsize
     backward = Reduction(graph.transposed(), dy, heads, "sum", dtype, held_bytes)
 
     def as_run(run_reduction: Reduce) -> Gradient:
@@ -100,6 +106,8 @@ def _sum_dweight(request: Request, dy: Form, forward: Reduction, result: Result,
 
         return as_gradient(result, fill)
 
+    if reduce == "mean":
+        held_bytes += _inverse_degrees_bytes(graph, dtype)
     routes = dots_routes(request, graph, x, dy, heads, dtype, held_bytes + result.buffered_nbytes)
     return request.choose(result.shape, *[finished(route, as_run) for route in routes])
 

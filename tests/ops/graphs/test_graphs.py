@@ -223,6 +223,23 @@ def test_the_gradients_of_many_narrow_sums_are_scattered(features, tiny_pieces, 
         assert_close(gradient, wanted)
 
 
+@pytest.mark.parametrize("unwanted", ["need_dx", "need_dweight"])
+@every_reduction
+def test_a_gradient_is_refused_under_a_limit_that_it_would_pass(reduce, unwanted, rng):
+    edges = random_edges(rng, 200_000, 100, 100)
+    x = random_array(rng, (100, 4), dtype=np.float32)
+    weight = np.ones(200_000, np.float32)
+
+    def backward():
+        return sparsenn.aggregate_backward(x, x, weight, edges=edges, reduce=reduce, **{unwanted: False})
+
+    backward()  # which compiles, and sorts
+    _, peak = traced(backward)
+    sparsenn.set_memory_limit(int(0.9 * peak))
+    with pytest.raises(MemoryError):
+        backward()
+
+
 @pytest.mark.parametrize("channels", [1, 16, 37])
 def test_gatv2_scores(channels, short_spans, rng):
     edges = random_edges(rng, 90, 14, 11)
