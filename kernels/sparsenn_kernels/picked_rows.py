@@ -5,7 +5,7 @@ A table is (pointer, row stride), and its rows are `width` contiguous elements.
 
 from typing import Any
 
-from .lang.floats import load_first_floats, load_floats, widened
+from .lang.floats import load_first_floats, load_first_like, load_floats, widened
 from .lang.jit import helper, inlined
 from .lang.memory import CACHE_LINE, lanes_of, load, load_first, load_like, prefetch, splat, store, store_first
 from .lang.staging import primitive
@@ -36,14 +36,17 @@ def prefetch_like(like: Vector, source: Pointer) -> None:
 
 
 @inlined
-def _prefetch_later_row(like: Vector, table: Table, picks: Pointer, index: int, count: int, which: int) -> None:
+def _prefetch_later_row(
+    like: Vector, width: int, table: Table, picks: Pointer, index: int, count: int, which: int
+) -> None:
+    """`width` is how many of the lanes of `like` a row fills."""
     data, stride = table
     if which == OWN_ROWS:
         prefetch_like(like, data + stride * picks[minimum(index + _AHEAD, count - 1)])
     elif which == NEXT_LISTS_ROWS:
         row = data + stride * picks[index + LIST_PADDING]
         prefetch_like(like, row)
-        prefetch(row + (lane_count(like) - 1))  # a row that isn't aligned ends on one more cache line
+        prefetch(row + (width - 1))  # a row that isn't aligned ends on one more cache line
 
 
 @primitive
@@ -107,7 +110,7 @@ def weighted_sum(
     for first in range(0, count, RUN):
         run = _zeros_like(start)
         for index in range(first, minimum(first + RUN, count)):
-            _prefetch_later_row(start, (data, stride), picks, index, count, prefetched)
+            _prefetch_later_row(start, lane_count(start), (data, stride), picks, index, count, prefetched)
             row = widened(load_like(start, in_register(data + stride * picks[index])))
             run = multiply_add(weights[index], row, run)
         total += run
@@ -118,14 +121,15 @@ def weighted_sum(
 def ragged_weighted_sum(
     start: Vector, weights: Pointer, table: Table, picks: Pointer, count: int, width: int, prefetched: int
 ) -> Any:
-    """Return `weighted_sum` for a `start` of two registers, reading only the first `width` columns."""
+    """Return `weighted_sum` over only the first `width` columns, which are at most as many as `start` has lanes."""
     data, stride = table
     total = start
     for first in range(0, count, RUN):
         run = _zeros_like(start)
         for index in range(first, minimum(first + RUN, count)):
-            _prefetch_later_row(splat(weights, 0), table, picks, index, count, prefetched)
-            run = multiply_add(weights[index], load_first_floats(data + stride * picks[index], width, 2), run)
+            _prefetch_later_row(start, width, table, picks, index, count, prefetched)
+            row = widened(load_first_like(start, data + stride * picks[index], width))
+            run = multiply_add(weights[index], row, run)
         total += run
     return total
 

@@ -14,12 +14,12 @@ from ..lang.jit import inlined
 from ..lang.loops import fold
 from ..lang.memory import cast, lanes_of, load, load_first, prefetch, splat, store, store_first
 from ..lang.staging import primitive
-from ..lang.values import Pointer, Vector
+from ..lang.values import Pointer, Vector, as_vector
 from ..lang.vector import lane_count, maximum, minimum, quotient, select
 from ..picked_rows import LIST_PADDING, NEXT_LISTS_ROWS, prefetch_like, ragged_weighted_sum, weighted_sum
 from ..runs import fill, rescale
 from ..runtime.launch import RangeKernel, range_kernel
-from .spans import Messages, Spans, weights_of
+from .spans import Messages, Spans, prefetch_later_edges, weights_of
 
 Vectors = Sequence[Vector]
 Step = Callable[[Messages, Vector, Vectors, Vectors], Vectors]  # (messages, weight, features, state) -> state
@@ -36,6 +36,12 @@ class _Block(NamedTuple):
     column: int
 
 
+@primitive
+def _half_register(like: Pointer) -> Vector:
+    """Return half a register of zeros, for short rows: a masked load is slow if any lane is on a second cache line."""
+    return as_vector(0, like.dtype, lanes_of(like) // 2)
+
+
 @inlined
 def _sum_block(
     zeros: Vector, spans: Spans, messages: Messages, table: Pointer, out: Pointer, block: _Block, ragged: int
@@ -48,10 +54,9 @@ def _sum_block(
         count = spans.stops[span] - start
         weights = weights_of(messages, block.head, start)
         picks = spans.neighbors + start
+        prefetch_later_edges(picks, weights)
         if ragged > 0:
-            total = ragged_weighted_sum(
-                splat(out, 0, 2), weights, (columns, width), picks, count, ragged, NEXT_LISTS_ROWS
-            )
+            total = ragged_weighted_sum(zeros, weights, (columns, width), picks, count, ragged, NEXT_LISTS_ROWS)
             store_first(out + (span * width + block.column), total, ragged)
         else:
             whole = weighted_sum(zeros, weights, columns, width, picks, count, NEXT_LISTS_ROWS)
@@ -86,10 +91,14 @@ def _sum_spans(spans: Spans, messages: Messages, table: Pointer, out: Pointer, f
                 left -= _sum_block(splat(out, 0, 4), spans, messages, table, out, block, 0)
             elif left >= 2 * lanes:
                 left -= _sum_block(splat(out, 0, 2), spans, messages, table, out, block, 0)
+            elif left > lanes:
+                left -= _sum_block(splat(out, 0, 2), spans, messages, table, out, block, left)
             elif left == lanes:
                 left -= _sum_block(splat(out, 0), spans, messages, table, out, block, 0)
+            elif 2 * left > lanes:
+                left -= _sum_block(splat(out, 0), spans, messages, table, out, block, left)
             else:
-                left -= _sum_block(splat(out, 0, 2), spans, messages, table, out, block, left)
+                left -= _sum_block(_half_register(out), spans, messages, table, out, block, left)
 
 
 @range_kernel
@@ -246,6 +255,7 @@ def _reduction(name: str, how: _Fold) -> RangeKernel:
         for span in range(spans.jobs[first], spans.jobs[last]):
             for head in range(messages.heads):
                 weights = weights_of(messages, head, spans.starts[span])
+                prefetch_later_edges(spans.neighbors + spans.starts[span], weights)
                 left = messages.channels
                 while left > 0:
                     at = (head + 1) * messages.channels - left

@@ -3,7 +3,10 @@
 from typing import Any, NamedTuple
 
 from ..lang.jit import inlined
+from ..lang.memory import prefetch
 from ..lang.values import Pointer
+
+_LATER_EDGES = 128  # how far ahead to prefetch the sorted edges
 
 
 class Spans(NamedTuple):
@@ -36,3 +39,10 @@ def weights_of(messages: Messages, head: int, start: int) -> Pointer:
     """Return one head's weights, for the sorted edges from `start` on."""
     weights: Pointer = messages.weights + (head * messages.head_stride + start * messages.edge_stride)
     return weights
+
+
+@inlined
+def prefetch_later_edges(neighbors: Pointer, weights: Pointer) -> None:
+    """Prefetch the sorted edges of a later span. Beside the gathers, the hardware fetches these too late."""
+    prefetch(neighbors + _LATER_EDGES)
+    prefetch(weights + _LATER_EDGES)

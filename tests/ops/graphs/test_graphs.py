@@ -159,6 +159,18 @@ def test_hubs_are_shared_and_joined(reduce, features, short_spans, rng):
         assert_close(gradient, wanted)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
+def test_a_sum_of_each_width_up_to_three_registers(dtype, rng):
+    edges = random_edges(rng, 90, 14, 11)
+    weight = random_array(rng, (90,), dtype=dtype)
+    for width in range(2, 3 * vector_bytes() // weight.itemsize + 1):
+        x = random_array(rng, (14, width), dtype=dtype)
+        with kernels_run() as kernels:
+            y = sparsenn.aggregate(x, weight, edges=edges, path=ForcedRoute("graph/edges"))
+        assert "sum_edges" in kernels
+        assert_close(y, reference.aggregate(x.astype(float), weight, edges=edges))
+
+
 @pytest.mark.parametrize("registers", [1, 3, 4])
 def test_heads_that_fill_registers_are_read_in_one_pass(registers, short_spans, rng):
     edges = random_edges(rng, 90, 14, 11)
