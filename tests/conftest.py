@@ -44,8 +44,11 @@ def rng():
 def tiny_pieces(monkeypatch):
     """Makes small inputs cross many block and thread boundaries, and stream their results as large ones do."""
     sparsenn.set_num_threads(3)
-    for name in ("TASK_THREAD", "GOOD_PIECE", "KERNEL_THREAD", "REPLAYED_THREAD", "SMALLEST_CHUNK"):
-        monkeypatch.setattr(threads, f"_{name}_SECONDS", 1e-10)
+    monkeypatch.setattr(threads, "_TASK_THREAD_SECONDS", 1e-10)
+    monkeypatch.setattr(threads, "_GOOD_PIECE_SECONDS", 1e-10)
+    monkeypatch.setattr(threads, "_KERNEL_THREAD_SECONDS", 1e-10)
+    monkeypatch.setattr(threads, "_REPLAYED_THREAD_SECONDS", 1e-10)
+    monkeypatch.setattr(threads, "_SMALLEST_CHUNK_SECONDS", 1e-10)
     monkeypatch.setattr(sparse_pool, "_PAIRS_PER_PART", 5)
     monkeypatch.setattr("sparsenn._ops.pool.bands._MOST_UNBROKEN_PAIRS", 2000)
     monkeypatch.setattr(convert, "BLOCK_BYTES", 200)

@@ -36,10 +36,10 @@ def prefetch_like(like: Vector, source: Pointer) -> None:
 
 
 @inlined
-def _prefetch_later_row(
+def _prefetch_picked_row(
     like: Vector, width: int, table: Table, picks: Pointer, index: int, count: int, which: int
 ) -> None:
-    """`width` is how many of the lanes of `like` a row fills."""
+    """Prefetch the row of an upcoming pick. A row fills `width` of the lanes of `like`."""
     data, stride = table
     if which == OWN_ROWS:
         prefetch_like(like, data + stride * picks[minimum(index + _AHEAD, count - 1)])
@@ -110,7 +110,7 @@ def weighted_sum(
     for first in range(0, count, RUN):
         run = _zeros_like(start)
         for index in range(first, minimum(first + RUN, count)):
-            _prefetch_later_row(start, lane_count(start), (data, stride), picks, index, count, prefetched)
+            _prefetch_picked_row(start, lane_count(start), (data, stride), picks, index, count, prefetched)
             row = widened(load_like(start, in_register(data + stride * picks[index])))
             run = multiply_add(weights[index], row, run)
         total += run
@@ -127,7 +127,7 @@ def ragged_weighted_sum(
     for first in range(0, count, RUN):
         run = _zeros_like(start)
         for index in range(first, minimum(first + RUN, count)):
-            _prefetch_later_row(start, width, table, picks, index, count, prefetched)
+            _prefetch_picked_row(start, width, table, picks, index, count, prefetched)
             row = widened(load_first_like(start, data + stride * picks[index], width))
             run = multiply_add(weights[index], row, run)
         total += run

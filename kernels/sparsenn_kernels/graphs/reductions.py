@@ -19,7 +19,7 @@ from ..lang.vector import lane_count, maximum, minimum, quotient, select
 from ..picked_rows import LIST_PADDING, NEXT_LISTS_ROWS, prefetch_like, ragged_weighted_sum, weighted_sum
 from ..runs import fill, rescale
 from ..runtime.launch import RangeKernel, range_kernel
-from .spans import Messages, Spans, prefetch_later_edges, weights_of
+from .spans import Messages, Spans, prefetch_edges, weights_of
 
 Vectors = Sequence[Vector]
 Step = Callable[[Messages, Vector, Vectors, Vectors], Vectors]  # (messages, weight, features, state) -> state
@@ -54,7 +54,7 @@ def _sum_block(
         count = spans.stops[span] - start
         weights = weights_of(messages, block.head, start)
         picks = spans.neighbors + start
-        prefetch_later_edges(picks, weights)
+        prefetch_edges(picks, weights)
         if ragged > 0:
             total = ragged_weighted_sum(zeros, weights, (columns, width), picks, count, ragged, NEXT_LISTS_ROWS)
             store_first(out + (span * width + block.column), total, ragged)
@@ -255,7 +255,7 @@ def _reduction(name: str, how: _Fold) -> RangeKernel:
         for span in range(spans.jobs[first], spans.jobs[last]):
             for head in range(messages.heads):
                 weights = weights_of(messages, head, spans.starts[span])
-                prefetch_later_edges(spans.neighbors + spans.starts[span], weights)
+                prefetch_edges(spans.neighbors + spans.starts[span], weights)
                 left = messages.channels
                 while left > 0:
                     at = (head + 1) * messages.channels - left

@@ -6,7 +6,7 @@ from ..lang.jit import inlined
 from ..lang.memory import prefetch
 from ..lang.values import Pointer
 
-_LATER_EDGES = 128  # how far ahead to prefetch the sorted edges
+_PREFETCH_DISTANCE = 128  # in sorted edges
 
 
 class Spans(NamedTuple):
@@ -42,7 +42,7 @@ def weights_of(messages: Messages, head: int, start: int) -> Pointer:
 
 
 @inlined
-def prefetch_later_edges(neighbors: Pointer, weights: Pointer) -> None:
-    """Prefetch the sorted edges of a later span. Beside the gathers, the hardware fetches these too late."""
-    prefetch(neighbors + _LATER_EDGES)
-    prefetch(weights + _LATER_EDGES)
+def prefetch_edges(neighbors: Pointer, weights: Pointer) -> None:
+    """Prefetch upcoming neighbours and weights. The hardware prefetcher falls behind while rows are being gathered."""
+    prefetch(neighbors + _PREFETCH_DISTANCE)
+    prefetch(weights + _PREFETCH_DISTANCE)
